@@ -1,0 +1,46 @@
+"""Mixture-of-experts research in JAX. docs/architecture.md has the map and the shape letters."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.registry import load_user_dir, register
+
+if TYPE_CHECKING:
+    from moe_transformer.config import Experiment, Section, hparams
+    from moe_transformer.decoding import generate
+    from moe_transformer.runs import load
+    from moe_transformer.training import evaluate, train
+
+__all__ = [
+    "Experiment",
+    "Section",
+    "TrainingError",
+    "UserError",
+    "evaluate",
+    "generate",
+    "hparams",
+    "load",
+    "load_user_dir",
+    "register",
+    "train",
+]
+
+# Imported at first use, so that `moe --help` does not wait for JAX.
+_HOMES = {
+    "Experiment": "config",
+    "Section": "config",
+    "hparams": "config",
+    "generate": "decoding",
+    "load": "runs",
+    "evaluate": "training",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name == "kernels":
+        return importlib.import_module(f"{__name__}.kernels")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,192 @@
+"""How settings are held, overridden and serialised. Each component declares its own section."""
+
+import json
+import types
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.registry import Registry, register
+
+Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
+"""A whole number from 1 that fits the int32 of an array index."""
+Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
+"""A probability or decay rate: from 0, and below 1."""
+
+
+class Section(pydantic.BaseModel):
+    """A typed, frozen group of settings, named by `@register.section("name")`."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _read_text(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        return _read(cls.model_fields[str(info.field_name)].annotation, value)
+
+
+def name_in(registry: Registry) -> pydantic.AfterValidator:
+    """Makes `Annotated[str, name_in(register.router)]` accept registered names only."""
+
+    def check(name: str) -> str:
+        registry[name]
+        return name
+
+    return pydantic.AfterValidator(check)
+
+
+_S = TypeVar("_S", bound=Section)
+
+
+class Experiment:
+    """Every setting of a run, by section. What was never set has its default.
+
+    Read a section as `config.moe`, or with its type as `config[MoEConfig]`.
+    """
+
+    __slots__ = ("_sections",)
+
+    def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
+        """`settings` has dotted keys, nested mappings, or both."""
+        values: dict[str, dict[str, Any]] = {}
+        for key, value in flatten(settings or {}).items():
+            section, field, entry = _split(key)
+            fields = values.setdefault(section, {})
+            if entry:
+                fields[field] = {**_read(dict, fields.get(field, {})), entry: value}
+            else:
+                fields[field] = value
+        self._sections = {name: _validate(name, fields) for name, fields in values.items()}
+
+    def override(self, settings: Mapping[str, Any]) -> "Experiment":
+        """A copy with `settings` changed and every other value kept."""
+        return Experiment(flatten(self.to_dict()) | flatten(settings))
+
+    def including(self, sections: Iterable[str]) -> "Experiment":
+        """A copy whose `to_dict` spells out these sections too, even if they hold only defaults."""
+        return Experiment({name: getattr(self, name).model_dump() for name in sections}).override(
+            self.to_dict()
+        )
+
+    def to_dict(self) -> dict[str, dict[str, Any]]:
+        """Nested JSON values, from which `Experiment(...)` makes an equal config."""
+        return {name: s.model_dump(mode="json") for name, s in sorted(self._sections.items())}
+
+    def differences(self, other: "Experiment") -> dict[str, tuple[Any, Any]]:
+        """For each dotted key whose values differ, this config's value and the other's."""
+        names = self._sections.keys() | other._sections.keys()
+        ours, theirs = (flatten(config.including(names).to_dict()) for config in (self, other))
+        pairs = {key: (ours.get(key), theirs.get(key)) for key in sorted(ours | theirs)}
+        return {key: (a, b) for key, (a, b) in pairs.items() if a != b}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in register.section:
+            raise AttributeError(f"{name} is not a config section.")
+        return self._sections.get(name) or register.section[name]()
+
+    def __getitem__(self, section: type[_S]) -> _S:
+        return getattr(self, section_name(section))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Experiment) and not self.differences(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(s for s in self._sections.values() if s != type(s)()))
+
+    def __repr__(self) -> str:
+        return f"Experiment({self.to_dict()})"
+
+
+def hparams(name: str) -> Experiment:
+    """The registered hparam set of this name."""
+    config = register.hparams[name]()
+    if not isinstance(config, Experiment):
+        raise UserError(f"the hparam set {name} returns {type(config).__name__}, not an Experiment.")
+    return config
+
+
+def section_name(section: type[Section]) -> str:
+    for name in register.section:
+        if register.section[name] is section:
+            return name
+    raise UserError(f'{section.__name__} needs the decorator @register.section("name").')
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    """Splits `KEY=VALUE` strings. The values stay text until their setting's type reads them."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (key.strip() and equals):
+            raise UserError(f"{assignment!r} is not of the form KEY=VALUE.")
+        settings[key.strip()] = value.strip()
+    return settings
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _split(key: str) -> tuple[str, str, str]:
+    """The section, the field and, if the field is a mapping, the entry that a dotted key names."""
+    section, field, entry = [*key.split(".", 2), "", ""][:3]
+    fields = register.section[section].model_fields if section in register.section else {}
+    if field in fields and (not entry or _is_mapping(fields[field].annotation)):
+        return section, field, entry
+    if fields:
+        valid = [f"{section}.{name}" for name in fields]
+    else:
+        valid = [f"{s}.{name}" for s in register.section for name in register.section[s].model_fields]
+    raise UserError(f"{key} is not a setting. {suggest(key, valid)}")
+
+
+def _is_mapping(annotation: Any) -> bool:
+    return (typing.get_origin(annotation) or annotation) in (dict, Mapping)
+
+
+def _read(annotation: Any, value: Any) -> Any:
+    """Reads what people type and pydantic does not: `none`, `1e4` as an int, `64,32` as a tuple."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    is_text = isinstance(value, str)
+    if origin is Annotated:
+        return _read(arguments[0], value)
+    if origin in (typing.Union, types.UnionType) and arguments[1:] == (type(None),):
+        is_none = value is None or (is_text and value.lower() in ("none", "null"))
+        return None if is_none else _read(arguments[0], value)
+    if origin is tuple:
+        items = value.strip("()[] ").replace(",", " ").split() if is_text else value
+        items = items if isinstance(items, list | tuple) else [items]
+        return [_read(arguments[0], item) for item in items]
+    if annotation in (int, float) and isinstance(value, bool):
+        raise ValueError("should be a number.")
+    try:
+        if is_text and annotation is int and "e" in value.lower():
+            return float(value)
+        if is_text and _is_mapping(annotation):
+            return json.loads(value)
+    except ValueError:
+        pass  # pydantic says what it expected.
+    return value
+
+
+def _validate(section: str, fields: dict[str, Any]) -> Section:
+    try:
+        return register.section[section](**fields)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").removeprefix("Input ").rstrip(".")
+        if first["loc"]:  # A rule between two settings has none, and names them itself.
+            key = ".".join(part for part in first["loc"] if isinstance(part, str))
+            reason = f"{section}.{key}={str(first['input'])[:80]}: {reason}"
+        raise UserError(reason if reason.endswith("?") else f"{reason}.") from None

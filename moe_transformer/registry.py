@@ -1,0 +1,122 @@
+"""Names for everything that a config or a command can ask for, and the loading of plug-ins."""
+
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from moe_transformer.errors import UserError, suggest
+
+_T = TypeVar("_T")
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class Registry:
+    """The entries of one kind. Call it to decorate an entry, and index it to look one up."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._entries: dict[str, Any] = {}
+
+    @overload
+    def __call__(self, entry: str) -> Callable[[_T], _T]: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, entry: _T) -> _T: ...
+    def __call__(self, entry: Any) -> Any:
+        """`@register.layer("name")`, or bare `@register.layer` for its own name in snake case."""
+        if isinstance(entry, str):
+            return functools.partial(self._add, entry)
+        return self._add(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", entry.__name__).lower(), entry)
+
+    def _add(self, name: str, entry: _T) -> _T:
+        if not NAME.fullmatch(name):
+            raise UserError(f"{name!r} cannot name a {self._kind}: use letters, digits and _.")
+        # A notebook cell that runs again redefines its own entry, which is no clash.
+        if _origin(self._entries.get(name, entry)) != _origin(entry):
+            raise UserError(
+                f"the {self._kind} {name} is registered twice: "
+                f"by {_origin(self._entries[name])} and by {_origin(entry)}."
+            )
+        self._entries[name] = entry
+        return entry
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise UserError(
+                f"{name} is not a registered {self._kind}. {suggest(name, self)} "
+                "Your own need --user-dir."
+            )
+        return self._entries[name]
+
+    def __contains__(self, name: object) -> bool:
+        _load_installed()
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        _load_installed()
+        return iter(sorted(self._entries))
+
+
+class register:
+    """The registries. docs/extending.md says what each entry must be."""
+
+    problem = Registry("problem")
+    hparams = Registry("hparam set")
+    model = Registry("model")
+    layer = Registry("layer")
+    router = Registry("router")
+    balance_loss = Registry("balance loss")
+    optimizer = Registry("optimizer")
+    schedule = Registry("schedule")
+    tokenizer = Registry("tokenizer")
+    section = Registry("config section")
+
+
+def _origin(entry: Any) -> str:
+    return f"{entry.__module__}.{entry.__qualname__}"
+
+
+@functools.cache
+def _load_installed() -> None:
+    """Runs at the first look-up, so that importing this file does not import JAX."""
+    for package in ("data", "models", "training"):
+        importlib.import_module(f"moe_transformer.{package}")
+    for entry_point in importlib.metadata.entry_points(group="moe_transformer"):
+        entry_point.load()
+
+
+def load_user_dir(path: str | Path) -> None:
+    """Imports a folder of plug-ins: as a package if it has `__init__.py`, else each file in it."""
+    folder = Path(path).resolve()
+    if not folder.is_dir():
+        raise UserError(f"--user-dir {path} is not a folder.")
+    _load_installed()
+    # A private package name keeps a user's `hparams.py` or `random.py` from hiding another module.
+    package = "_moe_user_" + re.sub(r"\W", "_", str(folder))
+    if package in sys.modules:
+        return
+    init = folder / "__init__.py"
+    files = sorted(folder.glob("[!.]*.py"))
+    if not files:
+        raise UserError(f"--user-dir {path} has no Python files.")
+    spec = importlib.util.spec_from_file_location(package, init)
+    assert spec and spec.loader
+    sys.modules[package] = module = importlib.util.module_from_spec(spec)
+    try:
+        if init in files:
+            spec.loader.exec_module(module)
+        else:
+            for file in files:
+                importlib.import_module(f"{package}.{file.stem}")
+    except Exception as error:
+        del sys.modules[package]
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f"{f.filename}, line {f.lineno}" for f in frames if folder in Path(f.filename).parents]
+        where = own[-1] if own else f"--user-dir {path}"
+        raise UserError(f"{where}: {type(error).__name__}: {error}") from error
