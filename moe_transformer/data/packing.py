@@ -1,0 +1,80 @@
+"""Cuts the stream `end doc1 end doc2 end` into rows. Every token but the first is a target."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from moe_transformer.data.problem import Batch
+
+
+def rows_per_epoch(stream_N: np.ndarray, seq_len: int) -> int:
+    return -(-(len(stream_N) - 1) // seq_len)
+
+
+def shuffled_rows(
+    stream_N: np.ndarray, end_id: int, examples: range, seq_len: int, seed: int
+) -> Batch:
+    """Each epoch turns the stream, as a ring, by a new amount, cuts it and shuffles the rows."""
+    rows = rows_per_epoch(stream_N, seq_len)
+    examples_B = np.arange(examples.start, examples.stop, examples.step).astype(np.uint64)
+    epoch_B, slot_B = np.divmod(examples_B, np.uint64(rows))
+    key_B = _mix(_mix(np.array([seed % 2**64], np.uint64)) + epoch_B)
+    turn_B = (key_B % np.uint64(len(stream_N) - 1)).astype(np.int64)
+    return _cut(stream_N, end_id, _permute(slot_B, rows, key_B), turn_B, seq_len)
+
+
+def ordered_rows(
+    stream_N: np.ndarray, end_id: int, batch_size: int, seq_len: int
+) -> Iterator[Batch]:
+    for first in range(0, rows_per_epoch(stream_N, seq_len), batch_size):
+        row_B = np.arange(first, first + batch_size, dtype=np.int64)
+        yield _cut(stream_N, end_id, row_B, np.zeros_like(row_B), seq_len)
+
+
+def _cut(
+    stream_N: np.ndarray, end_id: int, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
+) -> Batch:
+    targets = len(stream_N) - 1
+    column_L = np.arange(seq_len, dtype=np.int32)
+    index_BxL = row_B[:, None] * seq_len + column_L
+    real_BxL = index_BxL < targets
+    # The stream begins and ends with `end_id`, so the ring closes between two documents.
+    index_BxL = (index_BxL + turn_B[:, None]) % targets
+    tokens_BxL = stream_N[index_BxL]
+    starts_BxL = (tokens_BxL == end_id) | (column_L == 0)
+    arrays = {
+        "tokens": tokens_BxL,
+        "targets": stream_N[index_BxL + 1],
+        "segments": np.cumsum(starts_BxL, axis=1),
+        "positions": column_L - np.maximum.accumulate(starts_BxL * column_L, axis=1),
+    }
+    batch = {name: (x_BxL * real_BxL).astype(np.int32) for name, x_BxL in arrays.items()}
+    return batch | {"weights": real_BxL.astype(np.float32)}
+
+
+def _permute(index_B: np.ndarray, size: int, key_B: np.ndarray) -> np.ndarray:
+    """Where a keyed shuffle of range(size) sends each index, without a table.
+
+    A Feistel network shuffles the smallest square that holds `size`, and an index that lands
+    outside goes through again (Black and Rogaway, 2002).
+    """
+    side = np.uint64(math.isqrt(size - 1) + 1)
+    index_B, pending_B = index_B.copy(), np.ones(len(index_B), bool)
+    while pending_B.any():
+        left, right = np.divmod(index_B[pending_B], side)
+        key = key_B[pending_B]
+        for _ in range(4):
+            key = _mix(key)
+            left, right = right, (left + _mix(key + right) % side) % side
+        index_B[pending_B] = left * side + right
+        pending_B = index_B >= size
+    return index_B.astype(np.int64)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64. NumPy's generators may change between versions, and a resumed run must not."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)

@@ -1,0 +1,102 @@
+"""Language modelling on the user's own files."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from moe_transformer import UserError, register
+from moe_transformer.data import DataConfig, TextProblem, read_text
+
+from ._json_lines import is_json_lines, read_field
+from ._split_files import split_files
+
+_log = logging.getLogger(__name__)
+
+_Document = Iterable[str]
+
+
+@register.problem
+class TextFile(TextProblem):
+    """Text or JSON Lines from --data: a file, or a folder with train, valid and test files."""
+
+    def splits(self) -> tuple[str, ...]:
+        return (*self._files, "validation") if self._holds_out else tuple(self._files)
+
+    def documents(self, split: str) -> Iterator[_Document]:
+        if split == "test" or not self._holds_out:
+            return self._read(split)
+        cut, total = self._hold_out
+        start, stop = (0, cut) if split == "train" else (cut, total)
+        if self._counts_rows:
+            return itertools.islice(self._read("train"), start, stop)
+        return _character_slice(self._read("train"), start, stop)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        if self.path is None:
+            raise UserError(
+                "text_file needs --data: a text or JSON Lines file, or a folder of them."
+            )
+        if not self.path.exists():
+            raise UserError(f"--data {self.path} does not exist. Check the path.")
+        if self.path.is_dir():
+            return split_files(self.path, (".txt", ".jsonl", ".gz"))
+        if not self.path.is_file():
+            raise UserError(f"--data {self.path} can be read only once. Save it to a file first.")
+        return {"train": [self.path]}
+
+    @property
+    def _holds_out(self) -> bool:
+        return "train" in self._files and "validation" not in self._files
+
+    @property
+    def _counts_rows(self) -> bool:
+        return all(map(is_json_lines, self._files["train"]))
+
+    @functools.cached_property
+    def _hold_out(self) -> tuple[int, int]:
+        """Where the validation split starts and ends in the training files."""
+        documents = self._read("train")
+        if self._counts_rows:
+            unit, total = "row", sum(1 for _ in documents)
+        else:
+            unit, total = "character", sum(len(piece) for pieces in documents for piece in pieces)
+        if total < 2:
+            raise UserError(
+                f"{self.path} has one {unit}, too few for a training and a validation split. "
+                "Give it more text."
+            )
+        _log.info("The last 10%% of the %ss in %s are the validation split.", unit, self.path)
+        return total * 9 // 10, total
+
+    def _read(self, split: str) -> Iterator[_Document]:
+        key = self.config[DataConfig].text_key
+        for file in self._files[split]:
+            if is_json_lines(file):
+                yield from ([text] for text in _not_empty(read_field(file, key), file))
+            else:
+                yield _not_empty(read_text(file), file)
+
+
+def _not_empty(texts: Iterator[str], file: Path) -> Iterator[str]:
+    has_text = False
+    for text in texts:
+        has_text = has_text or not text.isspace()
+        yield text
+    if not has_text:
+        raise UserError(f"{file} is empty: it has no text. Fill it, or leave it out.")
+
+
+def _character_slice(documents: Iterable[_Document], start: int, stop: int) -> Iterator[_Document]:
+    """What lies in [start, stop) of all the text. Read each document before asking for the next."""
+    position = 0
+
+    def clip(document: _Document) -> Iterator[str]:
+        nonlocal position
+        for piece in document:
+            yield piece[max(start - position, 0) : max(stop - position, 0)]
+            position += len(piece)
+
+    return map(clip, documents)
