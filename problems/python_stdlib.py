@@ -11,15 +11,13 @@ from moe_transformer import UserError, register
 from moe_transformer.data import TextProblem, read_text
 
 _LEFT_OUT = (
-    *("test", "tests", "site-packages", "dist-packages", "__pycache__"),
+    *("test", "tests", "idle_test", "site-packages", "dist-packages", "__pycache__"),
     # Generated tables.
     *("encodings", "pydoc_data", "entities.py", "stringprep.py"),
     # Written for one install.
-    *("config-*", "_sysconfigdata*", "sitecustomize.py", "usercustomize.py"),
-    # Packaged apart by some distributions.
-    *("distutils", "ensurepip", "idlelib", "lib2to3", "tkinter", "turtle.py", "turtledemo"),
+    *("config-*", "ensurepip", "_sysconfigdata*", "sitecustomize.py", "usercustomize.py"),
 )
-_ONE_VALIDATION_FILE_IN = 40
+_ONE_VALIDATION_FILE_IN = 32
 
 
 @register.problem

@@ -1,7 +1,6 @@
 """Byte-pair encoding by SentencePiece (Kudo and Richardson, 2018), set up to lose nothing."""
 
 import io
-import itertools
 import re
 from collections.abc import Iterable
 
@@ -38,7 +37,9 @@ class SentencePieceTokenizer(Tokenizer):
         import sentencepiece
 
         # Training fails with no text at all, which is what tabs and NULs alone amount to.
-        sentences = list(itertools.chain(["\n "], sample))
+        sentences = ["\n ", *sample]
+        # The trainer's time follows the size asked for, even one that no text could fill.
+        most = _RESERVED + 2 * sum(map(len, sentences))
         model = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -46,7 +47,7 @@ class SentencePieceTokenizer(Tokenizer):
                 model_writer=model,
                 model_type="bpe",
                 # Below this it fails without saying how many tokens it needs.
-                vocab_size=max(vocab_size, _RESERVED),
+                vocab_size=max(min(vocab_size, most), _RESERVED),
                 hard_vocab_limit=False,
                 byte_fallback=True,
                 bos_id=-1,
