@@ -1,6 +1,11 @@
-"""The dropless tile loop: gather a tile of one expert's tokens, multiply, and add back."""
+"""The dropless tile loop: gather a few tiles of tokens, run their experts, add the results back.
+
+It is plain JAX, so it runs on any device. The loop's length depends on the routing, which
+automatic differentiation cannot reverse, so the backward pass is written out.
+"""
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +14,26 @@ from jax import Array, lax
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.tiles import (
     Groups,
-    Tile,
-    fold_tiles,
+    Step,
+    StepShape,
+    fold_steps,
     group_by_expert,
-    padded_rows,
-    tile_sizes,
+    max_rows,
+    plan_steps,
 )
 from moe_transformer.kernels.weights import Weights
 
-# For each layer before w_out, its matrices or what they produce: two if it is gated, else one.
+# For each layer before w_out, its matrices or their products: two if it is gated, else one.
 Layers = list[list[Array]]
+
+
+class Inputs(NamedTuple):
+    """Everything that gets a gradient."""
+
+    x_TxD: Array
+    gates_N: Array
+    layers: Layers
+    w_out_ExFxD: Array
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -27,85 +42,127 @@ def cpu_ffn(
 ) -> Array:
     first = [w.in_ExDxF] if w.gate_ExDxF is None else [w.in_ExDxF, w.gate_ExDxF]
     layers = [first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF)]
-    groups = group_by_expert(ids_TxK, w.num_experts)
-    return _ffn(act, groups, x_TxD, gates_TxK, layers, w.out_ExFxD)
+    inputs = Inputs(x_TxD, gates_TxK.ravel(), layers, w.out_ExFxD)
+    return _ffn(act, group_by_expert(ids_TxK, w.num_experts), inputs)
 
 
-def _activate(act, pre):
-    return act(pre[0]) if len(pre) == 1 else act(pre[1]) * pre[0]
+def _forward(act: Activation, groups: Groups, inputs: Inputs, save: bool) -> tuple[Array, Layers]:
+    """The output and, if `save`, every pre-activation, in the order of the steps."""
+    x_TxD, gates_N, layers, w_out_ExFxD = inputs
+    matmul = partial(_matmul, x_TxD.dtype)
 
-
-def _dot(a, b, axes, dtype):
-    return lax.dot_general(a.astype(dtype), b.astype(dtype), (((axes[0],), (axes[1],)), ((), ())), preferred_element_type=jnp.float32)
-
-
-def _take(a, i):
-    return a.at[i].get(mode="fill", fill_value=0)
-
-
-def _forward(act, groups, x_TxD, gates_TxK, layers, w_out, save):
-    n, E, dt = gates_TxK.size, w_out.shape[0], x_TxD.dtype
-    sizes = tile_sizes(n, E)
-
-    def step(tile, carry):
-        y, saved = carry
-        tok = tile.assignments_R // gates_TxK.shape[1]
-        h = _take(x_TxD, tok)
-        pres = []
+    def run(step: Step, carry: tuple[Array, Layers]) -> tuple[Array, Layers]:
+        y_TxD, saved = carry
+        tokens_BxR = step.assignments_BxR // (gates_N.size // len(x_TxD))
+        h_BxRxF = _rows(x_TxD, tokens_BxR)
+        products = []
         for layer in layers:
-            pres.append([_dot(h, w[tile.expert], (1, 0), dt) for w in layer])
-            h = _activate(act, pres[-1])
-        g = _take(gates_TxK.ravel(), tile.assignments_R)[:, None]
-        y = y.at[tok].add(_dot(h * g, w_out[tile.expert], (1, 0), dt), mode="drop")
+            products.append([matmul("bri,bio->bro", h_BxRxF, _matrices(w, step)) for w in layer])
+            h_BxRxF = _activate(act, products[-1])
+        h_BxRxF *= _rows(gates_N, step.assignments_BxR)[..., None]
+        y_BxRxD = matmul("brf,bfd->brd", h_BxRxF, _matrices(w_out_ExFxD, step))
         if save:
-            saved = jax.tree.map(lambda s, p: lax.dynamic_update_slice_in_dim(s, p, tile.start, 0), saved, pres)
-        return y, saved
+            saved = jax.tree.map(partial(_store, step), saved, products)
+        return _add(y_TxD, tokens_BxR, y_BxRxD), saved
 
-    saved = jax.tree.map(lambda w: jnp.zeros((padded_rows(n, E, sizes), w.shape[2]), jnp.float32), layers) if save else []
-    y, saved = fold_tiles(step, (jnp.zeros(x_TxD.shape, jnp.float32), saved), groups, sizes)
-    return y.astype(dt), saved
+    plan = _plan(inputs)
+    rows = max_rows(gates_N.size, len(w_out_ExFxD), plan)
+    saved = jax.tree.map(
+        lambda w: jnp.zeros((rows, w.shape[2]), jnp.float32), layers if save else []
+    )
+    y_TxD, saved = fold_steps(run, (jnp.zeros(x_TxD.shape, jnp.float32), saved), groups, plan)
+    return y_TxD.astype(x_TxD.dtype), saved
+
+
+def _backward(
+    act: Activation, residuals: tuple[Groups, Inputs, Layers], dy_TxD: Array
+) -> tuple[None, Inputs]:
+    groups, inputs, saved = residuals
+    x_TxD, gates_N, layers, w_out_ExFxD = inputs
+    matmul = partial(_matmul, x_TxD.dtype)
+
+    def run(step: Step, grads: Inputs) -> Inputs:
+        def add_outer(dw_ExIxO: Array, a_BxRxI: Array, d_BxRxO: Array) -> Array:
+            return _add(dw_ExIxO, step.experts_B, matmul("bri,bro->bio", a_BxRxI, d_BxRxO))
+
+        def pull_back(d_BxRxO: Array, w_ExIxO: Array) -> Array:
+            return matmul("bro,bio->bri", d_BxRxO, _matrices(w_ExIxO, step))
+
+        tokens_BxR = step.assignments_BxR // (gates_N.size // len(x_TxD))
+        gates_BxRx1 = _rows(gates_N, step.assignments_BxR)[..., None]
+        products = jax.tree.map(partial(_load, step), saved)
+        hidden, vjps = zip(*(jax.vjp(partial(_activate, act), p) for p in products), strict=True)
+        *layer_inputs, h_BxRxF = _rows(x_TxD, tokens_BxR), *hidden
+
+        dy_BxRxD = _rows(dy_TxD, tokens_BxR)
+        dw_out_ExFxD = add_outer(grads.w_out_ExFxD, h_BxRxF * gates_BxRx1, dy_BxRxD)
+        dh_BxRxF = pull_back(dy_BxRxD, w_out_ExFxD)
+        # dy . y equals dh . h, so the experts' outputs are neither saved nor recomputed.
+        dgates_N = _add(grads.gates_N, step.assignments_BxR, (dh_BxRxF * h_BxRxF).sum(-1))
+        dh_BxRxF *= gates_BxRx1
+        dlayers = list(grads.layers)
+        for i in reversed(range(len(layers))):
+            (dproducts,) = vjps[i](dh_BxRxF)
+            dlayers[i] = [
+                add_outer(dw, layer_inputs[i], d)
+                for dw, d in zip(dlayers[i], dproducts, strict=True)
+            ]
+            first, *rest = map(pull_back, dproducts, layers[i])
+            dh_BxRxF = sum(rest, first)
+        return Inputs(_add(grads.x_TxD, tokens_BxR, dh_BxRxF), dgates_N, dlayers, dw_out_ExFxD)
+
+    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), inputs)
+    grads = fold_steps(run, zeros, groups, _plan(inputs))
+    return None, jax.tree.map(lambda grad, a: grad.astype(a.dtype), grads, inputs)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _ffn(act, *args):
-    return _forward(act, *args, save=False)[0]
+def _ffn(act: Activation, groups: Groups, inputs: Inputs) -> Array:
+    return _forward(act, groups, inputs, save=False)[0]
 
 
-def _fwd(act, *args):
-    y, saved = _forward(act, *args, save=True)
-    return y, (args, saved)
+def _ffn_with_residuals(
+    act: Activation, groups: Groups, inputs: Inputs
+) -> tuple[Array, tuple[Groups, Inputs, Layers]]:
+    y_TxD, saved = _forward(act, groups, inputs, save=True)
+    return y_TxD, (groups, inputs, saved)
 
 
-def _bwd(act, res, dy_TxD):
-    (groups, x_TxD, gates_TxK, layers, w_out), saved = res
-    n, E, dt = gates_TxK.size, w_out.shape[0], x_TxD.dtype
-
-    def step(tile, carry):
-        dx, dg, dlayers, dw_out = carry
-        e, rows = tile.expert, tile.assignments_R.size
-        add = lambda t, u: lax.dynamic_update_index_in_dim(t, t[e] + u, e, 0)
-        tok = tile.assignments_R // gates_TxK.shape[1]
-        pres = jax.tree.map(lambda s: lax.dynamic_slice_in_dim(s, tile.start, rows), saved)
-        hs, vjps = zip(*(jax.vjp(partial(_activate, act), p) for p in pres))
-        dy = _take(dy_TxD, tok)
-        g = _take(gates_TxK.ravel(), tile.assignments_R)[:, None]
-        dh = _dot(dy, w_out[e], (1, 1), dt)
-        dg = dg.at[tile.assignments_R].set((dh * hs[-1]).sum(1), mode="drop")
-        dw_out = add(dw_out, _dot(hs[-1] * g, dy, (0, 0), dt))
-        dh = dh * g
-        ins = [_take(x_TxD, tok), *hs]
-        dlayers = list(dlayers)
-        for i in reversed(range(len(layers))):
-            (dp,) = vjps[i](dh)
-            dlayers[i] = [add(t, _dot(ins[i], d, (0, 0), dt)) for t, d in zip(dlayers[i], dp)]
-            dh = sum(_dot(d, w[e], (1, 1), dt) for d, w in zip(dp, layers[i]))
-        return dx.at[tok].add(dh, mode="drop"), dg, dlayers, dw_out
-
-    primals = (x_TxD, gates_TxK.ravel(), layers, w_out)
-    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), primals)
-    grads = fold_tiles(step, zeros, groups, tile_sizes(n, E))
-    dx, dg, dl, dw = jax.tree.map(lambda g, p: g.astype(p.dtype), grads, primals)
-    return None, dx, dg.reshape(gates_TxK.shape), dl, dw
+_ffn.defvjp(_ffn_with_residuals, _backward)
 
 
-_ffn.defvjp(_fwd, _bwd)
+def _plan(inputs: Inputs) -> list[StepShape]:
+    experts, hidden, width = inputs.w_out_ExFxD.shape
+    return plan_steps(inputs.gates_N.size, experts, max(1, hidden * width))
+
+
+def _activate(act: Activation, products: list[Array]) -> Array:
+    return act(products[0]) if len(products) == 1 else act(products[1]) * products[0]
+
+
+def _matmul(dtype: jnp.dtype, spec: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
+
+
+def _rows(array: Array, index_BxR: Array) -> Array:
+    """Padding reads as zeros, so a NaN in a token without an expert reaches no gradient."""
+    return array.at[index_BxR].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _matrices(w_ExIxO: Array, step: Step) -> Array:
+    return w_ExIxO.at[step.experts_B].get(mode="clip", wrap_negative_indices=False)
+
+
+def _add(total: Array, index: Array, values: Array) -> Array:
+    return total.at[index].add(values, mode="drop", wrap_negative_indices=False)
+
+
+def _store(step: Step, saved_NxF: Array, product_BxRxF: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(
+        saved_NxF, lax.collapse(product_BxRxF, 0, 2), step.start, axis=0
+    )
+
+
+def _load(step: Step, saved_NxF: Array) -> Array:
+    rows_BRxF = lax.dynamic_slice_in_dim(saved_NxF, step.start, step.assignments_BxR.size)
+    return rows_BRxF.reshape(*step.assignments_BxR.shape, saved_NxF.shape[1])

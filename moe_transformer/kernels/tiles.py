@@ -1,8 +1,10 @@
-"""Cuts each expert's assignments into tiles whose sizes are known at compile time.
+"""Cuts each expert's assignments into tiles whose shapes are known at compile time.
 
 An assignment is one (token, choice) pair, numbered t * K + k. There are N = T * K of them.
+A tile holds up to R assignments of one expert, and a step of the loop takes B tiles.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -11,11 +13,17 @@ from jax import Array, lax
 
 Carry = TypeVar("Carry")
 
+MAX_ROWS = 512  # Matmuls gain little from more, and a tile's arrays should stay in the cache.
+MIN_SPLIT_ROWS = 32  # Below this a tile's time goes to reading weights, so padding is free.
+MAX_TILES = 8
+STEP_MULTIPLIES = 2**25  # A matmul of this size repays waking the other cores.
 
-class Tile(NamedTuple):
-    expert: Array
-    start: Array  # Its first row in a buffer of `padded_rows` rows. Tiles never overlap there.
-    assignments_R: Array  # N, which is out of range, in the rows that are padding.
+
+class StepShape(NamedTuple):
+    tiles: int
+    rows: int
+    # An expert's last rows get a tile of this shape if they are more than `leave`.
+    leave: int = 0
 
 
 class Groups(NamedTuple):
@@ -23,52 +31,79 @@ class Groups(NamedTuple):
     counts_E: Array
 
 
+class Step(NamedTuple):
+    experts_B: Array  # E, which is out of range, for a tile that is all padding.
+    assignments_BxR: Array  # N, which is out of range, in the rows that are padding.
+    start: Array  # The rows of all earlier steps, padding included.
+
+
 def group_by_expert(ids_TxK: Array, num_experts: int) -> Groups:
-    ids_N = ids_TxK.ravel()
-    ids_N = jnp.where(ids_N < 0, num_experts, jnp.minimum(ids_N, num_experts))
+    n = ids_TxK.size
+    ids_N = jnp.where(ids_TxK < 0, num_experts, jnp.minimum(ids_TxK, num_experts)).ravel()
     counts_E = jnp.zeros(num_experts, jnp.int32).at[ids_N].add(1, mode="drop")
-    n = ids_N.size
     if (num_experts + 1) * n < 2**31:  # XLA sorts one array much faster than a key and a value.
         return Groups(lax.sort(ids_N * n + lax.iota(jnp.int32, n), is_stable=False) % n, counts_E)
     return Groups(jnp.argsort(ids_N).astype(jnp.int32), counts_E)
 
 
-def tile_sizes(assignments: int, num_experts: int) -> tuple[int, ...]:
+def plan_steps(assignments: int, num_experts: int, matrix_size: int) -> list[StepShape]:
+    """Large tiles that fit an evenly loaded expert, then small ones for what they leave."""
+
+    def shape(rows: int, leave: int = 0) -> StepShape:
+        wanted = 2 * math.ceil(STEP_MULTIPLIES / (2 * rows * matrix_size))
+        return StepShape(max(1, min(wanted, MAX_TILES, assignments // rows)), rows, leave)
+
     mean = assignments / num_experts
-    top = 1
-    while top < min(mean, 512):
-        top *= 2
-    return tuple(s for s in (top, top // 2, top // 4, top // 8) if s >= 16 or s == top)
+    if mean < 1:
+        return [shape(1)]
+    usual = mean + math.sqrt(mean)  # Even routing still scatters, by about this much.
+    rows = _round_up(usual / math.ceil(mean / MAX_ROWS), 8 if mean >= 8 else 2)
+    if rows < MIN_SPLIT_ROWS:
+        return [shape(rows)]
+    small = _round_up(rows / 4, 8)
+    return [shape(rows, leave=2 * small), shape(small)]
 
 
-def padded_rows(assignments: int, num_experts: int, sizes: tuple[int, ...]) -> int:
-    return max(sizes[0], assignments + min(num_experts, assignments) * (sizes[-1] - 1))
+def max_rows(assignments: int, num_experts: int, plan: list[StepShape]) -> int:
+    """The most rows that all steps can hold together, for any routing."""
+    padding = max(shape.rows - shape.leave - 1 for shape in plan)
+    return assignments + min(num_experts, assignments) * padding + plan[-1].tiles * plan[-1].rows
 
 
-def fold_tiles(
-    step: Callable[[Tile, Carry], Carry], carry: Carry, groups: Groups, sizes: tuple[int, ...]
+def fold_steps(
+    run: Callable[[Step, Carry], Carry], carry: Carry, groups: Groups, plan: list[StepShape]
 ) -> Carry:
-    """Runs `step` on every tile: one loop for each size, as long as the routing needs."""
+    """Visits each assignment once, in one loop for each shape, as long as the routing needs."""
     order_N, counts_E = groups
     ends_E = jnp.cumsum(counts_E)
-    padded_E = -(-counts_E // sizes[-1]) * sizes[-1]
-    starts_E = jnp.cumsum(padded_E) - padded_E
 
-    def loop(rows: int, done_E: Array, tiles_E: Array, carry: Carry) -> Carry:
-        last_E = jnp.cumsum(tiles_E)
+    def loop(
+        shape: StepShape, firsts_E: Array, bounds_E: Array, start: Array, carry: Carry
+    ) -> Carry:
+        tiles_E = jnp.diff(bounds_E, prepend=0)
+        origins_E = firsts_E - (bounds_E - tiles_E) * shape.rows
 
         def body(i: Array, carry: Carry) -> Carry:
-            e = jnp.sum(last_E <= i)
-            offset = done_E[e] + (i - last_E[e] + tiles_E[e]) * rows
-            sorted_R = ends_E[e] - counts_E[e] + offset + jnp.arange(rows)
-            assignments_R = jnp.where(sorted_R < ends_E[e], order_N[sorted_R], order_N.size)
-            return step(Tile(e, starts_E[e] + offset, assignments_R), carry)
+            tiles_B = i * shape.tiles + lax.iota(jnp.int32, shape.tiles)
+            experts_B = jnp.searchsorted(bounds_E, tiles_B, side="right", method="compare_all")
+            firsts_B = origins_E[experts_B] + tiles_B * shape.rows
+            sorted_BxR = firsts_B[:, None] + lax.iota(jnp.int32, shape.rows)
+            ends_B = jnp.where(tiles_B < bounds_E[-1], ends_E[experts_B], 0)
+            rows_BxR = jnp.where(sorted_BxR < ends_B[:, None], order_N[sorted_BxR], order_N.size)
+            return run(Step(experts_B, rows_BxR, start + i * rows_BxR.size), carry)
 
-        return lax.fori_loop(0, last_E[-1], body, carry)
+        return lax.fori_loop(0, -(-bounds_E[-1] // shape.tiles), body, carry)
 
-    done_E = jnp.zeros_like(counts_E)
-    for rows in sizes:
-        tiles_E = (padded_E - done_E) // rows
-        carry = loop(rows, done_E, tiles_E, carry)
-        done_E += tiles_E * rows
+    firsts_E, start = ends_E - counts_E, jnp.int32(0)
+    for shape in plan:
+        bounds_E = jnp.cumsum((ends_E - firsts_E + shape.rows - shape.leave - 1) // shape.rows)
+        if shape is not plan[-1]:  # Small tiles waste less than a part-filled step of large ones.
+            bounds_E = jnp.minimum(bounds_E, bounds_E[-1] // shape.tiles * shape.tiles)
+        carry = loop(shape, firsts_E, bounds_E, start, carry)
+        firsts_E = jnp.minimum(firsts_E + jnp.diff(bounds_E, prepend=0) * shape.rows, ends_E)
+        start += bounds_E[-1] * shape.rows
     return carry
+
+
+def _round_up(value: float, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple
