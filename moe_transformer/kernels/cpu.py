@@ -50,25 +50,25 @@ def _forward(act: Activation, groups: Groups, inputs: Inputs, save: bool) -> tup
     """The output and, if `save`, every pre-activation, in the order of the steps."""
     x_TxD, gates_N, layers, w_out_ExFxD = inputs
     matmul = partial(_matmul, x_TxD.dtype)
+    k = len(gates_N) // len(x_TxD)
 
     def run(step: Step, carry: tuple[Array, Layers]) -> tuple[Array, Layers]:
         y_TxD, saved = carry
-        tokens_BxR = step.assignments_BxR // (gates_N.size // len(x_TxD))
-        h_BxRxF = _rows(x_TxD, tokens_BxR)
+        h_BxRxF = _take(x_TxD, step.sources_BxR // k)
         products = []
         for layer in layers:
             products.append([matmul("bri,bio->bro", h_BxRxF, _matrices(w, step)) for w in layer])
             h_BxRxF = _activate(act, products[-1])
-        h_BxRxF *= _rows(gates_N, step.assignments_BxR)[..., None]
+        h_BxRxF *= _gates(gates_N, step)
         y_BxRxD = matmul("brf,bfd->brd", h_BxRxF, _matrices(w_out_ExFxD, step))
         if save:
             saved = jax.tree.map(partial(_store, step), saved, products)
-        return _add(y_TxD, tokens_BxR, y_BxRxD), saved
+        return _add(y_TxD, step.assignments_BxR // k, y_BxRxD), saved
 
     plan = _plan(inputs)
     rows = max_rows(gates_N.size, len(w_out_ExFxD), plan)
     saved = jax.tree.map(
-        lambda w: jnp.zeros((rows, w.shape[2]), jnp.float32), layers if save else []
+        lambda w: lax.empty((rows, w.shape[2]), jnp.float32), layers if save else []
     )
     y_TxD, saved = fold_steps(run, (jnp.zeros(x_TxD.shape, jnp.float32), saved), groups, plan)
     return y_TxD.astype(x_TxD.dtype), saved
@@ -80,6 +80,7 @@ def _backward(
     groups, inputs, saved = residuals
     x_TxD, gates_N, layers, w_out_ExFxD = inputs
     matmul = partial(_matmul, x_TxD.dtype)
+    k = len(gates_N) // len(x_TxD)
 
     def run(step: Step, grads: Inputs) -> Inputs:
         def add_outer(dw_ExIxO: Array, a_BxRxI: Array, d_BxRxO: Array) -> Array:
@@ -88,13 +89,12 @@ def _backward(
         def pull_back(d_BxRxO: Array, w_ExIxO: Array) -> Array:
             return matmul("bro,bio->bri", d_BxRxO, _matrices(w_ExIxO, step))
 
-        tokens_BxR = step.assignments_BxR // (gates_N.size // len(x_TxD))
-        gates_BxRx1 = _rows(gates_N, step.assignments_BxR)[..., None]
+        gates_BxRx1 = _gates(gates_N, step)
         products = jax.tree.map(partial(_load, step), saved)
         hidden, vjps = zip(*(jax.vjp(partial(_activate, act), p) for p in products), strict=True)
-        *layer_inputs, h_BxRxF = _rows(x_TxD, tokens_BxR), *hidden
+        *layer_inputs, h_BxRxF = _take(x_TxD, step.sources_BxR // k), *hidden
 
-        dy_BxRxD = _rows(dy_TxD, tokens_BxR)
+        dy_BxRxD = _take(dy_TxD, step.sources_BxR // k)
         dw_out_ExFxD = add_outer(grads.w_out_ExFxD, h_BxRxF * gates_BxRx1, dy_BxRxD)
         dh_BxRxF = pull_back(dy_BxRxD, w_out_ExFxD)
         # dy . y equals dh . h, so the experts' outputs are neither saved nor recomputed.
@@ -109,7 +109,8 @@ def _backward(
             ]
             first, *rest = map(pull_back, dproducts, layers[i])
             dh_BxRxF = sum(rest, first)
-        return Inputs(_add(grads.x_TxD, tokens_BxR, dh_BxRxF), dgates_N, dlayers, dw_out_ExFxD)
+        dx_TxD = _add(grads.x_TxD, step.assignments_BxR // k, dh_BxRxF)
+        return Inputs(dx_TxD, dgates_N, dlayers, dw_out_ExFxD)
 
     zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), inputs)
     grads = fold_steps(run, zeros, groups, _plan(inputs))
@@ -144,13 +145,17 @@ def _matmul(dtype: jnp.dtype, spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
-def _rows(array: Array, index_BxR: Array) -> Array:
-    """Padding reads as zeros, so a NaN in a token without an expert reaches no gradient."""
-    return array.at[index_BxR].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+def _take(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
+
+
+def _gates(gates_N: Array, step: Step) -> Array:
+    """Zero in the padding, which keeps its repeated token out of the weights' gradients."""
+    return gates_N.at[step.assignments_BxR].get(mode="fill", fill_value=0)[..., None]
 
 
 def _matrices(w_ExIxO: Array, step: Step) -> Array:
-    return w_ExIxO.at[step.experts_B].get(mode="clip", wrap_negative_indices=False)
+    return _take(w_ExIxO, step.experts_B)
 
 
 def _add(total: Array, index: Array, values: Array) -> Array:

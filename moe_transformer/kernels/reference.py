@@ -20,11 +20,10 @@ def reference_ffn(
     gates_ExTx1 = jnp.where(chosen_ExTxK, gates_TxK.astype(jnp.float32), 0).sum(-1, keepdims=True)
     x_ExTxD = jnp.where(used_ExTx1, x_TxD.astype(jnp.float32), 0)
 
-    h_ExTxF = matmul(x_ExTxD, w.in_ExDxF)
     if w.gate_ExDxF is None:
-        h_ExTxF = act(h_ExTxF)
+        h_ExTxF = act(matmul(x_ExTxD, w.in_ExDxF))
     else:
-        h_ExTxF = act(matmul(x_ExTxD, w.gate_ExDxF)) * h_ExTxF
+        h_ExTxF = act(matmul(x_ExTxD, w.gate_ExDxF)) * matmul(x_ExTxD, w.in_ExDxF)
     for w_ExFxF in w.hidden_ExFxF:
         h_ExTxF = act(matmul(h_ExTxF, w_ExFxF))
     y_ExTxD = gates_ExTx1 * matmul(h_ExTxF, w.out_ExFxD)

@@ -14,16 +14,17 @@ from jax import Array, lax
 Carry = TypeVar("Carry")
 
 MAX_ROWS = 512  # Matmuls gain little from more, and a tile's arrays should stay in the cache.
-MIN_SPLIT_ROWS = 32  # Below this a tile's time goes to reading weights, so padding is free.
+MAX_SMALL_ROWS = 96
+OVERHEAD_ROWS = 32  # Copying a tile's weights takes about as long as multiplying this many rows.
 MAX_TILES = 8
-STEP_MULTIPLIES = 2**25  # A matmul of this size repays waking the other cores.
+STEP_MULTIPLIES = 2**25  # A batched matmul of this size repays waking the other cores.
+STEP_WEIGHTS = 2**20  # The copies of a step's weights should stay in the cache too.
 
 
 class StepShape(NamedTuple):
     tiles: int
     rows: int
-    # An expert's last rows get a tile of this shape if they are more than `leave`.
-    leave: int = 0
+    leave: int = 0  # A remainder of at most this many rows is left to the next, smaller shape.
 
 
 class Groups(NamedTuple):
@@ -34,6 +35,7 @@ class Groups(NamedTuple):
 class Step(NamedTuple):
     experts_B: Array  # E, which is out of range, for a tile that is all padding.
     assignments_BxR: Array  # N, which is out of range, in the rows that are padding.
+    sources_BxR: Array  # The same, but padding repeats the expert's last assignment.
     start: Array  # The rows of all earlier steps, padding included.
 
 
@@ -48,20 +50,19 @@ def group_by_expert(ids_TxK: Array, num_experts: int) -> Groups:
 
 def plan_steps(assignments: int, num_experts: int, matrix_size: int) -> list[StepShape]:
     """Large tiles that fit an evenly loaded expert, then small ones for what they leave."""
-
-    def shape(rows: int, leave: int = 0) -> StepShape:
-        wanted = 2 * math.ceil(STEP_MULTIPLIES / (2 * rows * matrix_size))
-        return StepShape(max(1, min(wanted, MAX_TILES, assignments // rows)), rows, leave)
-
     mean = assignments / num_experts
-    if mean < 1:
-        return [shape(1)]
-    usual = mean + math.sqrt(mean)  # Even routing still scatters, by about this much.
-    rows = _round_up(usual / math.ceil(mean / MAX_ROWS), 8 if mean >= 8 else 2)
-    if rows < MIN_SPLIT_ROWS:
-        return [shape(rows)]
-    small = _round_up(rows / 4, 8)
-    return [shape(rows, leave=2 * small), shape(small)]
+    usual = mean + 1.5 * math.sqrt(mean)  # Even routing still scatters, by about the square root.
+    multiple = 8 if mean > 8 else 2
+    rows = 1 if mean <= 1 else round(usual / math.ceil(mean / MAX_ROWS) / multiple) * multiple
+
+    wanted = max(2, 1.5 * STEP_MULTIPLIES / (rows * matrix_size))
+    allowed = min(MAX_TILES, STEP_WEIGHTS / matrix_size, assignments / rows)
+    tiles = 2 ** int(math.log2(max(1, min(wanted, allowed))))
+    if rows <= OVERHEAD_ROWS:
+        return [StepShape(tiles, rows)]
+    small = min(8 * math.ceil(rows / 32), MAX_SMALL_ROWS)
+    cheaper = (rows + OVERHEAD_ROWS) // (small + OVERHEAD_ROWS)  # Small tiles for a large's price.
+    return [StepShape(tiles, rows, leave=cheaper * small), StepShape(tiles, small)]
 
 
 def max_rows(assignments: int, num_experts: int, plan: list[StepShape]) -> int:
@@ -80,6 +81,7 @@ def fold_steps(
     def loop(
         shape: StepShape, firsts_E: Array, bounds_E: Array, start: Array, carry: Carry
     ) -> Carry:
+        """Expert e starts at sorted position firsts_E[e], and its tiles end at bounds_E[e]."""
         tiles_E = jnp.diff(bounds_E, prepend=0)
         origins_E = firsts_E - (bounds_E - tiles_E) * shape.rows
 
@@ -88,9 +90,11 @@ def fold_steps(
             experts_B = jnp.searchsorted(bounds_E, tiles_B, side="right", method="compare_all")
             firsts_B = origins_E[experts_B] + tiles_B * shape.rows
             sorted_BxR = firsts_B[:, None] + lax.iota(jnp.int32, shape.rows)
-            ends_B = jnp.where(tiles_B < bounds_E[-1], ends_E[experts_B], 0)
-            rows_BxR = jnp.where(sorted_BxR < ends_B[:, None], order_N[sorted_BxR], order_N.size)
-            return run(Step(experts_B, rows_BxR, start + i * rows_BxR.size), carry)
+            ends_Bx1 = jnp.where(tiles_B < bounds_E[-1], ends_E[experts_B], 0)[:, None]
+            sources_BxR = order_N[jnp.minimum(sorted_BxR, ends_Bx1 - 1)]
+            assignments_BxR = jnp.where(sorted_BxR < ends_Bx1, sources_BxR, order_N.size)
+            step = Step(experts_B, assignments_BxR, sources_BxR, start + i * sources_BxR.size)
+            return run(step, carry)
 
         return lax.fori_loop(0, -(-bounds_E[-1] // shape.tiles), body, carry)
 
@@ -103,7 +107,3 @@ def fold_steps(
         firsts_E = jnp.minimum(firsts_E + jnp.diff(bounds_E, prepend=0) * shape.rows, ends_E)
         start += bounds_E[-1] * shape.rows
     return carry
-
-
-def _round_up(value: float, multiple: int) -> int:
-    return math.ceil(value / multiple) * multiple

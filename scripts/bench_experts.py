@@ -1,0 +1,246 @@
+"""Checks `expert_ffn`, then times it against a dense FFN and transformers' Mixtral experts.
+
+Every time is forward + backward, with gradients for the input, the gates and all weights.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import math
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from moe_transformer.errors import UserError
+from moe_transformer.kernels import expert_ffn
+
+Run = Callable[[], Any]
+
+
+class Shape(NamedTuple):
+    tokens: int
+    width: int
+    hidden: int
+    experts: int
+    k: int
+
+
+SHAPES = [
+    Shape(2048, 512, 1024, 8, 2),
+    Shape(4096, 256, 512, 8, 2),
+    Shape(4096, 256, 256, 32, 2),
+    Shape(4096, 512, 256, 64, 8),
+    Shape(4096, 256, 128, 128, 4),
+]
+ROUTINGS = {"even": 0.0, "skewed": 1.0}  # Expert e is drawn in proportion to (e + 1) ** -skew.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
+CHECKED_TOKENS = 128
+
+
+class Case(NamedTuple):
+    ids_TxK: Array
+    dy_TxD: Array
+    x_TxD: Array
+    gates_TxK: Array
+    w_in_ExDxF: Array
+    w_gate_ExDxF: Array
+    w_out_ExFxD: Array
+
+
+def make_case(shape: Shape, skew: float, dtype: str) -> Case:
+    t, d, f, e, k = shape
+    rng = np.random.default_rng(0)
+
+    def normal(*size: int, fan_in: int = 1) -> Array:
+        return jnp.asarray(rng.standard_normal(size, np.float32) / fan_in**0.5, dtype)
+
+    scores_TxE = rng.gumbel(size=(t, e)) - skew * np.log(np.arange(1, e + 1))
+    return Case(
+        jnp.asarray(np.argsort(-scores_TxE)[:, :k], jnp.int32),
+        normal(t, d),
+        normal(t, d),
+        jax.nn.softmax(normal(t, k)),
+        normal(e, d, f, fan_in=d),
+        normal(e, d, f, fan_in=d),
+        normal(e, f, d, fan_in=f),
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def run_experts(backend: str, case: Case) -> tuple[Array, ...]:
+    def forward(x: Array, gates: Array, w_in: Array, w_gate: Array, w_out: Array) -> Array:
+        return expert_ffn(x, case.ids_TxK, gates, w_in, w_out, w_gate=w_gate, backend=backend)
+
+    y_TxD, vjp = jax.vjp(forward, *case[2:])
+    return y_TxD, *vjp(case.dy_TxD)
+
+
+@jax.jit
+def run_dense(dy_TxD: Array, *inputs: Array) -> tuple[Array, ...]:
+    def forward(x_TxD: Array, w_in_DxF: Array, w_gate_DxF: Array, w_out_FxD: Array) -> Array:
+        return (jax.nn.silu(x_TxD @ w_gate_DxF) * (x_TxD @ w_in_DxF)) @ w_out_FxD
+
+    y_TxD, vjp = jax.vjp(forward, *inputs)
+    return y_TxD, *vjp(dy_TxD)
+
+
+def dense_twin(case: Case) -> Run:
+    """The FFN of k experts side by side, which has the same FLOPs."""
+    k = case.ids_TxK.shape[1]
+    w_in, w_gate = (jnp.hstack(list(w[:k])) for w in (case.w_in_ExDxF, case.w_gate_ExDxF))
+    w_out = jnp.vstack(list(case.w_out_ExFxD[:k]))
+    return partial(run_dense, case.dy_TxD, case.x_TxD, w_in, w_gate, w_out)
+
+
+def mixtral_modes(case: Case, device: str) -> dict[str, Run]:
+    """transformers' experts on the same numbers, in each of its built-in PyTorch modes."""
+    import torch
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
+
+    def tensor(array: Array) -> Any:
+        return torch.tensor(np.asarray(array, np.float32)).to(device, getattr(torch, dtype))
+
+    dtype = case.x_TxD.dtype.name
+    e, d, f = case.w_in_ExDxF.shape
+    config = MixtralConfig(hidden_size=d, intermediate_size=f, num_local_experts=e)
+    module = MixtralExperts(config)
+    w_both_ExDx2F = jnp.concatenate([case.w_gate_ExDxF, case.w_in_ExDxF], axis=2)
+    module.gate_up_proj = torch.nn.Parameter(tensor(w_both_ExDx2F.mT).contiguous())
+    module.down_proj = torch.nn.Parameter(tensor(case.w_out_ExFxD.mT).contiguous())
+    x, gates = tensor(case.x_TxD).requires_grad_(), tensor(case.gates_TxK).requires_grad_()
+    ids, dy = torch.tensor(np.asarray(case.ids_TxK)).to(device, torch.int64), tensor(case.dy_TxD)
+
+    def run(mode: str) -> tuple[Any, ...]:
+        module.config._experts_implementation = mode
+        y = module(x, ids, gates)
+        grads = torch.autograd.grad(y, [x, gates, *module.parameters()], dy)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return y.detach(), *grads
+
+    modes = ["eager", "grouped_mm"]
+    if case.ids_TxK.size * 3 * d * f * 4 < 2**30:  # It copies an expert for every assignment.
+        modes.append("batched_mm")
+    return {mode: partial(run, mode) for mode in modes}
+
+
+def peer_device() -> str | None:
+    """Where torch can run beside JAX. If nowhere, says why."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        print('Not timing transformers: it needs pip install ".[peers]".', file=sys.stderr)
+        return None
+    import torch
+
+    platform = jax.default_backend()
+    if platform == "cpu" or (platform == "gpu" and torch.cuda.is_available()):
+        return {"cpu": "cpu", "gpu": "cuda"}[platform]
+    print(f"Not timing transformers: torch cannot use this {platform}.", file=sys.stderr)
+    return None
+
+
+def require_close(name: str, got: Any, want: Any, tolerance: float) -> None:
+    labels = ("y", "dx", "dgates", "dw_in", "dw_gate", "dw_out")
+    for label, a, b in zip(labels, got, want, strict=False):
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        error = np.abs(a - b).max() / np.abs(b).max()
+        if not error <= tolerance:
+            sys.exit(f"error: {name}: {label} is off by {error:.2g} of its largest value.")
+
+
+def check_against_reference(backend: str, case: Case, tolerance: float) -> None:
+    """Checks the timed shape. The reference runs every expert, so it gets a sample of tokens."""
+    sample = slice(None, None, max(1, len(case.x_TxD) // CHECKED_TOKENS))
+    # The other tokens get no cotangent, so they add nothing to the weights' gradients.
+    dy_TxD = jnp.zeros_like(case.dy_TxD).at[sample].set(case.dy_TxD[sample])
+    got = run_experts(backend, case._replace(dy_TxD=dy_TxD))
+    want = run_experts("reference", Case(*(a[sample] for a in case[:4]), *case[4:]))
+    require_close(backend, [*(a[sample] for a in got[:3]), *got[3:]], want, tolerance)
+
+
+def time_interleaved(runs: dict[str, Run], repeats: int) -> dict[str, float]:
+    """Median milliseconds. Taking turns spreads the machine's drift over all contenders."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _, name in itertools.product(range(1 + repeats), runs):
+        start = time.perf_counter()
+        jax.block_until_ready(runs[name]())
+        times[name].append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
+
+
+def measure(case: Case, backend: str, device: str | None, repeats: int) -> dict[str, float]:
+    # Accelerators multiply float32 at a lower precision by default.
+    tolerance = TOLERANCES[case.x_TxD.dtype.name if jax.default_backend() == "cpu" else "bfloat16"]
+    check_against_reference(backend, case, tolerance)
+    ours = partial(run_experts, backend, case)
+    peers = mixtral_modes(case, device) if device else {}
+    first_call = {}
+    for mode, run in peers.items():
+        start = time.perf_counter()
+        results = run()
+        first_call[mode] = time.perf_counter() - start
+        require_close(mode, [a.float().cpu() for a in results[:3]], ours(), tolerance)
+    # With many experts a hopeless mode would take most of the benchmark's time.
+    patience = 0.2 + 2 * min(first_call.values()) if device == "cpu" else math.inf
+    peers = {mode: run for mode, run in peers.items() if first_call[mode] <= patience}
+    # torch's threads spin after a call, which would slow whatever ran next.
+    pause: dict[str, Run] = {"pause": partial(time.sleep, 0.05)} if peers else {}
+    times = time_interleaved({"ours": ours, "dense": dense_twin(case), **peers, **pause}, repeats)
+    times.pop("pause", None)
+    return times
+
+
+def parse_shape(text: str) -> Shape:
+    sizes = [int(part) if part.isdigit() else 0 for part in text.split(",")]
+    if len(sizes) != 5 or min(sizes) < 1 or sizes[4] > sizes[3]:
+        raise argparse.ArgumentTypeError(f"{text} is not five positive sizes T,D,F,E,K with K <= E")
+    return Shape(*sizes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--dtype", choices=TOLERANCES, default="float32")
+    parser.add_argument("--shape", type=parse_shape, action="append", metavar="T,D,F,E,K")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-peers", action="store_true", help="do not time transformers")
+    args = parser.parse_args()
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
+    device = None if args.no_peers else peer_device()
+    print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {args.dtype}, {args.backend}")
+    header = f"{'T,D,F,E,K':<22}{'routing':<8}{'ours ms':>9}{'dense ms':>10}{'ours/dense':>12}"
+    print(header + (f"{'peer ms':>9}{'peer/ours':>11}  best mode" if device else ""))
+    costs, speedups = [], []
+    for shape, routing in itertools.product(args.shape or SHAPES, ROUTINGS):
+        case = make_case(shape, ROUTINGS[routing], args.dtype)
+        try:
+            times = measure(case, args.backend, device, args.repeats)
+        except UserError as error:
+            parser.error(str(error))
+        ours, dense = times.pop("ours"), times.pop("dense")
+        costs.append(ours / dense)
+        row = f"{','.join(map(str, shape)):<22}{routing:<8}{ours:9.1f}{dense:10.1f}"
+        row += f"{costs[-1]:12.2f}"
+        if times:
+            peer, mode = min((ms, mode) for mode, ms in times.items())
+            speedups.append(peer / ours)
+            row += f"{peer:9.1f}{speedups[-1]:11.2f}  {mode}"
+        print(row, flush=True)
+    print(f"Geometric mean: {statistics.geometric_mean(costs):.2f}x the time of the dense FFN")
+    if speedups:
+        print(f"Geometric mean: {statistics.geometric_mean(speedups):.2f}x as fast as transformers")
+
+
+if __name__ == "__main__":
+    main()
