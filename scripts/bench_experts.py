@@ -162,7 +162,7 @@ def check_against_reference(backend: str, case: Case, tolerance: float) -> None:
     # The other tokens get no cotangent, so they add nothing to the weights' gradients.
     dy_TxD = jnp.zeros_like(case.dy_TxD).at[sample].set(case.dy_TxD[sample])
     got = run_experts(backend, case._replace(dy_TxD=dy_TxD))
-    want = run_experts("reference", Case(*(a[sample] for a in case[:4]), *case[4:]))
+    want = run_experts("reference", Case._make([*(a[sample] for a in case[:4]), *case[4:]]))
     require_close(backend, [*(a[sample] for a in got[:3]), *got[3:]], want, tolerance)
 
 

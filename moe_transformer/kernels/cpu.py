@@ -92,7 +92,7 @@ def _backward(
         gates_BxRx1 = _gates(gates_N, step)
         products = jax.tree.map(partial(_load, step), saved)
         hidden, vjps = zip(*(jax.vjp(partial(_activate, act), p) for p in products), strict=True)
-        *layer_inputs, h_BxRxF = _take(x_TxD, step.sources_BxR // k), *hidden
+        layer_inputs, h_BxRxF = [_take(x_TxD, step.sources_BxR // k), *hidden[:-1]], hidden[-1]
 
         dy_BxRxD = _take(dy_TxD, step.sources_BxR // k)
         dw_out_ExFxD = add_outer(grads.w_out_ExFxD, h_BxRxF * gates_BxRx1, dy_BxRxD)
