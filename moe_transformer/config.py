@@ -106,7 +106,9 @@ def hparams(name: str) -> Experiment:
     """The registered hparam set of this name."""
     config = register.hparams[name]()
     if not isinstance(config, Experiment):
-        raise UserError(f"the hparam set {name} returns {type(config).__name__}, not an Experiment.")
+        raise UserError(
+            f"the hparam set {name} returns {type(config).__name__}, not an Experiment."
+        )
     return config
 
 
@@ -147,7 +149,9 @@ def _split(key: str) -> tuple[str, str, str]:
     if fields:
         valid = [f"{section}.{name}" for name in fields]
     else:
-        valid = [f"{s}.{name}" for s in register.section for name in register.section[s].model_fields]
+        valid = [
+            f"{s}.{name}" for s in register.section for name in register.section[s].model_fields
+        ]
     raise UserError(f"{key} is not a setting. {suggest(key, valid)}")
 
 

@@ -117,6 +117,8 @@ def load_user_dir(path: str | Path) -> None:
     except Exception as error:
         del sys.modules[package]
         frames = traceback.extract_tb(error.__traceback__)
-        own = [f"{f.filename}, line {f.lineno}" for f in frames if folder in Path(f.filename).parents]
+        own = [
+            f"{f.filename}, line {f.lineno}" for f in frames if folder in Path(f.filename).parents
+        ]
         where = own[-1] if own else f"--user-dir {path}"
         raise UserError(f"{where}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,41 @@
+"""The `moe` command. A command imports what it runs only when it runs, so `--help` is quick."""
+
+import logging
+import sys
+
+import typer
+
+from moe_transformer.cli import decode, evaluate, listing, show, train
+from moe_transformer.errors import TrainingError, UserError
+
+_app = typer.Typer(
+    help="Train, evaluate and decode mixture-of-experts models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_app.command("list")(listing.command)
+_app.command("show")(show.command)
+_app.command("train")(train.command)
+_app.command("eval")(evaluate.command)
+_app.command("decode")(decode.command)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time: a progress bar swaps it to keep lines above itself.
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for name in ("moe_transformer", "moe_transformer_problems"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_Notices()], False
+        logger.setLevel(logging.INFO)
+    try:
+        _app(arguments, prog_name="moe")
+    except (UserError, TrainingError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, TrainingError) else 2)

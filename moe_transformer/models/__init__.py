@@ -1,0 +1,8 @@
+"""Model bodies, and the stack that runs a layer string."""
+
+from moe_transformer.models import attention_lm  # noqa: F401 (it registers)
+from moe_transformer.models.model import Batch, Model, abstract_model, build_model
+from moe_transformer.models.size import model_size
+from moe_transformer.models.stack import Stack
+
+__all__ = ["Batch", "Model", "Stack", "abstract_model", "build_model", "model_size"]

@@ -1,0 +1,6 @@
+"""The run directory: its record, tokenizer, checkpoints and metrics. See docs/runs.md."""
+
+from moe_transformer.runs.metrics import read_metrics
+from moe_transformer.runs.run import Run, load
+
+__all__ = ["Run", "load", "read_metrics"]

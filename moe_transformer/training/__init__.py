@@ -1,0 +1,6 @@
+"""The training step and loop, optimizers, schedules and evaluation. See docs/training.md."""
+
+from moe_transformer.training.evaluation import evaluate
+from moe_transformer.training.loop import train
+
+__all__ = ["evaluate", "train"]

@@ -1,0 +1,70 @@
+"""Language models that train on a laptop."""
+
+from moe_transformer import Experiment, register
+
+
+@register.hparams
+def attention_lm_moe_debug() -> Experiment:
+    """A tiny model of bytes that trains in seconds."""
+    return Experiment(
+        {
+            "model": {"layers": "global,ffn,global,moe", "hidden_size": 64},
+            "attention": {"num_heads": 4},
+            "ffn": {"hidden_size": 128},
+            "moe": {"num_experts": 8, "k": 2, "hidden_sizes": 64},
+            "data": {"tokenizer": "bytes", "vocab_size": 1024},
+            "train": {"steps": 150, "batch_size": 8, "seq_len": 64, "warmup_steps": 10},
+        }
+    )
+
+
+@register.hparams
+def attention_lm_moe_laptop() -> Experiment:
+    """The quickstart: subwords, 8 experts in each of 3 blocks, about 3 minutes on 2 cores."""
+    return Experiment(
+        {
+            "model": {"layers": "(global,moe)*3", "hidden_size": 128},
+            "attention": {"num_heads": 4},
+            "moe": {"num_experts": 8, "k": 2, "hidden_sizes": 128},
+            "data": {"tokenizer": "sentencepiece", "vocab_size": 2048},
+            "train": {
+                "steps": 1000,
+                "batch_size": 16,
+                "seq_len": 128,
+                "schedule": "wsd",
+                "learning_rate": 3e-3,
+                "warmup_steps": 50,
+                "decay_fraction": 0.5,
+                "final_fraction": 0.0,
+                "log_every": 25,
+                "checkpoint_every": 250,
+            },
+        }
+    )
+
+
+@register.hparams
+def attention_lm_dense_laptop() -> Experiment:
+    """The quickstart's equal-FLOP twin: each FFN is as wide as k experts."""
+    return attention_lm_moe_laptop().override(
+        {"model.layers": "(global,ffn)*3", "ffn.hidden_size": 256}
+    )
+
+
+@register.hparams
+def attention_lm_moe_shakespeare() -> Experiment:
+    """Tiny Shakespeare on nanoGPT's CPU budget: bytes, context 64, 1,536,000 training tokens."""
+    return attention_lm_moe_laptop().override(
+        {
+            "model.layers": "(global,moe)*4",
+            "moe.hidden_sizes": 176,
+            "data.tokenizer": "bytes",
+            "train.steps": 2000,
+            "train.batch_size": 12,
+            "train.seq_len": 64,
+            "train.learning_rate": 2e-3,
+            "train.warmup_steps": 100,
+            "train.log_every": 100,
+            "train.checkpoint_every": 500,
+        }
+    )

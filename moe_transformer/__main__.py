@@ -1,0 +1,3 @@
+from moe_transformer.cli import main
+
+main()

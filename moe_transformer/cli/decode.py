@@ -1,0 +1,78 @@
+"""`moe decode`."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moe_transformer.cli import options
+from moe_transformer.errors import UserError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def command(
+    run_dir: options.RunDir,
+    prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
+    from_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A prompt a line. - is standard input.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample from the likeliest tokens that add up to p.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same samples.")] = 0,
+    batch_size: Annotated[int, typer.Option(help="Prompts to decode at once.")] = 16,
+    step: options.Step = None,
+    settings: options.Settings = None,
+    mesh: options.Mesh = None,
+    as_json: options.Json = False,
+    user_dir: options.UserDir = None,
+) -> None:
+    """Continue a prompt, the lines of a file or of standard input, or what you type."""
+    if prompt is not None and from_file is not None:
+        raise UserError("give --prompt or --from-file, not both.")
+
+    from moe_transformer import load
+    from moe_transformer.config import parse_assignments
+    from moe_transformer.data import read_lines
+    from moe_transformer.decoding import stream
+
+    prompts: Iterable[str]
+    if prompt is not None:
+        prompts = [prompt]
+    elif from_file not in (None, Path("-")):
+        prompts = read_lines(from_file)
+    elif sys.stdin.isatty():
+        prompts, batch_size = _typed(), 1
+    else:
+        prompts = read_lines(sys.stdin.buffer)
+    run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
+    for given, text in stream(
+        run,
+        prompts,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        batch_size=batch_size,
+    ):
+        output = json.dumps({"prompt": given, "text": text}) if as_json else given + text
+        if sys.stdout.isatty():  # A sample must not steer the terminal.
+            output = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], output)
+        print(output, flush=True)
+
+
+def _typed() -> Iterator[str]:
+    print("Type a prompt. Ctrl-D ends.\n> ", end="", file=sys.stderr, flush=True)
+    for line in sys.stdin:
+        yield line.removesuffix("\n")
+        print("> ", end="", file=sys.stderr, flush=True)
+    print(file=sys.stderr)

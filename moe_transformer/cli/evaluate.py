@@ -1,0 +1,32 @@
+"""`moe eval`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from moe_transformer.cli import options
+
+
+def command(
+    run_dir: options.RunDir,
+    split: Annotated[str, typer.Option(help="train, validation or test.")] = "validation",
+    problem: options.Problem = None,
+    data: options.Data = None,
+    step: options.Step = None,
+    settings: options.Settings = None,
+    mesh: options.Mesh = None,
+    as_json: options.Json = False,
+    user_dir: options.UserDir = None,
+) -> None:
+    """Score a run on every token of a split, of its own data or of --problem and --data."""
+    from moe_transformer import evaluate, load
+    from moe_transformer.config import parse_assignments
+
+    run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
+    scores = {"step": run.step, **evaluate(run, split, problem=problem, data=data)}
+    if as_json:
+        print(json.dumps(scores))
+        return
+    for name, value in scores.items():
+        print(f"{name:15}{value:,}" if isinstance(value, int) else f"{name:15}{value:.4f}")

@@ -1,0 +1,40 @@
+"""`moe train`."""
+
+from typing import Annotated
+
+import typer
+
+from moe_transformer.cli import options
+from moe_transformer.errors import UserError
+
+
+def command(
+    run_dir: options.RunDir,
+    hparams: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See `moe list hparams`.")
+    ] = None,
+    problem: options.Problem = None,
+    data: options.Data = None,
+    settings: options.Settings = None,
+    steps: Annotated[
+        int | None, typer.Option(help="The step at which this call stops. By default train.steps.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Short for --set train.seed=N.")] = None,
+    mesh: options.Mesh = None,
+    user_dir: options.UserDir = None,
+) -> None:
+    """Train a model, or resume the run in --run-dir.
+
+    When resuming, --hparams, --problem and --data default to the run's own.
+    """
+    from moe_transformer import config as configs
+    from moe_transformer.runs.record import read_record
+    from moe_transformer.training import train
+    from moe_transformer.training.opening import is_run
+
+    if hparams is None and not is_run(run_dir):
+        raise UserError(f"{run_dir} holds no run to resume. A new one needs --hparams.")
+    base = configs.hparams(hparams) if hparams else configs.Experiment(read_record(run_dir).config)
+    changes = configs.parse_assignments(settings or ())
+    config = base.override(changes if seed is None else {**changes, "train.seed": seed})
+    train(config, run_dir, problem=problem, data=data, steps=steps, mesh=mesh)

@@ -1,0 +1,67 @@
+"""What every layer and router knows about its input besides the vectors themselves."""
+
+import dataclasses
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context:
+    """The same fields serve training, prefill and one-token decoding."""
+
+    positions: Array
+    """[B, L]: each token's place in its document, from 0."""
+    segments: Array
+    """[B, L]: which document of its row a token belongs to. 0 is padding."""
+    causal: bool = _static(True)
+    """Whether an output may depend only on the inputs up to its own position."""
+    train: bool = _static(False)
+    """Whether noise and dropout are on."""
+    key: Array | None = None
+    """The random key of this step and layer. Training has one."""
+    tokens: Array | None = None
+    """[B, L]: the input ids."""
+    tasks: Array | None = None
+    """[B, L]: which task or target language each token serves."""
+    image_shape: tuple[int, ...] | None = _static(None)
+    """The shape of the image that a document flattens."""
+    memory: Array | None = None
+    """[B, S, D]: the encoder's output."""
+    memory_segments: Array | None = None
+    """[B, S]: the document that each memory vector belongs to. 0 is padding."""
+
+    @property
+    def valid(self) -> Array:
+        """[B, L]: true for real tokens."""
+        return self.segments > 0
+
+    def replace(self, **fields: Any) -> "Context":
+        return dataclasses.replace(self, **fields)
+
+    def scope(self, name: str) -> "Context":
+        """This context with a key of its own for the part called `name`."""
+        return self if self.key is None else self.replace(key=self.random_key(name))
+
+    def random_key(self, purpose: str) -> Array:
+        assert self.key is not None, "only a context with a key can draw random numbers"
+        return fold_name(self.key, purpose)
+
+    def dropout(self, x: Array, rate: float, purpose: str = "dropout") -> Array:
+        if not (self.train and rate):
+            return x
+        keep = jax.random.bernoulli(self.random_key(purpose), 1 - rate, x.shape)
+        return jnp.where(keep, x / (1 - rate), 0)
+
+
+def fold_name(key: Array, name: str) -> Array:
+    """Keys follow names, not call order, so adding a layer leaves the others' draws alone."""
+    return jax.random.fold_in(key, zlib.crc32(name.encode()))

@@ -1,0 +1,77 @@
+"""The one contract that every layer keeps."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment, Section
+from moe_transformer.context import Context
+
+State = Any
+"""A layer's memory of earlier tokens: a pytree of arrays whose first axis is the batch."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """What a layer reports besides its output. Padding is left out of all of it."""
+
+    losses: dict[str, Array] = dataclasses.field(default_factory=dict)
+    """Weighted scalars, on the scale of one token's loss, that training adds to it."""
+    means: dict[str, Array] = dataclasses.field(default_factory=dict)
+    """Means over real tokens, which are logged."""
+    counts: dict[str, Array] = dataclasses.field(default_factory=dict)
+    """[E] int32 tokens per expert, logged as their load, its entropy and the dead experts."""
+
+    def merge(self, name: str, other: "Stats") -> "Stats":
+        """These statistics, and those of `other` under `name/`."""
+
+        def join(ours: dict[str, Array], theirs: dict[str, Array]) -> dict[str, Array]:
+            return ours | {f"{name}/{key}": value for key, value in theirs.items()}
+
+        return Stats(
+            join(self.losses, other.losses),
+            join(self.means, other.means),
+            join(self.counts, other.counts),
+        )
+
+
+class Layer(nnx.Module):
+    """Maps `[B, L, D]` to `[B, L, D]` in the same dtype.
+
+    Without a state, a call sees whole documents, packed or not. With one, each row is a single
+    document, and the call continues it by any number of tokens: real ones first, at the next
+    positions, then padding, which must leave the state as it is.
+    """
+
+    sections: ClassVar[tuple[type[Section], ...]] = ()
+    """The config sections that the layer reads. `name[key=value]` looks for `key` in them."""
+    residual: ClassVar[bool] = True
+    """Whether the stack wraps the layer in `model.preprocess` and `model.postprocess`."""
+    wraps: ClassVar[bool] = False
+    """Whether it is written `name(layers)`. The stack then sets `inner` to those layers."""
+    inner: "Layer"
+
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        pass
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        raise NotImplementedError
+
+    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
+        """The empty state, for the rows of `context` and positions below `max_length`."""
+        return None
+
+    def mixing_flops(self, length: int) -> float:
+        """Forward FLOPs per token in a document of `length`, other than products with weights."""
+        return 0
+
+    @classmethod
+    def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:
+        """`sections`, and those of any part that `config` chooses."""
+        return cls.sections

@@ -1,0 +1,108 @@
+"""The mixture-of-experts layer: routing decides, the kernel computes, the mesh moves."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from flax import nnx
+from flax.core import FrozenDict
+from jax import Array
+
+from moe_transformer.config import Count, Experiment, Section, name_in
+from moe_transformer.context import Context
+from moe_transformer.kernels import expert_ffn
+from moe_transformer.layers.expert_parallel import run_experts
+from moe_transformer.layers.ffn import Activation
+from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.parameters import weight
+from moe_transformer.registry import register
+from moe_transformer.routing.balance import token_mean
+
+LossWeights = Annotated[
+    Mapping[Annotated[str, name_in(register.balance_loss)], pydantic.NonNegativeFloat],
+    pydantic.AfterValidator(lambda weights: FrozenDict(weights)),
+    pydantic.PlainSerializer(dict),
+]
+
+
+@register.section("moe")
+class MoEConfig(Section):
+    num_experts: Count = 8
+    """Experts in each layer."""
+    k: Count = 2
+    """Experts for each token."""
+    router: Annotated[str, name_in(register.router)] = "top_k"
+    """See `moe list routers`."""
+    losses: LossWeights = FrozenDict()
+    """Weights of balance losses, as in `moe.losses.z=0`, over the router's own."""
+    hidden_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (256,)
+    """The width of each hidden layer of an expert."""
+    activation: Activation = "silu"
+    """relu, relu2, gelu, gelu_tanh or silu."""
+    gated: bool = True
+    """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in)."""
+
+    @pydantic.model_validator(mode="after")
+    def _k_fits(self) -> Self:
+        if self.k > self.num_experts:
+            raise ValueError(f"moe.k={self.k} is above moe.num_experts={self.num_experts}.")
+        return self
+
+
+@register.layer("moe")
+class MoE(Layer):
+    """Sends each token to k feed-forward experts, and adds their outputs by its gates."""
+
+    sections = (MoEConfig,)
+
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        self.config = moe = config[MoEConfig]
+        self.router = register.router[moe.router](config, width, moe.num_experts, moe.k, rngs)
+
+        def experts(fan_in: int, fan_out: int, *axes: str | None) -> nnx.Param:
+            shape = (moe.num_experts, fan_in, fan_out)
+            return weight(rngs, shape, ("experts", *axes), active=moe.k / moe.num_experts)
+
+        sizes = moe.hidden_sizes
+        # Cutting a deeper expert's hidden layers would need a sum across devices between them.
+        hidden = "hidden" if len(sizes) == 1 else None
+        self.w_in = experts(width, sizes[0], "width", hidden)
+        self.w_out = experts(sizes[-1], width, hidden, "width")
+        self.w_gate = experts(width, sizes[0], "width", hidden) if moe.gated else None
+        self.w_hidden = nnx.List([experts(*s, "width", None) for s in itertools.pairwise(sizes)])
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        routing = self.router(x_BxLxD.astype(jnp.float32), context)
+        y_BxLxD = run_experts(
+            functools.partial(expert_ffn, activation=self.config.activation),
+            x_BxLxD,
+            jnp.where(context.valid[..., None], routing.expert_ids, -1),
+            routing.gates,
+            {
+                "w_in": self.w_in,
+                "w_out": self.w_out,
+                "w_gate": self.w_gate,
+                "w_hidden": list(self.w_hidden),
+            },
+        )
+        entropy_BxL = jax.scipy.special.entr(jax.nn.softmax(routing.logits)).sum(-1)
+        stats = Stats(
+            losses={
+                name: scale * register.balance_loss[name](routing, context)
+                for name, scale in {**self.router.losses, **self.config.losses}.items()
+                if scale
+            },
+            means={"router_entropy": token_mean(entropy_BxL, context)},
+            counts={"experts": routing.counts(context.valid)},
+        )
+        return y_BxLxD, state, stats
+
+    @classmethod
+    def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:
+        return (*cls.sections, *register.router[config[MoEConfig].router].sections)

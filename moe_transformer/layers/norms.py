@@ -1,0 +1,45 @@
+"""Normalisation, and the sequences of norm, dropout and residual around a layer."""
+
+from typing import Literal
+
+from flax import nnx
+from jax import Array
+from pydantic import PositiveFloat
+
+from moe_transformer.config import Section
+from moe_transformer.context import Context
+from moe_transformer.registry import register
+
+
+@register.section("norm")
+class NormConfig(Section):
+    kind: Literal["rms", "layer"] = "rms"
+    """Layer norm also subtracts the mean and adds a bias."""
+    epsilon: PositiveFloat = 1e-6
+    """Added to the variance."""
+
+    def build(self, width: int, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+        """The norm computes and returns float32."""
+        if self.kind == "rms":
+            return nnx.RMSNorm(width, epsilon=self.epsilon, rngs=rngs)
+        return nnx.LayerNorm(width, epsilon=self.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+class Process(nnx.Module):
+    """Applies letters in order: `n` normalises, `d` drops out, `a` adds the layer's input."""
+
+    def __init__(self, steps: str, norm: NormConfig, dropout: float, width: int, rngs: nnx.Rngs):
+        self.steps = steps
+        self.dropout = dropout
+        if "n" in steps:
+            self.norm = norm.build(width, rngs)
+
+    def __call__(self, x_BxLxD: Array, input_BxLxD: Array, context: Context) -> Array:
+        actions = {
+            "n": lambda x: self.norm(x).astype(x.dtype),
+            "d": lambda x: context.dropout(x, self.dropout),
+            "a": lambda x: x + input_BxLxD,
+        }
+        for step in self.steps:
+            x_BxLxD = actions[step](x_BxLxD)
+        return x_BxLxD

@@ -1,0 +1,66 @@
+"""Three ways to tell a model where a token stands."""
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Count, Experiment, Section
+from moe_transformer.context import Context
+from moe_transformer.errors import UserError
+from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.parameters import weight
+from moe_transformer.registry import register
+
+
+@register.layer("timing")
+class Timing(Layer):
+    """Adds sines and cosines of the position, at wavelengths from 2π to 10,000 · 2π."""
+
+    residual = False
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        width = x_BxLxD.shape[-1]
+        angles = context.positions[..., None] * np.geomspace(1, 1e-4, width // 2, dtype=np.float32)
+        odd_channel = jnp.zeros((*context.positions.shape, width % 2))
+        signal_BxLxD = jnp.concatenate([jnp.sin(angles), jnp.cos(angles), odd_channel], -1)
+        return x_BxLxD + signal_BxLxD.astype(x_BxLxD.dtype), state, Stats()
+
+
+@register.section("pos_emb")
+class PosEmbConfig(Section):
+    max_length: Count = 1024
+    """How many positions have a vector. `train.seq_len` may not exceed it."""
+
+
+@register.layer("pos_emb")
+class PosEmb(Layer):
+    """Adds a learned vector for each position."""
+
+    sections = (PosEmbConfig,)
+    residual = False
+
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        max_length = config[PosEmbConfig].max_length
+        if config.train.seq_len > max_length:
+            raise UserError(
+                f"train.seq_len={config.train.seq_len} is above pos_emb.max_length={max_length}."
+            )
+        self.table = weight(rngs, (max_length, width), (None, "width"), std=0.5, lookup=True)
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        return x_BxLxD + self.table[...][context.positions].astype(x_BxLxD.dtype), state, Stats()
+
+
+def rotate(x_BxLxHxC: Array, positions_BxL: Array, base: float) -> Array:
+    """Rotary positions (Su et al., 2021). Channel i pairs with channel i + C/2."""
+    half = x_BxLxHxC.shape[-1] // 2
+    frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
+    angles = positions_BxL[..., None, None] * frequencies
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    a, b = jnp.split(x_BxLxHxC, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x_BxLxHxC.dtype)

@@ -1,0 +1,50 @@
+"""The settings that all model bodies share."""
+
+from typing import Annotated, Literal
+
+import pydantic
+
+from moe_transformer.config import Count, Rate, Section, name_in
+from moe_transformer.models import layer_string
+from moe_transformer.registry import register
+
+
+def _parses(text: str) -> str:
+    layer_string.parse(text)
+    return text
+
+
+def _steps_from(letters: str) -> pydantic.AfterValidator:
+    def check(steps: str) -> str:
+        if steps.lower() == "none":
+            return ""
+        if not set(steps) <= set(letters) or len(set(steps)) < len(steps):
+            raise ValueError(f"use the letters {', '.join(letters)}, each at most once, or none.")
+        return steps
+
+    return pydantic.AfterValidator(check)
+
+
+LayerString = Annotated[str, pydantic.AfterValidator(_parses)]
+
+
+@register.section("model")
+class ModelConfig(Section):
+    name: Annotated[str, name_in(register.model)] = "attention_lm_moe"
+    """The body. See `moe list models`."""
+    layers: LayerString = "global,ffn,global,moe"
+    """The layer string."""
+    hidden_size: Count = 128
+    """The width of the residual stream."""
+    preprocess: Annotated[str, _steps_from("nd")] = "n"
+    """Steps before each layer, and once more after the last: n normalises, d drops out."""
+    postprocess: Annotated[str, _steps_from("dan")] = "da"
+    """Steps after each layer: those of `preprocess`, and a to add the layer's input."""
+    dropout: Rate = 0.0
+    """The rate of each d step, and of dropout on the embeddings."""
+    tie_embeddings: bool = True
+    """Whether the output projection is the embedding table."""
+    scale_embeddings: bool = True
+    """Whether embeddings are multiplied by the square root of the width."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The dtype of activations and matmuls. Weights, routing, softmaxes and losses are float32."""

@@ -1,0 +1,122 @@
+"""Runs any layer string. It knows no layer by name."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment, Section, section_name
+from moe_transformer.context import Context, fold_name
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.layers import Layer, State, Stats
+from moe_transformer.layers.norms import NormConfig, Process
+from moe_transformer.models import layer_string
+from moe_transformer.models.layer_string import Blocks, LayerSpec
+from moe_transformer.models.settings import ModelConfig
+from moe_transformer.registry import register
+from moe_transformer.sharding import constrain
+
+
+class Stack(Layer):
+    """The layers of a string, each named for its kind and its count among them: `moe_0`, `moe_1`.
+
+    A block's norms are named for its first layer: `moe_0_pre` and `moe_0_post`.
+    """
+
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs, layers: str | Blocks):
+        model, key = config[ModelConfig], rngs.params()
+        seen: collections.Counter[str] = collections.Counter()
+        blocks = []
+        for specs in layer_string.parse(layers) if isinstance(layers, str) else layers:
+            names = []
+            for spec in specs:
+                names.append(name := f"{spec.name}_{seen[spec.name]}")
+                seen[spec.name] += 1
+                setattr(self, name, _build(spec, config, width, nnx.Rngs(fold_name(key, name))))
+            wrapped = {getattr(self, name).residual for name in names}
+            if len(wrapped) > 1:
+                raise UserError(
+                    f"{'+'.join(spec.name for spec in specs)} adds a layer that takes a residual "
+                    "connection to one that does not. Put a comma between them."
+                )
+            residual = wrapped.pop()
+            for side, steps in (("pre", model.preprocess), ("post", model.postprocess)):
+                steps = steps if residual else ""
+                process = Process(steps, config[NormConfig], model.dropout, width, rngs)
+                setattr(self, f"{names[0]}_{side}", process)
+            blocks.append(tuple(names))
+        self.blocks = tuple(blocks)
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        new_state, stats = {}, Stats()
+        for names in self.blocks:
+            x_BxLxD = constrain(x_BxLxD, "batch", "length", None)
+            pre, post = f"{names[0]}_pre", f"{names[0]}_post"
+            h_BxLxD = getattr(self, pre)(x_BxLxD, x_BxLxD, context.scope(pre))
+            outputs = []
+            for name in names:
+                y_BxLxD, new_state[name], layer_stats = getattr(self, name)(
+                    h_BxLxD, context.scope(name), None if state is None else state[name]
+                )
+                outputs.append(y_BxLxD.astype(x_BxLxD.dtype))
+                stats = stats.merge(name, layer_stats)
+            x_BxLxD = getattr(self, post)(
+                sum(outputs[1:], outputs[0]), x_BxLxD, context.scope(post)
+            )
+        return x_BxLxD, None if state is None else new_state, stats
+
+    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
+        return {
+            name: getattr(self, name).init_state(context, max_length, dtype)
+            for names in self.blocks
+            for name in names
+        }
+
+
+def stack_sections(config: Experiment, blocks: Blocks) -> Iterator[type[Section]]:
+    """Every section that a stack of these blocks reads."""
+    yield NormConfig
+    for spec in {spec: None for specs in blocks for spec in specs}:
+        yield from register.layer[spec.name].sections_used(_own_config(spec, config))
+        yield from stack_sections(config, spec.inner)
+
+
+def _build(spec: LayerSpec, config: Experiment, width: int, rngs: nnx.Rngs) -> Layer:
+    kind = register.layer[spec.name]
+    if kind.wraps and not spec.inner:
+        raise UserError(f"{spec.name} wraps other layers: write {spec.name}(global,ffn), say.")
+    if spec.inner and not kind.wraps:
+        raise UserError(f"{spec.name} wraps no layers. Is a comma missing before its bracket?")
+    layer = kind(_own_config(spec, config), width, rngs)
+    if spec.inner:
+        layer.inner = Stack(config, width, rngs, spec.inner)
+    return layer
+
+
+def _own_config(spec: LayerSpec, config: Experiment) -> Experiment:
+    """`config` with the settings in the layer's brackets. A bare key means its first section's."""
+    kind = register.layer[spec.name]
+    pending = dict(spec.settings)
+    # One setting can bring in the section of the next, as in moe[router=top_k,normalize=false].
+    while pending:
+        full_keys = {}
+        for section in reversed(kind.sections_used(config)):
+            name = section_name(section)
+            for field in section.model_fields:
+                full_keys[field] = full_keys[f"{name}.{field}"] = f"{name}.{field}"
+        found = {
+            full + key.removeprefix(short): pending.pop(key)
+            for short, full in full_keys.items()
+            for key in list(pending)
+            if f"{key}.".startswith(f"{short}.")
+        }
+        if not found:
+            key = next(iter(pending))
+            bare = [short for short in full_keys if "." not in short]
+            raise UserError(f"the layer {spec.name} has no setting {key}. {suggest(key, bare)}")
+        config = config.override(found)
+    return config

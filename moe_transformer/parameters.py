@@ -1,0 +1,72 @@
+"""Declaring a weight, and addressing a model's arrays by path, such as `decoder/moe_2/w_in`."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from moe_transformer import sharding
+from moe_transformer.sharding import Axes
+
+Arrays = dict[str, Array]
+_M = TypeVar("_M", bound=nnx.Module)
+
+
+def weight(
+    rngs: nnx.Rngs,
+    shape: tuple[int, ...],
+    axes: Axes,
+    *,
+    std: float | None = None,
+    active: float = 1.0,
+    lookup: bool = False,
+) -> nnx.Param:
+    """A float32 matrix `[..., in, out]` of normal values, by default with variance 1 / in.
+
+    `axes` are the logical axes that shard it. `active` is the share of it that one token uses,
+    and `lookup` marks a table that is read rather than multiplied: both serve `moe show`.
+    """
+    std = shape[-2] ** -0.5 if std is None else std
+    value = std * jax.random.normal(rngs.params(), shape, jnp.float32)
+    return nnx.Param(value, axes=tuple(axes), active=active, lookup=lookup)
+
+
+def project(x: Array, w: nnx.Param) -> Array:
+    """`x @ w` in the dtype of `x`."""
+    return x @ w[...].astype(x.dtype)
+
+
+def variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:
+    return {_path(keys): variable for keys, variable in nnx.to_flat_state(nnx.state(model, kind))}
+
+
+def arrays(model: nnx.Module, kind: Any = ...) -> Arrays:
+    """The values of the variables that pass the NNX filter `kind`, by path."""
+    return {path: variable.get_value() for path, variable in variables(model, kind).items()}
+
+
+def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:
+    """A copy of a model, abstract or real, that holds `values`."""
+    graph, state = nnx.split(model)
+    return nnx.merge(graph, nnx.map_state(lambda keys, v: v.replace(values[_path(keys)]), state))
+
+
+def layout(model: nnx.Module, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shape, dtype and sharding of each array. One without logical axes is replicated."""
+    result = {}
+    for path, variable in variables(model).items():
+        shape, dtype = variable.get_value().shape, variable.get_value().dtype
+        axes = variable.get_metadata().get("axes", (None,) * len(shape))
+        for axis, size in zip(axes, shape, strict=True):
+            sharding.require_divisible(f"the {axis} axis of {path} ({size})", size, axis, mesh)
+        placement = NamedSharding(mesh, sharding.spec(axes, shape, mesh))
+        result[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
+    return result
+
+
+def _path(keys: tuple[Any, ...]) -> str:
+    return "/".join(map(str, keys))

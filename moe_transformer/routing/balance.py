@@ -1,0 +1,48 @@
+"""Auxiliary losses on one layer's routing. Each sees the real tokens of the whole micro-batch."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from moe_transformer.context import Context
+from moe_transformer.registry import register
+from moe_transformer.routing.router import Routing
+
+
+@register.balance_loss
+def balance(routing: Routing, context: Context) -> Array:
+    """E · Σ (share of choices) · (mean probability), 1 when even (Fedus et al., 2021)."""
+    counts_E = routing.counts(context.valid)
+    shares_E = counts_E / jnp.maximum(counts_E.sum(), 1)
+    return len(counts_E) * jnp.sum(shares_E * token_mean(jax.nn.softmax(routing.logits), context))
+
+
+@register.balance_loss
+def z(routing: Routing, context: Context) -> Array:
+    """The mean squared log-partition, which keeps logits small (Zoph et al., 2022)."""
+    return token_mean(jax.nn.logsumexp(routing.logits, -1) ** 2, context)
+
+
+@register.balance_loss
+def importance(routing: Routing, context: Context) -> Array:
+    """How unevenly the experts' summed gates fall (Shazeer et al., 2017)."""
+    gates_BxLxKxE = jnp.where(routing.chosen(context.valid), routing.gates[..., None], 0)
+    return _squared_variation(gates_BxLxKxE.sum((0, 1, 2)))
+
+
+@register.balance_loss
+def load(routing: Routing, context: Context) -> Array:
+    """How unevenly tokens fall. It has a gradient only if the router estimates `load`."""
+    if routing.load is None:
+        return _squared_variation(routing.counts(context.valid).astype(jnp.float32))
+    return _squared_variation(routing.load.sum((0, 1), where=context.valid[..., None]))
+
+
+def token_mean(x: Array, context: Context) -> Array:
+    """The mean of `[B, L, ...]` over real tokens, and 0 if there are none."""
+    valid = jnp.expand_dims(context.valid, range(2, x.ndim))
+    return x.sum((0, 1), where=valid) / jnp.maximum(valid.sum(), 1)
+
+
+def _squared_variation(x_E: Array) -> Array:
+    return x_E.var() / (x_E.mean() ** 2 + 1e-10)

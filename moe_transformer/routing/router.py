@@ -1,0 +1,67 @@
+"""What a router is, and what it returns."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment, Section
+from moe_transformer.context import Context
+from moe_transformer.parameters import weight
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """A router's decision. It may hold anything at padding, which the layer masks."""
+
+    expert_ids: Array
+    """[B, L, K] int32. -1 is no expert."""
+    gates: Array
+    """[B, L, K] float32: the weight of each chosen expert's output."""
+    logits: Array
+    """[B, L, E] float32: every expert's score."""
+    load: Array | None = None
+    """[B, L, E]: a differentiable chance that each expert is chosen, if the router has one."""
+
+    def chosen(self, valid_BxL: Array) -> Array:
+        """[B, L, K, E]: true where a real token's k-th choice is expert e."""
+        experts_E = jnp.arange(self.logits.shape[-1])
+        return (self.expert_ids[..., None] == experts_E) & valid_BxL[..., None, None]
+
+    def counts(self, valid_BxL: Array) -> Array:
+        """[E]: real tokens per expert. Counts are int32: bfloat16 stops counting at 256."""
+        return self.chosen(valid_BxL).sum((0, 1, 2), dtype=jnp.int32)
+
+
+class Router(nnx.Module):
+    """Maps float32 tokens `[B, L, D]` to a `Routing`."""
+
+    sections: ClassVar[tuple[type[Section], ...]] = ()
+    """The config sections that the router reads."""
+    losses: ClassVar[Mapping[str, float]] = {}
+    """The balance losses that suit it, with their weights. `moe.losses` overrides them."""
+
+    def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
+        self.num_experts = num_experts
+        self.k = k
+
+    def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
+        raise NotImplementedError
+
+
+class LinearRouter(Router):
+    """A router whose scores are a learned projection of the token."""
+
+    def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
+        super().__init__(config, width, num_experts, k, rngs)
+        # Small, so that routing starts nearly even. Zeros would tie, and pick the first k experts.
+        self.w_logits = weight(rngs, (width, num_experts), (None, None), std=0.3 * width**-0.5)
+
+    def logits(self, x_BxLxD: Array) -> Array:
+        # By default an accelerator rounds float32 operands, which is enough to change a choice.
+        return jnp.matmul(x_BxLxD, self.w_logits[...], precision="highest")

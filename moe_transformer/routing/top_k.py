@@ -1,0 +1,38 @@
+"""The softmax router of most current models."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment, Section
+from moe_transformer.context import Context
+from moe_transformer.registry import register
+from moe_transformer.routing.router import LinearRouter, Routing
+
+
+@register.section("top_k")
+class TopKConfig(Section):
+    normalize: bool = True
+    """Scale a token's gates to sum to 1. Never at k = 1, where the gate would be a constant."""
+
+
+@register.router("top_k")
+class TopK(LinearRouter):
+    """The k most probable experts under a softmax, each gated by its probability."""
+
+    sections = (TopKConfig,)
+    losses: ClassVar[Mapping[str, float]] = {"balance": 0.01, "z": 0.001}
+
+    def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
+        super().__init__(config, width, num_experts, k, rngs)
+        self.normalize = config[TopKConfig].normalize and k > 1
+
+    def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
+        logits_BxLxE = self.logits(x_BxLxD)
+        gates_BxLxK, ids_BxLxK = jax.lax.top_k(jax.nn.softmax(logits_BxLxE), self.k)
+        if self.normalize:
+            gates_BxLxK /= gates_BxLxK.sum(-1, keepdims=True)
+        return Routing(ids_BxLxK, gates_BxLxK, logits_BxLxE)

@@ -1,0 +1,72 @@
+"""checkpoints/STEP/, with the items `weights` and `optimizer`, through Orbax."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import orbax.checkpoint as ocp
+
+from moe_transformer.errors import TrainingError, UserError
+
+CHECKPOINTS_FOLDER = "checkpoints"
+
+
+def saved_steps(run_dir: Path) -> list[int]:
+    """A save in progress has a longer name, which Orbax drops once the save is whole."""
+    folder = run_dir / CHECKPOINTS_FOLDER
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
+    """One item, as the tree of `jax.ShapeDtypeStruct`s in `layout`, on whatever mesh they name."""
+    path = (run_dir / CHECKPOINTS_FOLDER / str(step) / item).resolve()
+    with ocp.StandardCheckpointer() as checkpointer:
+        try:
+            stored = checkpointer.metadata(path).item_metadata.tree
+            if not (differences := _differences(_shapes(stored), _shapes(layout))):
+                return checkpointer.restore(path, layout)
+        except Exception as error:  # Orbax reports a damaged file by many types, this one too.
+            raise UserError(
+                f"the checkpoint {path.parent} cannot be read: {str(error)[:200]}\n"
+                "Move that folder away to use the checkpoint before it."
+            ) from error
+    shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
+    raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")
+
+
+class CheckpointWriter:
+    """Saves in the background, and deletes an old checkpoint only once a new one is whole."""
+
+    def __init__(self, run_dir: Path, keep: int) -> None:
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._manager = ocp.CheckpointManager(
+            (run_dir / CHECKPOINTS_FOLDER).resolve(), options=options
+        )
+
+    def save(self, step: int, items: Mapping[str, Any]) -> None:
+        args = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+        if not self._manager.save(step, args=ocp.args.Composite(**args), force=True):
+            raise TrainingError(f"the checkpoint of step {step} was not saved.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._manager.wait_until_finished()
+        self._manager.close()
+
+
+def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): tuple(leaf.shape)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    return [
+        f"  {path}: stored {stored.get(path, 'nothing')}, needed {wanted.get(path, 'nothing')}"
+        for path in sorted({*stored, *wanted})
+        if stored.get(path) != wanted.get(path)
+    ]

@@ -1,0 +1,70 @@
+"""config.json: what a run trains, on what, and with which code."""
+
+import importlib.metadata
+import json
+import platform
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from moe_transformer.data.cache import write_atomically
+from moe_transformer.errors import UserError
+
+FORMAT_VERSION = 1
+RECORD_FILE = "config.json"
+_LIBRARIES = (
+    *("moe-transformer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint"),
+    *("numpy", "sentencepiece"),
+)
+
+
+class Record(pydantic.BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
+    problem: str
+    data: str | None
+    """The absolute `--data` path that the run last trained on."""
+    fingerprint: dict[str, str]
+    config: dict[str, dict[str, Any]]
+    environments: list[dict[str, Any]]
+    """The commit and library versions, with the `step` from which each was used."""
+
+    def write(self, run_dir: Path) -> None:
+        write_atomically(run_dir / RECORD_FILE, [self.model_dump_json(indent=2).encode(), b"\n"])
+
+
+def read_record(run_dir: Path) -> Record:
+    path = run_dir / RECORD_FILE
+    if not path.is_file():
+        cause = f"it has no {RECORD_FILE}" if run_dir.exists() else "it does not exist"
+        raise UserError(f"{run_dir} is not a run directory: {cause}.")
+    try:
+        fields = json.loads(path.read_bytes())
+        if (version := fields["format_version"]) == FORMAT_VERSION:
+            return Record(**fields)
+    except (ValueError, KeyError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{path} is damaged, or is not a run's config: {cause}") from None
+    raise UserError(
+        f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+        "Upgrade moe-transformer."
+    )
+
+
+def environment() -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    return {"commit": _commit(), "versions": {"python": platform.python_version(), **versions}}
+
+
+def _commit() -> str | None:
+    """Of the checkout that holds this file, or else of the git URL that it was installed from."""
+    root = Path(__file__).parents[2]
+    if (root / ".git").exists():
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        try:
+            return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip()
+        except FileNotFoundError:
+            return None
+    origin = importlib.metadata.distribution("moe-transformer").read_text("direct_url.json")
+    return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")

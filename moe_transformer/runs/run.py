@@ -1,0 +1,59 @@
+"""Loads a trained model from its run directory alone."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from moe_transformer.config import Experiment
+from moe_transformer.data import Tokenizer
+from moe_transformer.errors import UserError
+from moe_transformer.models import Model, abstract_model
+from moe_transformer.parameters import layout, with_arrays
+from moe_transformer.runs.checkpoints import restore, saved_steps
+from moe_transformer.runs.record import read_record
+from moe_transformer.sharding import make_mesh
+
+TOKENIZER_FOLDER = "tokenizer"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Run:
+    """A model at one step of its training, ready to evaluate or decode."""
+
+    directory: Path
+    step: int
+    config: Experiment = dataclasses.field(repr=False)
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
+    model: Model = dataclasses.field(repr=False)
+    mesh: Mesh = dataclasses.field(repr=False)
+
+
+def load(
+    run_dir: str | Path,
+    *,
+    step: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    mesh: str | None = None,
+) -> Run:
+    """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
+    run_dir = Path(run_dir)
+    stored = Experiment(read_record(run_dir).config)
+    config = stored.override(settings or {})
+    if changed := {"data.tokenizer", "data.vocab_size"} & stored.differences(config).keys():
+        raise UserError(f"{min(changed)} cannot change: a run keeps the tokenizer that it learned.")
+    steps = saved_steps(run_dir)
+    if not steps:
+        raise UserError(f"{run_dir} has no checkpoint yet.")
+    if step is not None and step not in steps:
+        raise UserError(f"{run_dir} has no checkpoint of step {step}. It has: {str(steps)[1:-1]}.")
+    step = steps[-1] if step is None else step
+    tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    devices = make_mesh(mesh)
+    model = abstract_model(config, tokenizer.vocab_size)
+    model = with_arrays(model, restore(run_dir, step, "weights", layout(model, devices)))
+    return Run(
+        directory=run_dir, step=step, config=config, tokenizer=tokenizer, model=model, mesh=devices
+    )

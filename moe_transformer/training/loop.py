@@ -1,0 +1,188 @@
+"""The training loop: steps, logs, checkpoints and evaluations, in an order that survives a kill."""
+
+import itertools
+import logging
+import math
+import time
+from pathlib import Path
+
+import jax
+
+from moe_transformer.config import Experiment
+from moe_transformer.data import Dataset
+from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.layers import Stats
+from moe_transformer.models import Batch, model_size
+from moe_transformer.runs import Run
+from moe_transformer.runs.checkpoints import CheckpointWriter, restore, saved_steps
+from moe_transformer.runs.metrics import MetricsLog
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.evaluation import batch_totals, eval_batches, score
+from moe_transformer.training.opening import open_run
+from moe_transformer.training.progress import Progress
+from moe_transformer.training.signals import deferred_stop
+from moe_transformer.training.step import Trainer, TrainState
+from moe_transformer.training.summary import summarise
+
+_log = logging.getLogger(__name__)
+
+
+def train(
+    config: Experiment,
+    run_dir: str | Path,
+    *,
+    problem: str | None = None,
+    data: str | Path | None = None,
+    steps: int | None = None,
+    mesh: str | None = None,
+) -> Run:
+    """Trains up to step `steps`, by default `train.steps`, and resumes a run that exists.
+
+    `problem` and `data` default to that run's, and for a new run to `python_stdlib`.
+    """
+    if steps is not None and steps < 1:
+        raise UserError(f"--steps {steps}: the first step is 1.")
+    run_dir, path = Path(run_dir), None if data is None else Path(data)
+    with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset):
+        loop = _Loop(run_dir, trainer, dataset)
+        loop.run(steps or trainer.train.steps)
+    return Run(
+        directory=run_dir,
+        step=loop.step,
+        config=trainer.config,
+        tokenizer=dataset.tokenizer,
+        model=trainer.model(loop.state.weights),
+        mesh=trainer.mesh,
+    )
+
+
+class _Loop:
+    """A batch and the random numbers follow from the step, so a checkpoint is all the state.
+
+    A step's row is written before its checkpoint, and resuming drops the rows after that.
+    """
+
+    def __init__(self, run_dir: Path, trainer: Trainer, dataset: Dataset) -> None:
+        self.run_dir, self.trainer, self.dataset = run_dir, trainer, dataset
+        self.train = trainer.train
+        self.step = self.saved = max(saved_steps(run_dir), default=0)
+        if self.step:
+            _log.info("resuming %s from step %d", run_dir, self.step)
+            items = trainer.layout._asdict().items()
+            self.state = TrainState(*(restore(run_dir, self.step, *item) for item in items))
+        else:
+            self.state = trainer.init()
+        self.metrics = MetricsLog(run_dir, self.step)
+
+    def run(self, stop: int) -> None:
+        self.announce(stop)
+        with (
+            deferred_stop() as self.signals,
+            CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints,
+        ):
+            self.evaluate_if_due(stop)  # The last call may have been cut off while it evaluated.
+            if self.step < stop:
+                tokens = self.train.batch_size * self.train.seq_len
+                with Progress(self.step, stop, tokens) as self.progress:
+                    self.advance(stop)
+            if self.signals and self.step > self.saved:
+                self.save()
+        _log.info("step %d is saved in %s", self.step, self.run_dir)
+
+    def announce(self, stop: int) -> None:
+        size = model_size(self.trainer.model(self.state.weights), self.train.seq_len)
+        mesh = self.trainer.mesh
+        _log.info(
+            f"{size['params_total']:,} parameters, {size['params_active']:,} active, "
+            f"on {mesh.size} x {mesh.devices.flat[0].device_kind}"
+        )
+        if self.step >= stop:
+            _log.info("nothing to train: raise --steps or train.steps above %d.", self.step)
+        elif stop > self.train.steps:
+            _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
+
+    def advance(self, stop: int) -> None:
+        since, tokens = time.perf_counter(), 0.0
+        unchecked: list[tuple[int, Stats]] = []
+        while self.step < stop and not self.signals:
+            batch = self.batch(self.step)
+            self.state, stats = self.trainer.step(self.state, batch, self.step)
+            self.step += 1
+            tokens += float(batch["weights"].sum())
+            unchecked.append((self.step, stats))
+            logs = self.step == 1 or self.is_due(self.train.log_every, stop)
+            logs |= self.is_due(self.train.eval_every, stop)
+            saves = self.is_due(self.train.checkpoint_every, stop)
+            # Looking one step behind lets the device work while the next batch is made.
+            while len(unchecked) > (0 if logs or saves else 1):
+                self.require_finite_stats(*unchecked.pop(0))
+            if logs:
+                self.log(stats, tokens / (time.perf_counter() - since))
+                since, tokens = time.perf_counter(), 0.0
+            if saves:
+                self.require_usable_weights(batch)
+                self.save()
+            started = time.perf_counter()
+            self.evaluate_if_due(stop)
+            since += time.perf_counter() - started
+        for step, stats in unchecked:
+            self.require_finite_stats(step, stats)
+
+    def batch(self, done: int) -> Batch:
+        rows = range(done * self.train.batch_size, (done + 1) * self.train.batch_size)
+        return self.dataset.train_batch(rows, self.train.seq_len, self.train.seed)
+
+    def is_due(self, every: int, stop: int) -> bool:
+        return self.step in (stop, self.train.steps) or (every > 0 and self.step % every == 0)
+
+    def log(self, stats: Stats, tokens_per_second: float) -> None:
+        row = summarise(jax.device_get(stats))
+        epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
+        self.metrics.write(
+            {"step": self.step, "epochs": epochs, "tokens_per_second": tokens_per_second, **row}
+        )
+        self.progress.update(self.step, row["train/loss"], tokens_per_second)
+
+    def save(self) -> None:
+        self.metrics.sync()
+        self.checkpoints.save(self.step, self.state._asdict())
+        self.saved = self.step
+
+    def evaluate_if_due(self, stop: int) -> None:
+        is_done = self.metrics.last["step"] == self.step and "eval/loss" in self.metrics.last
+        is_due = self.step > 0 and self.is_due(self.train.eval_every, stop)
+        if is_done or not is_due or "validation" not in self.dataset.splits:
+            return
+        batches = eval_batches(self.dataset, "validation", self.train, self.trainer.mesh)
+        scores = score(
+            self.trainer.model(self.state.weights),
+            itertools.takewhile(lambda _: not self.signals, batches),
+            self.trainer.mesh,
+            self.dataset.num_bytes("validation"),
+        )
+        if not self.signals:
+            self.metrics.write({"step": self.step} | {f"eval/{k}": v for k, v in scores.items()})
+            _log.info(
+                f"step {self.step}  validation loss {scores['loss']:.4f}  "
+                f"{scores['bits_per_byte']:.4f} bits/byte"
+            )
+
+    def require_finite_stats(self, step: int, stats: Stats) -> None:
+        values = {"loss": stats.means["loss"], **stats.losses, "gradient": stats.means["grad_norm"]}
+        for name, value in jax.device_get(values).items():
+            if not math.isfinite(value):
+                raise self.diverged(f"{name} is {value} at step {step}")
+
+    def require_usable_weights(self, batch: Batch) -> None:
+        """A step's loss vouches for the weights before its update, and a save is of those after."""
+        last = {name: array[-1] for name, array in self.trainer.split(batch).items()}
+        with jax.set_mesh(self.trainer.mesh):
+            nats = float(batch_totals(self.trainer.model(self.state.weights), last)[0])
+        if not math.isfinite(nats):
+            raise self.diverged(f"loss is {nats} after step {self.step}")
+
+    def diverged(self, what: str) -> TrainingError:
+        kept = f"The checkpoint of step {self.saved} is kept" if self.saved else "Nothing was saved"
+        return TrainingError(
+            f"training is not finite: {what}. {kept}. Try a lower train.learning_rate."
+        )

@@ -1,0 +1,40 @@
+"""Optimizers. A registered one turns gradients into a direction; the rest is shared."""
+
+from typing import Any
+
+import optax
+
+from moe_transformer.config import Experiment
+from moe_transformer.registry import register
+from moe_transformer.training.schedules import Schedule
+from moe_transformer.training.settings import TrainConfig
+
+
+@register.optimizer
+def adamw(config: Experiment) -> optax.GradientTransformation:
+    train = config[TrainConfig]
+    return optax.scale_by_adam(train.beta1, train.beta2, train.epsilon)
+
+
+@register.optimizer
+def adafactor(config: Experiment) -> optax.GradientTransformation:
+    """Factored second moments and no momentum. Steps are relative to each array's size."""
+    return optax.chain(optax.adafactor(learning_rate=None), optax.scale(-1))
+
+
+def build_optimizer(config: Experiment, schedule: Schedule) -> optax.GradientTransformation:
+    """The stages have names, so a checkpoint's paths survive the addition of another."""
+    train = config[TrainConfig]
+
+    def matrices(params: dict[str, Any]) -> dict[str, bool]:
+        return {path: array.ndim > 1 for path, array in params.items()}
+
+    return optax.named_chain(
+        (
+            "clip",
+            optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
+        ),
+        ("direction", register.optimizer[train.optimizer](config)),
+        ("decay", optax.add_decayed_weights(train.weight_decay, matrices)),
+        ("rate", optax.scale_by_learning_rate(schedule)),
+    )

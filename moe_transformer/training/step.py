@@ -1,0 +1,143 @@
+"""The training state, and the one jitted step that advances it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from moe_transformer import sharding
+from moe_transformer.config import Experiment
+from moe_transformer.context import fold_name
+from moe_transformer.layers import Stats
+from moe_transformer.models import Batch, Model, abstract_model, build_model
+from moe_transformer.parameters import Arrays, arrays, layout, with_arrays
+from moe_transformer.registry import register
+from moe_transformer.training.losses import token_losses
+from moe_transformer.training.optimizers import build_optimizer
+from moe_transformer.training.settings import TrainConfig
+
+
+class TrainState(NamedTuple):
+    weights: Arrays
+    """By path: the parameters, and any variables that layers update without a gradient."""
+    optimizer: Any
+
+
+class Trainer:
+    """Everything about training that is arithmetic. Making one checks the config and the mesh."""
+
+    def __init__(self, config: Experiment, vocab_size: int, mesh: Mesh) -> None:
+        self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
+        self.train = train = config[TrainConfig]
+        rows = train.batch_size // train.accumulate
+        what = f"a micro-batch of train.batch_size / train.accumulate = {rows} sequences"
+        sharding.require_divisible(what, rows, "batch", mesh)
+        sharding.require_divisible(f"train.seq_len={train.seq_len}", train.seq_len, "length", mesh)
+        self._model = abstract_model(config, vocab_size)
+        self._trained = set(arrays(self._model, nnx.Param))
+        self._schedule = register.schedule[train.schedule](config)
+        self._optimizer = build_optimizer(config, self._schedule)
+        self.layout = self._state_layout()
+        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.layout)
+        batch_spec = sharding.spec((None, "batch", "length"), (1, rows, train.seq_len), mesh)
+        self.jitted_step = jax.jit(
+            self._step,
+            in_shardings=(self._shardings, NamedSharding(mesh, batch_spec), None),
+            out_shardings=(self._shardings, None),
+            donate_argnums=0,
+        )
+
+    def init(self) -> TrainState:
+        """The state before the first step, created already sharded."""
+
+        def create() -> TrainState:
+            weights = arrays(build_model(self.config, self.vocab_size, self._key("init")))
+            return TrainState(weights, self._optimizer.init(self._params(weights)))
+
+        return jax.jit(create, out_shardings=self._shardings)()
+
+    def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
+        """The step after `done` others. It consumes `state`."""
+        with jax.set_mesh(self.mesh):
+            return self.jitted_step(state, self.split(batch), done)
+
+    def split(self, batch: Batch) -> Batch:
+        return {k: a.reshape(self.train.accumulate, -1, *a.shape[1:]) for k, a in batch.items()}
+
+    def model(self, weights: Arrays) -> Model:
+        return with_arrays(self._model, weights)
+
+    def gradients(
+        self, weights: Arrays, batches: Batch, key: Array
+    ) -> tuple[Arrays, Arrays, Stats]:
+        """The gradient over stacked micro-batches, the variables without one, and statistics.
+
+        A micro-batch counts by its share of the real targets, in its auxiliary losses too.
+        """
+        params = self._params(weights)
+        buffers = {path: array for path, array in weights.items() if path not in params}
+        total = jnp.maximum(batches["weights"].sum(), 1)
+        gradient = functools.partial(jax.grad(self._objective, has_aux=True), params, total)
+
+        def accumulate(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Stats]:
+            grads, (buffers, stats) = gradient(carry[1], *inputs)
+            return (jax.tree.map(jnp.add, carry[0], grads), buffers), stats
+
+        keys = jax.random.split(key, self.train.accumulate)
+        start = jax.tree.map(jnp.zeros_like, params), buffers
+        (grads, buffers), stats = jax.lax.scan(accumulate, start, (batches, keys))
+        return grads, buffers, jax.tree.map(lambda a: a.sum(0), stats)
+
+    def _objective(
+        self, params: Arrays, total: Array, buffers: Arrays, batch: Batch, key: Array
+    ) -> tuple[Array, tuple[Arrays, Stats]]:
+        model = self.model(params | buffers)
+        x_BxLxD, _, stats = model(batch, key=key)
+        nats_BxL, terms = token_losses(
+            model.logits(x_BxLxD),
+            batch["targets"],
+            label_smoothing=self.train.label_smoothing,
+            z_loss=self.train.z_loss,
+        )
+        shares_BxL = batch["weights"] / total
+        loss = (shares_BxL * nats_BxL).sum()
+        losses, means = jax.tree.map(lambda a: a * shares_BxL.sum(), (stats.losses, stats.means))
+        losses |= {name: (shares_BxL * term_BxL).sum() for name, term_BxL in terms.items()}
+        objective = loss + sum(losses.values())
+        stats = Stats(losses, means | {"loss": loss}, stats.counts)
+        return objective, (arrays(model, nnx.Not(nnx.Param)), stats)
+
+    def _step(self, state: TrainState, batches: Batch, done: Array) -> tuple[TrainState, Stats]:
+        key = jax.random.fold_in(self._key("steps"), done)
+        grads, buffers, stats = self.gradients(state.weights, batches, key)
+        params = self._params(state.weights)
+        updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
+        more = {"grad_norm": optax.tree.norm(grads), "learning_rate": self._schedule(done)}
+        state = TrainState(optax.apply_updates(params, updates) | buffers, optimizer)
+        return state, Stats(stats.losses, stats.means | more, stats.counts)
+
+    def _key(self, purpose: str) -> Array:
+        return fold_name(jax.random.key(self.train.seed), purpose)
+
+    def _params(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return {path: array for path, array in weights.items() if path in self._trained}
+
+    def _state_layout(self) -> TrainState:
+        """An optimizer's array is sharded like the weight whose path and shape it has."""
+        weights = layout(self._model, self.mesh)
+        replicated = NamedSharding(self.mesh, PartitionSpec())
+
+        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            twin = weights.get(getattr(path[-1], "key", ""))
+            placement = (
+                twin.sharding if twin is not None and twin.shape == leaf.shape else replicated
+            )
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement)
+
+        optimizer = jax.eval_shape(self._optimizer.init, self._params(weights))
+        return TrainState(weights, jax.tree.map_with_path(place, optimizer))
