@@ -152,7 +152,11 @@ def _split(key: str) -> tuple[str, str, str]:
         valid = [
             f"{s}.{name}" for s in register.section for name in register.section[s].model_fields
         ]
-    raise UserError(f"{key} is not a setting. {suggest(key, valid)}")
+    hint = suggest(key, valid)
+    if not fields:
+        hint = hint if hint.endswith("?") else f"The sections are {', '.join(register.section)}."
+        hint += " Your own need --user-dir."
+    raise UserError(f"{key} is not a setting. {hint}")
 
 
 def _is_mapping(annotation: Any) -> bool:

@@ -1,11 +1,12 @@
 """`moe decode`."""
 
+import itertools
 import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -41,18 +42,17 @@ def command(
 
     from moe_transformer import load
     from moe_transformer.config import parse_assignments
-    from moe_transformer.data import read_lines
     from moe_transformer.decoding import stream
 
     prompts: Iterable[str]
     if prompt is not None:
         prompts = [prompt]
-    elif from_file not in (None, Path("-")):
-        prompts = read_lines(from_file)
+    elif from_file and from_file != Path("-"):
+        prompts = _lines(from_file, str(from_file))
     elif sys.stdin.isatty():
         prompts, batch_size = _typed(), 1
     else:
-        prompts = read_lines(sys.stdin.buffer)
+        prompts = _lines(sys.stdin.buffer, "standard input")
     run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
     for given, text in stream(
         run,
@@ -68,6 +68,16 @@ def command(
         if sys.stdout.isatty():  # A sample must not steer the terminal.
             output = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], output)
         print(output, flush=True)
+
+
+def _lines(source: Path | BinaryIO, name: str) -> Iterator[str]:
+    """Reads the first line at once, so that a bad file shows before the model is loaded."""
+    from moe_transformer.data import read_lines
+
+    lines = read_lines(source)
+    if (first := next(lines, None)) is None:
+        raise UserError(f"{name} is empty: it has no prompt.")
+    return itertools.chain([first], lines)
 
 
 def _typed() -> Iterator[str]:

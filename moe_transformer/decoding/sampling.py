@@ -35,5 +35,5 @@ class Sampler:
         top_K, ids_K = jax.lax.top_k(logits_V, min(self.top_k or len(logits_V), len(logits_V)))
         if self.top_p is not None:
             p_K = jax.nn.softmax(top_K)
-            top_K = jnp.where(p_K.cumsum() - p_K < self.top_p, top_K, -jnp.inf)
+            top_K = jnp.where(p_K.cumsum() - p_K < self.top_p, top_K, -jnp.inf).at[0].set(0)
         return ids_K[jax.random.categorical(key, top_K)]

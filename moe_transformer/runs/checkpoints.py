@@ -20,15 +20,20 @@ def saved_steps(run_dir: Path) -> list[int]:
 
 def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
     """One item, as the tree of `jax.ShapeDtypeStruct`s in `layout`, on whatever mesh they name."""
-    path = (run_dir / CHECKPOINTS_FOLDER / str(step) / item).resolve()
-    with ocp.StandardCheckpointer() as checkpointer:
+    path = (run_dir / CHECKPOINTS_FOLDER / str(step)).resolve()
+    handlers = ocp.handlers.create_default_handler_registry(
+        **{name: ocp.StandardCheckpointHandler() for name in ("weights", "optimizer")}
+    )
+    handler = ocp.CompositeCheckpointHandler(handler_registry=handlers)
+    with ocp.Checkpointer(handler) as checkpointer:
         try:
-            stored = checkpointer.metadata(path).item_metadata.tree
+            stored = checkpointer.metadata(path).item_metadata[item].tree
             if not (differences := _differences(_shapes(stored), _shapes(layout))):
-                return checkpointer.restore(path, layout)
+                args = ocp.args.Composite(**{item: ocp.args.StandardRestore(layout)})
+                return checkpointer.restore(path, args)[item]
         except Exception as error:  # Orbax reports a damaged file by many types, this one too.
             raise UserError(
-                f"the checkpoint {path.parent} cannot be read: {str(error)[:200]}\n"
+                f"the checkpoint {path} cannot be read: {str(error)[:200]}\n"
                 "Move that folder away to use the checkpoint before it."
             ) from error
     shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))

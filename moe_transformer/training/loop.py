@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import jax
+import optax
 
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
@@ -178,8 +179,11 @@ class _Loop:
         last = {name: array[-1] for name, array in self.trainer.split(batch).items()}
         with jax.set_mesh(self.trainer.mesh):
             nats = float(batch_totals(self.trainer.model(self.state.weights), last)[0])
-        if not math.isfinite(nats):
-            raise self.diverged(f"loss is {nats} after step {self.step}")
+        # Norms turn huge activations into zeros, so the loss alone can look healthy.
+        norm = float(jax.jit(optax.tree.norm)(self.trainer.params(self.state.weights)))
+        for name, value in (("loss", nats), ("the weights' norm", norm)):
+            if not math.isfinite(value):
+                raise self.diverged(f"{name} is {value} after step {self.step}")
 
     def diverged(self, what: str) -> TrainingError:
         kept = f"The checkpoint of step {self.saved} is kept" if self.saved else "Nothing was saved"

@@ -23,7 +23,7 @@ from moe_transformer.training.settings import TrainConfig
 
 
 class TrainState(NamedTuple):
-    weights: Arrays
+    weights: dict[str, Any]
     """By path: the parameters, and any variables that layers update without a gradient."""
     optimizer: Any
 
@@ -57,7 +57,7 @@ class Trainer:
 
         def create() -> TrainState:
             weights = arrays(build_model(self.config, self.vocab_size, self._key("init")))
-            return TrainState(weights, self._optimizer.init(self._params(weights)))
+            return TrainState(weights, self._optimizer.init(self.params(weights)))
 
         return jax.jit(create, out_shardings=self._shardings)()
 
@@ -79,7 +79,7 @@ class Trainer:
 
         A micro-batch counts by its share of the real targets, in its auxiliary losses too.
         """
-        params = self._params(weights)
+        params = self.params(weights)
         buffers = {path: array for path, array in weights.items() if path not in params}
         total = jnp.maximum(batches["weights"].sum(), 1)
         gradient = functools.partial(jax.grad(self._objective, has_aux=True), params, total)
@@ -115,7 +115,7 @@ class Trainer:
     def _step(self, state: TrainState, batches: Batch, done: Array) -> tuple[TrainState, Stats]:
         key = jax.random.fold_in(self._key("steps"), done)
         grads, buffers, stats = self.gradients(state.weights, batches, key)
-        params = self._params(state.weights)
+        params = self.params(state.weights)
         updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
         more = {"grad_norm": optax.tree.norm(grads), "learning_rate": self._schedule(done)}
         state = TrainState(optax.apply_updates(params, updates) | buffers, optimizer)
@@ -124,7 +124,7 @@ class Trainer:
     def _key(self, purpose: str) -> Array:
         return fold_name(jax.random.key(self.train.seed), purpose)
 
-    def _params(self, weights: dict[str, Any]) -> dict[str, Any]:
+    def params(self, weights: dict[str, Any]) -> dict[str, Any]:
         return {path: array for path, array in weights.items() if path in self._trained}
 
     def _state_layout(self) -> TrainState:
@@ -139,5 +139,5 @@ class Trainer:
             )
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement)
 
-        optimizer = jax.eval_shape(self._optimizer.init, self._params(weights))
+        optimizer = jax.eval_shape(self._optimizer.init, self.params(weights))
         return TrainState(weights, jax.tree.map_with_path(place, optimizer))

@@ -1,0 +1,44 @@
+import os
+import shutil
+import tempfile
+
+# These are read when JAX loads. Tests are tiny, so their time is the compiler's.
+SCRATCH = tempfile.mkdtemp(prefix="moe-tests-")
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "8",
+    "XLA_FLAGS": "--xla_backend_optimization_level=0",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "MOE_CACHE_DIR": f"{SCRATCH}/data",
+}
+
+import hypothesis  # noqa: E402
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
+
+import moe_transformer as moe  # noqa: E402
+from tests.tiny import tiny  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """About 3 KB of short sentences, so that a few dozen steps cross an epoch."""
+    rng = np.random.default_rng(0)
+    words = ["the", "cat", "sat", "on", "a", "mat", "and", "née", "dog", "ran"]
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text("".join(" ".join(rng.choice(words, 6)) + ".\n" for _ in range(130)), "utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, corpus):
+    """A finished run, which no test may change."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    return moe.train(tiny(), folder, problem="text_file", data=corpus, mesh="data=1")

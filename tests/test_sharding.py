@@ -1,0 +1,51 @@
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from moe_transformer import UserError
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.step import Trainer
+from tests.tiny import pack, tiny
+
+BATCH = pack(*([range(1, 1 + n), range(3, 8)] for n in range(1, 9)), length=16)
+
+
+@functools.cache
+def gradients(mesh):
+    trainer = Trainer(tiny({"model.layers": "global,moe,ffn"}), 11, make_mesh(mesh))
+    weights = trainer.init().weights
+    with jax.set_mesh(trainer.mesh):
+        grads, _, stats = jax.jit(trainer.gradients)(
+            weights, trainer.split(BATCH), jax.random.key(0)
+        )
+    return jax.device_get((grads, stats))
+
+
+@pytest.mark.parametrize("mesh", ["data=2,expert=4", "fsdp=2,tensor=2,context=2"])
+def test_loss_and_gradients_agree_across_meshes_with_noise_and_dropout(mesh):
+    check = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
+    jax.tree.map(check, gradients(mesh), gradients("data=1"))
+
+
+def test_weights_and_their_moments_are_created_sharded():
+    state = Trainer(tiny(), 11, make_mesh("fsdp=2,expert=2,tensor=2")).init()
+    for tree in (state.weights, state.optimizer["direction"].mu):
+        assert tree["decoder/moe_0/w_in"].addressable_shards[0].data.shape == (2, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "settings", "message"),
+    [
+        ("data=16", {}, "needs 16 devices, and JAX sees 8"),
+        ("experts=2", {}, "Did you mean expert?"),
+        ("data=0", {}, "whole number from 1"),
+        ("data=3", {}, "8 sequences does not divide over --mesh data=3"),
+        ("expert=4", {"moe.num_experts": 6}, "(6) does not divide over --mesh expert=4"),
+    ],
+)
+def test_an_impossible_mesh_is_refused_with_its_numbers(mesh, settings, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        Trainer(tiny(settings), 11, make_mesh(mesh))

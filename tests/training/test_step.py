@@ -1,0 +1,70 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from moe_transformer import Experiment, register
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.optimizers import build_optimizer
+from moe_transformer.training.step import Trainer
+from tests.tiny import pack, tiny
+
+close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
+LONG, SHORT = [range(1, 11), range(2, 7)], [[4, 2]]
+
+
+def gradients(rows, settings):
+    quiet = {"model.dropout": 0, "moe.router": "top_k", "train.batch_size": len(rows)}
+    trainer = Trainer(tiny(quiet | settings), 11, make_mesh("data=1"))
+    batches = trainer.split(pack(*rows, length=16))
+    grads, _, stats = jax.jit(trainer.gradients)(trainer.init().weights, batches, jax.random.key(0))
+    return grads, stats.losses, stats.means
+
+
+def test_accumulation_weights_micro_batches_by_their_real_tokens():
+    settings = {"moe.losses.balance": 0, "train.z_loss": 0.1, "train.label_smoothing": 0.1}
+    split, whole = (
+        gradients([LONG, SHORT, []], settings | {"train.accumulate": n}) for n in (3, 1)
+    )
+    jax.tree.map(close, split, whole)
+
+
+def test_accumulation_keeps_the_balance_loss_at_its_scale():
+    split, whole = (gradients([LONG, LONG], {"train.accumulate": n}) for n in (2, 1))
+    jax.tree.map(close, split, whole)
+    assert split[1]["decoder/moe_0/balance"] >= 0.009
+
+
+@pytest.mark.parametrize("optimizer", list(register.optimizer))
+def test_an_optimizer_descends_and_decays_matrices_only(optimizer):
+    config = Experiment({"train": {"optimizer": optimizer, "weight_decay": 0.5}})
+    transform = build_optimizer(config, lambda step: 0.1)
+    params = {"w": np.ones((2, 2), np.float32), "scale": np.ones(2, np.float32)}
+    updates, _ = transform.update(params, transform.init(params), params)
+    close(updates["scale"], -0.1)
+    close(updates["w"], -0.15)
+
+
+def test_gradients_are_clipped_before_the_optimizer_sees_them():
+    transform = build_optimizer(Experiment({"train.clip_norm": 2}), lambda step: 0.1)
+    params = {"scale": np.array([30, 40], np.float32)}
+    _, state = transform.update(params, transform.init(params), params)
+    close(state["direction"].mu["scale"], [0.12, 0.16])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "settings", "rates"),
+    [
+        ("cosine", {}, {0: 0.1, 9: 1, 10: 1, 55: 0.55, 100: 0.1, 500: 0.1}),
+        ("wsd", {}, {0: 0.1, 9: 1, 80: 1, 90: 0.55, 100: 0.1}),
+        ("cosine", {"warmup_steps": 4000}, {0: 0.02, 49: 1, 100: 0.1}),
+        ("wsd", {"steps": 1}, {0: 1}),
+        ("cosine", {"steps": 1}, {0: 1}),
+        ("noam", {"warmup_steps": 200}, {49: 10 / 160, 199: 5 / 160}),
+    ],
+)
+def test_schedules(schedule, settings, rates):
+    train = {"steps": 100, "warmup_steps": 10, "learning_rate": 1} | settings
+    rate = register.schedule[schedule](Experiment({"train": train, "model.hidden_size": 128}))
+    close([rate(np.int32(step)) for step in rates], list(rates.values()))
