@@ -28,7 +28,7 @@ def attention_lm_moe_laptop() -> Experiment:
             "moe": {"num_experts": 8, "k": 2, "hidden_sizes": 128},
             "data": {"tokenizer": "sentencepiece", "vocab_size": 2048},
             "train": {
-                "steps": 1000,
+                "steps": 800,
                 "batch_size": 16,
                 "seq_len": 128,
                 "schedule": "wsd",
@@ -37,7 +37,7 @@ def attention_lm_moe_laptop() -> Experiment:
                 "decay_fraction": 0.5,
                 "final_fraction": 0.0,
                 "log_every": 25,
-                "checkpoint_every": 250,
+                "checkpoint_every": 200,
             },
         }
     )

@@ -170,6 +170,7 @@ def time_interleaved(runs: dict[str, Run], repeats: int) -> dict[str, float]:
     """Median milliseconds. Taking turns spreads the machine's drift over all contenders."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _, name in itertools.product(range(1 + repeats), runs):
+        time.sleep(0.05)  # Threads spin after a call, which would help or hurt the next contender.
         start = time.perf_counter()
         jax.block_until_ready(runs[name]())
         times[name].append(1e3 * (time.perf_counter() - start))
@@ -191,11 +192,7 @@ def measure(case: Case, backend: str, device: str | None, repeats: int) -> dict[
     # With many experts a hopeless mode would take most of the benchmark's time.
     patience = 0.2 + 2 * min(first_call.values()) if device == "cpu" else math.inf
     peers = {mode: run for mode, run in peers.items() if first_call[mode] <= patience}
-    # torch's threads spin after a call, which would slow whatever ran next.
-    pause: dict[str, Run] = {"pause": partial(time.sleep, 0.05)} if peers else {}
-    times = time_interleaved({"ours": ours, "dense": dense_twin(case), **peers, **pause}, repeats)
-    times.pop("pause", None)
-    return times
+    return time_interleaved({"ours": ours, "dense": dense_twin(case), **peers}, repeats)
 
 
 def parse_shape(text: str) -> Shape:

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
+from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.errors import UserError
 
 
@@ -27,6 +28,8 @@ def command(
 
     When resuming, --hparams, --problem and --data default to the run's own.
     """
+    keep_freed_memory()
+
     from moe_transformer import config as configs
     from moe_transformer.runs.record import read_record
     from moe_transformer.training import train
