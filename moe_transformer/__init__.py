@@ -1,6 +1,7 @@
 """Mixture-of-experts research in JAX. docs/architecture.md has the map and the shape letters."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from moe_transformer.errors import TrainingError, UserError
@@ -41,6 +42,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name == "kernels":
-        return importlib.import_module(f"{__name__}.kernels")
+    if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,6 +8,8 @@ os.environ |= {
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "8",
     "XLA_FLAGS": "--xla_backend_optimization_level=0",
+    "JAX_COMPILATION_CACHE_DIR": f"{SCRATCH}/compiled",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
     "TPU_SKIP_MDS_QUERY": "1",
     "MOE_CACHE_DIR": f"{SCRATCH}/data",
 }

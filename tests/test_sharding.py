@@ -15,7 +15,7 @@ BATCH = pack(*([range(1, 1 + n), range(3, 8)] for n in range(1, 9)), length=16)
 
 @functools.cache
 def gradients(mesh):
-    trainer = Trainer(tiny({"model.layers": "global,moe,ffn"}), 11, make_mesh(mesh))
+    trainer = Trainer(tiny({"model.layers": "timing,pos_emb,global,moe,ffn"}), 11, make_mesh(mesh))
     weights = trainer.init().weights
     with jax.set_mesh(trainer.mesh):
         grads, _, stats = jax.jit(trainer.gradients)(

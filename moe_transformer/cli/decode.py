@@ -1,5 +1,6 @@
 """`moe decode`."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -81,8 +82,10 @@ def _lines(source: Path | BinaryIO, name: str) -> Iterator[str]:
 
 
 def _typed() -> Iterator[str]:
-    print("Type a prompt. Ctrl-D ends.\n> ", end="", file=sys.stderr, flush=True)
-    for line in sys.stdin:
-        yield line.removesuffix("\n")
-        print("> ", end="", file=sys.stderr, flush=True)
-    print(file=sys.stderr)
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
+
+    print("Type a prompt. Ctrl-D ends.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -16,7 +17,7 @@ from moe_transformer.routing.router import LinearRouter, Routing
 @register.section("top_k")
 class TopKConfig(Section):
     normalize: bool = True
-    """Scale a token's gates to sum to 1. Never at k = 1, where the gate would be a constant."""
+    """Scale a token's gates to sum to 1. Not in a run trained at k = 1: its gate must vary."""
 
 
 @register.router("top_k")
@@ -28,11 +29,13 @@ class TopK(LinearRouter):
 
     def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
         super().__init__(config, width, num_experts, k, rngs)
-        self.normalize = config[TopKConfig].normalize and k > 1
+        self.normalize = config[TopKConfig].normalize
+        # Saved with the weights, so that evaluating at another k keeps the gates' trained scale.
+        self.trained_k = nnx.Variable(jnp.float32(k))
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
         gates_BxLxK, ids_BxLxK = jax.lax.top_k(jax.nn.softmax(logits_BxLxE), self.k)
         if self.normalize:
-            gates_BxLxK /= gates_BxLxK.sum(-1, keepdims=True)
+            gates_BxLxK /= jnp.where(self.trained_k[...] > 1, gates_BxLxK.sum(-1, keepdims=True), 1)
         return Routing(ids_BxLxK, gates_BxLxK, logits_BxLxE)

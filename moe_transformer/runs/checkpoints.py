@@ -33,8 +33,8 @@ def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
                 return checkpointer.restore(path, args)[item]
         except Exception as error:  # Orbax reports a damaged file by many types, this one too.
             raise UserError(
-                f"the checkpoint {path} cannot be read: {str(error)[:200]}\n"
-                "Move that folder away to use the checkpoint before it."
+                f"the checkpoint {path} cannot be read: a file in it is missing or damaged. "
+                "Choose an earlier one with --step, or move this one away to resume from there."
             ) from error
     shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
     raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")

@@ -27,8 +27,8 @@ class Record(pydantic.BaseModel, frozen=True):
     """The absolute `--data` path that the run last trained on."""
     fingerprint: dict[str, str]
     config: dict[str, dict[str, Any]]
-    environments: list[dict[str, Any]]
-    """The commit and library versions, with the `step` from which each was used."""
+    history: list[dict[str, Any]]
+    """From each `step` on: the `commit`, the library `versions`, and the settings `changed`."""
 
     def write(self, run_dir: Path) -> None:
         write_atomically(run_dir / RECORD_FILE, [self.model_dump_json(indent=2).encode(), b"\n"])
@@ -50,6 +50,12 @@ def read_record(run_dir: Path) -> Record:
         f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
         "Upgrade moe-transformer."
     )
+
+
+def stored_data(record: Record) -> Path | None:
+    if record.data and not Path(record.data).exists():
+        raise UserError(f"the run's data is no longer at {record.data}. Give its place as --data.")
+    return Path(record.data) if record.data else None
 
 
 def environment() -> dict[str, Any]:

@@ -16,7 +16,7 @@ from moe_transformer.errors import TrainingError
 from moe_transformer.models import Batch, Model
 from moe_transformer.registry import register
 from moe_transformer.runs import Run
-from moe_transformer.runs.record import read_record
+from moe_transformer.runs.record import read_record, stored_data
 from moe_transformer.training.losses import token_losses
 from moe_transformer.training.settings import TrainConfig
 
@@ -36,8 +36,8 @@ def evaluate(
     """
     record = read_record(run.directory)
     is_own = data is None and problem in (None, record.problem)
-    path = record.data if is_own else data
-    source = register.problem[problem or record.problem](run.config, path and Path(path))
+    path = stored_data(record) if is_own else Path(data) if data else None
+    source = register.problem[problem or record.problem](run.config, path)
     dataset = source.prepare(run.tokenizer)
     batches = eval_batches(dataset, split, run.config[TrainConfig], run.mesh)
     if is_own and dataset.fingerprint().get(split) != record.fingerprint.get(split):

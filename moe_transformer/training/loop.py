@@ -17,6 +17,7 @@ from moe_transformer.models import Batch, model_size
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, restore, saved_steps
 from moe_transformer.runs.metrics import MetricsLog
+from moe_transformer.runs.record import Record
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.evaluation import batch_totals, eval_batches, score
 from moe_transformer.training.opening import open_run
@@ -44,9 +45,17 @@ def train(
     if steps is not None and steps < 1:
         raise UserError(f"--steps {steps}: the first step is 1.")
     run_dir, path = Path(run_dir), None if data is None else Path(data)
-    with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset):
-        loop = _Loop(run_dir, trainer, dataset)
-        loop.run(steps or trainer.train.steps)
+    with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
+        try:
+            loop = _Loop(run_dir, trainer, dataset, record)
+            loop.run(steps or trainer.train.steps)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise UserError(
+                f"a step does not fit in memory ({str(error).splitlines()[0]}). Raise "
+                "train.accumulate, lower train.seq_len, or use a smaller model or a larger mesh."
+            ) from None
     return Run(
         directory=run_dir,
         step=loop.step,
@@ -63,8 +72,8 @@ class _Loop:
     A step's row is written before its checkpoint, and resuming drops the rows after that.
     """
 
-    def __init__(self, run_dir: Path, trainer: Trainer, dataset: Dataset) -> None:
-        self.run_dir, self.trainer, self.dataset = run_dir, trainer, dataset
+    def __init__(self, run_dir: Path, trainer: Trainer, dataset: Dataset, record: Record) -> None:
+        self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         self.train = trainer.train
         self.step = self.saved = max(saved_steps(run_dir), default=0)
         if self.step:
@@ -77,18 +86,17 @@ class _Loop:
 
     def run(self, stop: int) -> None:
         self.announce(stop)
-        with (
-            deferred_stop() as self.signals,
-            CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints,
-        ):
-            self.evaluate_if_due(stop)  # The last call may have been cut off while it evaluated.
-            if self.step < stop:
-                tokens = self.train.batch_size * self.train.seq_len
-                with Progress(self.step, stop, tokens) as self.progress:
-                    self.advance(stop)
-            if self.signals and self.step > self.saved:
-                self.save()
-        _log.info("step %d is saved in %s", self.step, self.run_dir)
+        with deferred_stop() as self.signals:
+            with CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints:
+                self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
+                if self.step < stop:
+                    tokens = self.train.batch_size * self.train.seq_len
+                    with Progress(self.step, stop, tokens) as self.progress:
+                        self.advance(stop)
+                if self.step > self.saved:
+                    _log.info("saving before the stop")
+                    self.save()
+            _log.info("step %d is saved in %s", self.step, self.run_dir)
 
     def announce(self, stop: int) -> None:
         size = model_size(self.trainer.model(self.state.weights), self.train.seq_len)
@@ -103,7 +111,7 @@ class _Loop:
             _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
 
     def advance(self, stop: int) -> None:
-        since, tokens = time.perf_counter(), 0.0
+        first, since, tokens = self.step + 1, time.perf_counter(), 0.0
         unchecked: list[tuple[int, Stats]] = []
         while self.step < stop and not self.signals:
             batch = self.batch(self.step)
@@ -119,9 +127,10 @@ class _Loop:
                 self.require_finite_stats(*unchecked.pop(0))
             if logs:
                 self.log(stats, tokens / (time.perf_counter() - since))
+            if logs or self.step == first:  # The first step's time is the compiler's.
                 since, tokens = time.perf_counter(), 0.0
             if saves:
-                self.require_usable_weights(batch)
+                self.require_finite_loss(batch)
                 self.save()
             started = time.perf_counter()
             self.evaluate_if_due(stop)
@@ -145,6 +154,11 @@ class _Loop:
         self.progress.update(self.step, row["train/loss"], tokens_per_second)
 
     def save(self) -> None:
+        # Norms turn huge activations into zeros, so the loss alone can look healthy.
+        norm = float(jax.jit(optax.tree.norm)(self.trainer.params(self.state.weights)))
+        if not math.isfinite(norm):
+            raise self.diverged(f"the weights' norm is {norm} after step {self.step}")
+        self.record.write(self.run_dir)
         self.metrics.sync()
         self.checkpoints.save(self.step, self.state._asdict())
         self.saved = self.step
@@ -174,16 +188,13 @@ class _Loop:
             if not math.isfinite(value):
                 raise self.diverged(f"{name} is {value} at step {step}")
 
-    def require_usable_weights(self, batch: Batch) -> None:
+    def require_finite_loss(self, batch: Batch) -> None:
         """A step's loss vouches for the weights before its update, and a save is of those after."""
         last = {name: array[-1] for name, array in self.trainer.split(batch).items()}
         with jax.set_mesh(self.trainer.mesh):
             nats = float(batch_totals(self.trainer.model(self.state.weights), last)[0])
-        # Norms turn huge activations into zeros, so the loss alone can look healthy.
-        norm = float(jax.jit(optax.tree.norm)(self.trainer.params(self.state.weights)))
-        for name, value in (("loss", nats), ("the weights' norm", norm)):
-            if not math.isfinite(value):
-                raise self.diverged(f"{name} is {value} after step {self.step}")
+        if not math.isfinite(nats):
+            raise self.diverged(f"loss is {nats} after step {self.step}")
 
     def diverged(self, what: str) -> TrainingError:
         kept = f"The checkpoint of step {self.saved} is kept" if self.saved else "Nothing was saved"

@@ -15,12 +15,13 @@ from moe_transformer.models.model import resolve
 from moe_transformer.registry import register
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import LOCK_FILE, locked
-from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record
+from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
 from moe_transformer.runs.run import TOKENIZER_FOLDER
 from moe_transformer.training.step import Trainer
 
 _log = logging.getLogger(__name__)
 DEFAULT_PROBLEM = "python_stdlib"
+_UNFINISHED = "*.json*.partial"
 
 # These decide the data order or the optimizer's state. Any other train.* may change on resuming.
 _FIXED = ("train.batch_size", "train.seq_len", "train.seed", "train.optimizer")
@@ -29,39 +30,50 @@ _FIXED = ("train.batch_size", "train.seq_len", "train.seed", "train.optimizer")
 @contextlib.contextmanager
 def open_run(
     run_dir: Path, config: Experiment, problem: str | None, data: Path | None, mesh: Mesh
-) -> Iterator[tuple[Trainer, Dataset]]:
-    """Holds the directory's lock. A command that is refused leaves the directory as it was."""
+) -> Iterator[tuple[Trainer, Dataset, Record]]:
+    """Holds the directory's lock. A command that is refused leaves the directory as it was.
+
+    A resumed run's new record is the caller's to write, once it has weights to go with it.
+    """
     config = resolve(config)
     with contextlib.ExitStack() as lock:
         stored, tokenizer = None, None
-        if is_run(run_dir):
+        if exists := is_run(run_dir):
             lock.enter_context(locked(run_dir))
             stored = read_record(run_dir)
-            _compare_settings(run_dir, stored, config, problem or stored.problem)
-            tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
-            problem, data = stored.problem, data or (Path(stored.data) if stored.data else None)
+            problem = problem or stored.problem
+            if problem == stored.problem:
+                data = data or stored_data(stored)
         else:
             _require_unused(run_dir)
+        if stored and saved_steps(run_dir):
+            _compare_settings(run_dir, stored, config, str(problem))
+            tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+        else:
+            stored = None  # With no checkpoint there is nothing to lose by starting afresh.
         problem = problem or DEFAULT_PROBLEM
         Trainer(config, 1, mesh)  # Any mistake in the config shows before the data is read.
         dataset = register.problem[problem](config, data).prepare(tokenizer)
-        fingerprint = dataset.fingerprint()
-        dataset.train_batch(range(1), config.train.seq_len, 0)  # As does one in the data.
-        if stored:
-            _compare_data(run_dir, stored.fingerprint, fingerprint)
-        else:
+        dataset.train_batch(range(1), config.train.seq_len, 0)  # And one in the data shows now.
+        record = Record(
+            problem=problem,
+            data=str(data.resolve()) if data else None,
+            fingerprint=dataset.fingerprint(),
+            config=config.to_dict(),
+            history=_history(run_dir, stored, config),
+        )
+        if not exists:
             run_dir.mkdir(parents=True, exist_ok=True)
             lock.enter_context(locked(run_dir))
             _require_unused(run_dir)
+        if stored:
+            _compare_data(run_dir, stored.fingerprint, record.fingerprint)
+        else:
             dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
-        Record(
-            problem=problem,
-            data=str(data.resolve()) if data else None,
-            fingerprint=fingerprint,
-            config=config.to_dict(),
-            environments=_environments(run_dir, stored),
-        ).write(run_dir)
-        yield Trainer(config, dataset.tokenizer.vocab_size, mesh), dataset
+            record.write(run_dir)
+        for unfinished in run_dir.glob(_UNFINISHED):
+            unfinished.unlink()
+        yield Trainer(config, dataset.tokenizer.vocab_size, mesh), dataset, record
 
 
 def is_run(run_dir: Path) -> bool:
@@ -69,10 +81,10 @@ def is_run(run_dir: Path) -> bool:
 
 
 def _require_unused(run_dir: Path) -> None:
-    """A start that was killed before it wrote the record leaves nothing else."""
-    names = {path.name for path in run_dir.glob("[!.]*")}
-    leftovers = {TOKENIZER_FOLDER} if (run_dir / LOCK_FILE).exists() else set()
-    if run_dir.is_file() or names - leftovers:
+    paths = set(run_dir.glob("[!.]*"))
+    if (run_dir / LOCK_FILE).exists():  # A start was killed before its record was whole.
+        paths -= {run_dir / TOKENIZER_FOLDER, *run_dir.glob(_UNFINISHED)}
+    if run_dir.is_file() or paths:
         raise UserError(f"{run_dir} holds files that are not this run's. Use a new --run-dir.")
 
 
@@ -83,7 +95,7 @@ def _compare_settings(run_dir: Path, stored: Record, config: Experiment, problem
     fixed = {k: pair for k, pair in changes.items() if k in _FIXED or not k.startswith("train.")}
     _refuse(run_dir, "settings", fixed)
     for key, (before, now) in changes.items():
-        _log.warning("%s was %s, and is %s from here on.", key, before, now)
+        _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
 
 
 def _compare_data(run_dir: Path, stored: Mapping[str, str], now: Mapping[str, str]) -> None:
@@ -100,8 +112,11 @@ def _refuse(run_dir: Path, what: str, changes: Mapping[str, tuple[Any, Any]]) ->
         )
 
 
-def _environments(run_dir: Path, stored: Record | None) -> list[dict[str, Any]]:
-    history, now = stored.environments if stored else [], environment()
-    if history and history[-1] | now == history[-1]:
-        return history
-    return [*history, {"step": max(saved_steps(run_dir), default=0), **now}]
+def _history(run_dir: Path, stored: Record | None, config: Experiment) -> list[dict[str, Any]]:
+    now = environment()
+    if not stored:
+        return [{"step": 0, **now, "changed": {}}]
+    changed = Experiment(stored.config).differences(config)
+    if not changed and stored.history[-1] | now == stored.history[-1]:
+        return stored.history
+    return [*stored.history, {"step": saved_steps(run_dir)[-1], **now, "changed": changed}]

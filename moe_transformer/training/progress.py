@@ -10,7 +10,7 @@ import rich.progress
 
 class Progress:
     def __init__(self, start: int, stop: int, tokens_per_step: int) -> None:
-        self._stop, self._tokens_per_step = stop, tokens_per_step
+        self._start, self._stop, self._tokens_per_step = start, stop, tokens_per_step
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=20),
             rich.progress.TextColumn("{task.description}"),
@@ -23,7 +23,7 @@ class Progress:
     def update(self, step: int, loss: float, tokens_per_second: float) -> None:
         seconds = round((self._stop - step) * self._tokens_per_step / tokens_per_second)
         text = f"step {step}/{self._stop}  loss {loss:.4f}"
-        if step > 1:  # The first step's time is the compiler's.
+        if step > self._start + 1:  # The first step's time is the compiler's.
             left = datetime.timedelta(seconds=seconds)
             text += f"  {tokens_per_second:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=text)

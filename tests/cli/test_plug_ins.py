@@ -42,9 +42,7 @@ def test_a_wheel_trains_and_decodes_the_documented_plug_ins(tmp_path, corpus):
     arguments = ["--hparams=my_model", "--problem=text_file", f"--data={corpus}", "--steps=3"]
     trained = moe("train", "--user-dir=mine", *arguments)
     assert trained.returncode == 0, trained.stderr
-    assert (
-        json.loads((tmp_path / "run/config.json").read_text())["environments"][0]["commit"] is None
-    )
+    assert json.loads((tmp_path / "run/config.json").read_text())["history"][0]["commit"] is None
     decoded = moe("decode", "--user-dir=mine", "--prompt=the", "--json")
     assert json.loads(decoded.stdout)["prompt"] == "the"
     forgotten = moe("decode", "--prompt=the")

@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from moe_transformer.models import build_model
+from moe_transformer.parameters import arrays
 from tests.tiny import pack, tiny
 
 CONFIGS = {
@@ -80,6 +82,6 @@ def test_every_parameter_gets_a_gradient(settings, dtype):
 
     config = tiny(settings | {"model.dtype": dtype})
     grads = jax.jit(lambda: jax.grad(loss)(build_model(config, 11)))()
-    for path, grad in jax.tree.leaves_with_path(grads):
+    for path, grad in arrays(grads, nnx.Param).items():
         assert grad.dtype == jnp.float32
         assert np.isfinite(grad).all() and np.any(grad), path

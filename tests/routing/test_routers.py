@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 
 from moe_transformer import Experiment, register
+from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.routing import Routing
 from tests.reference.vectors import whole
 
@@ -24,6 +25,15 @@ def test_top_k_gates_are_the_largest_probabilities():
     np.testing.assert_array_equal(routing.expert_ids, np.argsort(-p)[..., :3])
     top = np.sort(p)[..., :-4:-1]
     np.testing.assert_allclose(routing.gates, top / top.sum(-1, keepdims=True), rtol=1e-5)
+
+
+def test_another_k_keeps_the_scale_that_the_gates_were_trained_at():
+    def total(trained, k):
+        router = with_arrays(moe(k=k), arrays(moe(k=trained))).router
+        return router(X, whole(X)).gates.sum(-1)
+
+    np.testing.assert_allclose(total(trained=2, k=1), 1, rtol=1e-6)
+    assert total(trained=1, k=2).max() < 0.9
 
 
 def test_top_1_learns_from_the_task_loss():

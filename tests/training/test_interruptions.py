@@ -10,7 +10,7 @@ from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from tests.tiny import TINY, curve, tiny
 
-SETTINGS = {"train.steps": 1200, "train.checkpoint_every": 400}
+SETTINGS = {"train.steps": 400, "train.checkpoint_every": 100}
 
 
 def stop_when(command, condition, number):
@@ -34,7 +34,7 @@ def test_a_run_survives_ctrl_c_sigterm_and_a_kill_mid_save(tmp_path, corpus):
     for number in (signal.SIGINT, signal.SIGTERM):
         start = logged()
         assert stop_when(command, lambda s=start: logged() > s + 3, number) == 128 + number
-        assert start < logged() == saved_steps(run)[-1] < 800
+        assert start < logged() == saved_steps(run)[-1] < 300
 
     def saving():
         return list(run.glob("checkpoints/*tmp*/*"))

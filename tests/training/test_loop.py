@@ -9,6 +9,8 @@ import pytest
 import moe_transformer as moe
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import locked
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.opening import open_run
 from tests.tiny import curve, pack, tiny
 
 
@@ -49,7 +51,7 @@ def test_metrics_and_provenance_are_recorded(trained):
     terms = [row[f"train/aux/decoder/moe_0/{name}"] for name in ("importance", "load")]
     assert row["train/aux_loss"] == pytest.approx(sum(terms))
     assert 2 < row["epochs"] < 3
-    [environment] = json.loads((trained.directory / "config.json").read_text())["environments"]
+    [environment] = json.loads((trained.directory / "config.json").read_text())["history"]
     assert environment["versions"]["numpy"] == np.__version__
 
 
@@ -105,6 +107,24 @@ def test_other_settings_are_refused_with_the_difference(copy, corpus, settings, 
     with pytest.raises(moe.UserError, match=message):
         train(copy, corpus, settings)
     assert contents(copy) == before
+
+
+def test_changed_settings_are_recorded_only_with_the_steps_that_used_them(copy, corpus):
+    before = (copy / "config.json").read_bytes()
+    train(copy, corpus, {"train.learning_rate": 0.5})
+    assert (copy / "config.json").read_bytes() == before
+    train(copy, corpus, {"train.steps": 61})
+    last = json.loads((copy / "config.json").read_text())["history"][-1]
+    assert (last["step"], last["changed"]) == (60, {"train.steps": [60, 61]})
+
+
+def test_a_start_that_saved_nothing_does_not_block_the_next(tmp_path, corpus):
+    for name in (".lock", "config.json.0f.partial"):
+        (tmp_path / name).touch()
+    for k in (1, 2):
+        with open_run(tmp_path, tiny({"moe.k": k}), "text_file", corpus, make_mesh("data=1")):
+            assert json.loads((tmp_path / "config.json").read_text())["config"]["moe"]["k"] == k
+    assert not list(tmp_path.glob("*.partial"))
 
 
 def test_other_data_is_refused(copy, corpus, tmp_path):

@@ -30,6 +30,10 @@ def test_accumulation_weights_micro_batches_by_their_real_tokens():
     jax.tree.map(close, split, whole)
 
 
+def test_padding_changes_no_gradient():
+    jax.tree.map(close, gradients([LONG, []], {}), gradients([LONG], {}))
+
+
 def test_accumulation_keeps_the_balance_loss_at_its_scale():
     split, whole = (gradients([LONG, LONG], {"train.accumulate": n}) for n in (2, 1))
     jax.tree.map(close, split, whole)
