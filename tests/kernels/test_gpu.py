@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import Mesh, PartitionSpec
 
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.gpu import gpu_ffn, unsupported
@@ -82,8 +83,8 @@ def test_nans_without_an_expert_reach_nothing():
 
 
 def test_plain_float32_experts_of_several_blocks():
-    ids = np.resize(np.int32([1, 1, 0]), (T, K))
-    arrays = inputs(experts=2, width=TILE + 2, hidden=TILE + 3, gated=False, dtype="float32")
+    ids = np.resize(np.int32([1, 1, 0]), (30, K))
+    arrays = inputs(30, experts=2, width=TILE + 2, hidden=TILE + 3, gated=False, dtype="float32")
     assert_matches_reference(ids, *arrays, activation="gelu")
 
 
@@ -139,6 +140,22 @@ def test_lowers_for_cuda(sizes, tokens, dtype, gated, activation, monkeypatch):
     monkeypatch.setattr("jax.experimental.mosaic.gpu.core._SMEM_SIZE_BOUND", 113 * 1024)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 6 + gated
+
+
+def test_lowers_checkpointed_in_a_scan_in_a_shard_map():
+    ids, (x, gates, w) = random_ids(T, K, E), inputs(gated=False)
+    mesh, rows = Mesh(np.array(jax.devices()[:1]), ("data",)), PartitionSpec("data")
+
+    @partial(jax.shard_map, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+    def model(x, ids, gates):
+        @jax.checkpoint
+        def layer(x, _):
+            return x + gpu_ffn(x, ids, gates, w, ACTIVATIONS["silu"], False), None
+
+        return jax.lax.scan(layer, x, length=2)[0]
+
+    gradient = jax.jit(jax.grad(lambda x: model(x, ids, gates).sum()))
+    assert "@mosaic_gpu" in gradient.trace(x).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_what_is_unsupported_is_named(monkeypatch):

@@ -77,16 +77,14 @@ def _backward(
         # dy . y equals dh . h, so the experts' outputs are neither saved nor recomputed.
         return [(dh_FxP * h_FxP).sum(0), h_FxP * gates_FxP, *vjp(dh_FxP * gates_FxP)[0]]
 
-    dy_PxD = to_tiles(plan, dy_TxD)
+    # Without the barrier XLA may keep the forward pass's gathered copy of x until now.
+    x_PxD, dy_PxD = (to_tiles(plan, a) for a in lax.optimization_barrier((x_TxD, dy_TxD)))
     sums = ShapeDtypeStruct((w_out_ExFxD.shape[1] // TILE, len(gates_P)), jnp.float32)
-    outputs = [sums, saved_FxP[0], *saved_FxP]
+    outputs: list[Array | ShapeDtypeStruct] = [sums, saved_FxP[0], *saved_FxP]
     dgates_BxP, h_FxP, *dproducts_FxP = matmul(
         "efd,pd->fp", [(w_out_ExFxD, dy_PxD)], outputs, pull_back, [gates_P, *saved_FxP]
     )
     (dw_out_ExFxD,) = matmul("fp,pd->efd", [(h_FxP, dy_PxD)], [w_out_ExFxD])
-
-    # Without the barrier XLA would keep the forward pass's gathered copy of x until now.
-    x_PxD = to_tiles(plan, lax.optimization_barrier((x_TxD, dy_TxD))[0])
     pairs = list(zip(dproducts_FxP, first_ExDxF, strict=True))
     dfirst_ExDxF = [matmul("pd,fp->edf", [(x_PxD, d)], [w])[0] for d, w in pairs]
     (dx_PxD,) = matmul("fp,edf->pd", pairs, [x_PxD])

@@ -48,7 +48,7 @@ def grouped_matmul(
     """
     left, right, out = spec.replace("->", ",").split(",")
     (inner,) = set(left) & set(right)
-    rows, columns = out[-2:]
+    rows, columns = out[-2], out[-1]
     sizes = dict(zip(left + right, terms[0][0].shape + terms[0][-1].shape, strict=True))
     axes = [left] * (len(terms[0]) - 1) + [right]
     terms = [[array.astype(dtype) for array in term] for term in terms]
@@ -59,6 +59,7 @@ def grouped_matmul(
             for t in terms
         ]
 
+    num_experts = len(plan.bounds_E1) - 1
     depth = SWIZZLE_BYTES // dtype.itemsize
     block = {rows: TILE // (len(axes) - 1), columns: TILE, inner: depth}
     grid = (sizes[rows] // block[rows], sizes[columns] // TILE)
@@ -114,7 +115,7 @@ def grouped_matmul(
                 whole = ref.shape[0] == sizes[rows]
                 return ref.at[pl.ds(i * block[rows], block[rows]) if whole else i, across]
 
-            for offset in range(0, TILE, depth):  # All columns at once would spill registers.
+            for offset in range(0, TILE, depth):  # A whole block would outgrow the stages' memory.
                 _finish(
                     partial(
                         call_rewritten, epilogue, [p[:, offset : offset + depth] for p in products]
@@ -123,7 +124,7 @@ def grouped_matmul(
                     [window(offset, ref) for ref in outs],
                 )
 
-    num_experts = len(plan.bounds_E1) - 1
+    simulator = plgpu.InterpretGPUParams(detect_races=True) if interpret else None  # type: ignore
     return plgpu.kernel(
         kernel,
         out_type=[ShapeDtypeStruct(o.shape, o.dtype) for o in outputs],
@@ -131,7 +132,7 @@ def grouped_matmul(
         grid_names=("block",),
         kernel_name=f"experts_{left}_{right}_{out}",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=simulator,
     )(plan.bounds_E1 if inner == "p" else plan.experts_M, terms, extras)
 
 
