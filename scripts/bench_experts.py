@@ -1,6 +1,7 @@
 """Checks `expert_ffn`, then times it against a dense FFN and transformers' Mixtral experts.
 
-Every time is forward + backward, with gradients for the input, the gates and all weights.
+Every time is forward + backward, with gradients for the input, the gates and all weights. On an
+accelerator the defaults are bfloat16 and real models' sizes, and `lax.ragged_dot` is a second peer.
 """
 
 import argparse
@@ -18,10 +19,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import expert_ffn
+from moe_transformer.kernels.backends import choose_backend
+from moe_transformer.kernels.weights import Weights
 
 Run = Callable[[], Any]
 
@@ -40,6 +43,10 @@ SHAPES = [
     Shape(4096, 256, 256, 32, 2),
     Shape(4096, 512, 256, 64, 8),
     Shape(4096, 256, 128, 128, 4),
+]
+ACCELERATOR_SHAPES = [
+    Shape(16384, 2048, 1024, 64, 8),  # OLMoE
+    Shape(8192, 4096, 14336, 8, 2),  # Mixtral
 ]
 ROUTINGS = {"even": 0.0, "skewed": 1.0}  # Expert e is drawn in proportion to (e + 1) ** -skew.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
@@ -93,6 +100,34 @@ def run_dense(dy_TxD: Array, *inputs: Array) -> tuple[Array, ...]:
     return y_TxD, *vjp(dy_TxD)
 
 
+@jax.jit
+def run_ragged_dot(case: Case) -> tuple[Array, ...]:
+    """The usual JAX layer: sort, gather, three grouped matmuls and a scatter-add."""
+    order_N = jnp.argsort(case.ids_TxK.ravel())
+    tokens_N = order_N // case.ids_TxK.shape[1]
+    counts_E = jnp.bincount(case.ids_TxK.ravel(), length=len(case.w_in_ExDxF))
+    dot = partial(lax.ragged_dot, group_sizes=counts_E)
+
+    def forward(x: Array, gates: Array, w_in: Array, w_gate: Array, w_out: Array) -> Array:
+        x_NxD = x[tokens_N]
+        h_NxF = jax.nn.silu(dot(x_NxD, w_gate)) * dot(x_NxD, w_in) * gates.ravel()[order_N, None]
+        return jnp.zeros_like(x).at[tokens_N].add(dot(h_NxF, w_out))
+
+    y_TxD, vjp = jax.vjp(forward, *case[2:])
+    return y_TxD, *vjp(case.dy_TxD)
+
+
+def ragged_dot_peer(case: Case, ours: Run, tolerance: float) -> dict[str, Run]:
+    """Not for a CPU, where it runs every expert on every row and can take all the memory."""
+    try:
+        got = jax.device_get(run_ragged_dot(case)[:3])
+    except jax.errors.JaxRuntimeError as error:  # It can do the same on a GPU.
+        print(f"Not timing ragged_dot: {str(error).splitlines()[0]}", file=sys.stderr)
+        return {}
+    require_close("ragged_dot", got, ours(), tolerance)
+    return {"ragged_dot": partial(run_ragged_dot, case)}
+
+
 def dense_twin(case: Case) -> Run:
     """The FFN of k experts side by side, which has the same FLOPs."""
     k = case.ids_TxK.shape[1]
@@ -102,7 +137,7 @@ def dense_twin(case: Case) -> Run:
 
 
 def mixtral_modes(case: Case, device: str) -> dict[str, Run]:
-    """transformers' experts on the same numbers, in each of its built-in PyTorch modes."""
+    """transformers' experts on the same numbers, in each mode. `grouped_mm` is torch's own."""
     import torch
     from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
@@ -161,7 +196,7 @@ def check_against_reference(backend: str, case: Case, tolerance: float) -> None:
     sample = slice(None, None, max(1, len(case.x_TxD) // CHECKED_TOKENS))
     # The other tokens get no cotangent, so they add nothing to the weights' gradients.
     dy_TxD = jnp.zeros_like(case.dy_TxD).at[sample].set(case.dy_TxD[sample])
-    got = run_experts(backend, case._replace(dy_TxD=dy_TxD))
+    got = jax.device_get(run_experts(backend, case._replace(dy_TxD=dy_TxD)))  # Frees the device.
     want = run_experts("reference", Case._make([*(a[sample] for a in case[:4]), *case[4:]]))
     require_close(backend, [*(a[sample] for a in got[:3]), *got[3:]], want, tolerance)
 
@@ -170,14 +205,17 @@ def time_interleaved(runs: dict[str, Run], repeats: int) -> dict[str, float]:
     """Median milliseconds. Taking turns spreads the machine's drift over all contenders."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _, name in itertools.product(range(1 + repeats), runs):
-        time.sleep(0.05)  # Threads spin after a call, which would help or hurt the next contender.
+        if jax.default_backend() == "cpu":
+            time.sleep(0.05)  # Threads spin after a call, which would help or hurt the next one.
         start = time.perf_counter()
         jax.block_until_ready(runs[name]())
         times[name].append(1e3 * (time.perf_counter() - start))
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
-def measure(case: Case, backend: str, device: str | None, repeats: int) -> dict[str, float]:
+def measure(
+    case: Case, backend: str, device: str | None, ragged: bool, repeats: int
+) -> dict[str, float]:
     # Accelerators multiply float32 at a lower precision by default.
     tolerance = TOLERANCES[case.x_TxD.dtype.name if jax.default_backend() == "cpu" else "bfloat16"]
     check_against_reference(backend, case, tolerance)
@@ -192,7 +230,21 @@ def measure(case: Case, backend: str, device: str | None, repeats: int) -> dict[
     # With many experts a hopeless mode would take most of the benchmark's time.
     patience = 0.2 + 2 * min(first_call.values()) if device == "cpu" else math.inf
     peers = {mode: run for mode, run in peers.items() if first_call[mode] <= patience}
+    if ragged:
+        peers |= ragged_dot_peer(case, ours, tolerance)
     return time_interleaved({"ours": ours, "dense": dense_twin(case), **peers}, repeats)
+
+
+def report_gpu_targets(costs: list[float], speedups: dict[str, list[float]]) -> None:
+    """Each target is judged on the worst row."""
+    targets = [("70% of the dense FFN's throughput", [1 / cost for cost in costs], 0.7)]
+    targets += [(f"faster than {name}", ratios, 1.0) for name, ratios in speedups.items()]
+    for name, ratios, least in targets:
+        verdict = "not measured"
+        if ratios:
+            verdict = f"{'met' if min(ratios) > least else 'MISSED'}, at worst {min(ratios):.2f}x"
+            verdict += f" in {len(ratios)} of {len(costs)} rows"
+        print(f"H100 target, {name}: {verdict}")
 
 
 def parse_shape(text: str) -> Shape:
@@ -203,40 +255,56 @@ def parse_shape(text: str) -> Shape:
 
 
 def main() -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
+    on_cpu = jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="auto")
-    parser.add_argument("--dtype", choices=TOLERANCES, default="float32")
+    parser.add_argument("--dtype", choices=TOLERANCES, default="float32" if on_cpu else "bfloat16")
     parser.add_argument("--shape", type=parse_shape, action="append", metavar="T,D,F,E,K")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--no-peers", action="store_true", help="do not time transformers")
+    parser.add_argument("--no-peers", action="store_true", help="time only ours and the dense FFN")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
 
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
     device = None if args.no_peers else peer_device()
+    ragged = not (args.no_peers or on_cpu)
+    shapes = args.shape or (SHAPES if on_cpu else ACCELERATOR_SHAPES)
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, {args.dtype}, {args.backend}")
     header = f"{'T,D,F,E,K':<22}{'routing':<8}{'ours ms':>9}{'dense ms':>10}{'ours/dense':>12}"
+    header += f"{'ragged ms':>11}{'ragged/ours':>13}" if ragged else ""
     print(header + (f"{'peer ms':>9}{'peer/ours':>11}  best mode" if device else ""))
-    costs, speedups = [], []
-    for shape, routing in itertools.product(args.shape or SHAPES, ROUTINGS):
+    costs = []
+    speedups: dict[str, list[float]] = {"ragged_dot": [], "transformers": []}
+    for shape, routing in itertools.product(shapes, ROUTINGS):
         case = make_case(shape, ROUTINGS[routing], args.dtype)
         try:
-            times = measure(case, args.backend, device, args.repeats)
+            times = measure(case, args.backend, device, ragged, args.repeats)
         except UserError as error:
             parser.error(str(error))
         ours, dense = times.pop("ours"), times.pop("dense")
         costs.append(ours / dense)
         row = f"{','.join(map(str, shape)):<22}{routing:<8}{ours:9.1f}{dense:10.1f}"
         row += f"{costs[-1]:12.2f}"
+        if peer := times.pop("ragged_dot", None):
+            speedups["ragged_dot"].append(peer / ours)
+            row += f"{peer:11.1f}{peer / ours:13.2f}"
+        elif ragged:
+            row += f"{'-':>11}{'-':>13}"
         if times:
             peer, mode = min((ms, mode) for mode, ms in times.items())
-            speedups.append(peer / ours)
-            row += f"{peer:9.1f}{speedups[-1]:11.2f}  {mode}"
+            speedups["transformers"].append(peer / ours)
+            row += f"{peer:9.1f}{peer / ours:11.2f}  {mode}"
+        if not on_cpu:  # `auto` may have taken the portable path.
+            w = Weights(case.w_in_ExDxF, case.w_gate_ExDxF, (), case.w_out_ExFxD)
+            row += f"  (ours: {choose_backend(args.backend, case.x_TxD, w, False)})"
         print(row, flush=True)
     print(f"Geometric mean: {statistics.geometric_mean(costs):.2f}x the time of the dense FFN")
-    if speedups:
-        print(f"Geometric mean: {statistics.geometric_mean(speedups):.2f}x as fast as transformers")
+    for name, ratios in speedups.items():
+        if ratios:
+            print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}x as fast as {name}")
+    if jax.default_backend() == "gpu":
+        report_gpu_targets(costs, speedups)
 
 
 if __name__ == "__main__":
