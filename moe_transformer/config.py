@@ -15,6 +15,9 @@ Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
 """A whole number from 1 that fits the int32 of an array index."""
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 """A probability or decay rate: from 0, and below 1."""
+METHOD = object()
+"""As in `Annotated[str, METHOD]`: it changes how a result is computed, so a run may resume under
+another value."""
 
 
 class Section(pydantic.BaseModel):
@@ -117,6 +120,12 @@ def section_name(section: type[Section]) -> str:
         if register.section[name] is section:
             return name
     raise UserError(f'{section.__name__} needs the decorator @register.section("name").')
+
+
+def is_method(key: str) -> bool:
+    """Whether a dotted key names a setting that is marked `METHOD`."""
+    section, field, _ = _split(key)
+    return METHOD in register.section[section].model_fields[field].metadata
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:

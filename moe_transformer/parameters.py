@@ -40,6 +40,10 @@ def project(x: Array, w: nnx.Param) -> Array:
     return x @ w[...].astype(x.dtype)
 
 
+def is_param(node: Any) -> bool:
+    return isinstance(node, nnx.Param)
+
+
 def variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:
     return {_path(keys): variable for keys, variable in nnx.to_flat_state(nnx.state(model, kind))}
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moe_transformer.kernels.activations import Activation
+from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.tiles import (
     Groups,
     Step,
@@ -40,8 +40,7 @@ class Inputs(NamedTuple):
 def cpu_ffn(
     x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
 ) -> Array:
-    first = [w.in_ExDxF] if w.gate_ExDxF is None else [w.in_ExDxF, w.gate_ExDxF]
-    layers = [first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF)]
+    layers = [w.first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF)]
     inputs = Inputs(x_TxD, gates_TxK.ravel(), layers, w.out_ExFxD)
     return _ffn(act, group_by_expert(ids_TxK, w.num_experts), inputs)
 
@@ -58,7 +57,7 @@ def _forward(act: Activation, groups: Groups, inputs: Inputs, save: bool) -> tup
         products = []
         for layer in layers:
             products.append([matmul("bri,bio->bro", h_BxRxF, _matrices(w, step)) for w in layer])
-            h_BxRxF = _activate(act, products[-1])
+            h_BxRxF = activate(act, products[-1])
         h_BxRxF *= _gates(gates_N, step)
         y_BxRxD = matmul("brf,bfd->brd", h_BxRxF, _matrices(w_out_ExFxD, step))
         if save:
@@ -91,7 +90,7 @@ def _backward(
 
         gates_BxRx1 = _gates(gates_N, step)
         products = jax.tree.map(partial(_load, step), saved)
-        hidden, vjps = zip(*(jax.vjp(partial(_activate, act), p) for p in products), strict=True)
+        hidden, vjps = zip(*(jax.vjp(partial(activate, act), p) for p in products), strict=True)
         layer_inputs, h_BxRxF = [_take(x_TxD, step.sources_BxR // k), *hidden[:-1]], hidden[-1]
 
         dy_BxRxD = _take(dy_TxD, step.sources_BxR // k)
@@ -135,10 +134,6 @@ _ffn.defvjp(_ffn_with_residuals, _backward)
 def _plan(inputs: Inputs) -> list[StepShape]:
     experts, hidden, width = inputs.w_out_ExFxD.shape
     return plan_steps(inputs.gates_N.size, experts, max(1, hidden * width))
-
-
-def _activate(act: Activation, products: list[Array]) -> Array:
-    return act(products[0]) if len(products) == 1 else act(products[1]) * products[0]
 
 
 def _matmul(dtype: jnp.dtype, spec: str, a: Array, b: Array) -> Array:

@@ -1,24 +1,14 @@
-"""`expert_ffn`: its contract, its input checks and the table of back ends."""
+"""`expert_ffn`: its contract and its input checks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.errors import UserError, suggest
-from moe_transformer.kernels.activations import ACTIVATIONS, Activation
-from moe_transformer.kernels.cpu import cpu_ffn
-from moe_transformer.kernels.reference import reference_ffn
+from moe_transformer.kernels.activations import ACTIVATIONS
+from moe_transformer.kernels.backends import BACKENDS, choose_backend
 from moe_transformer.kernels.weights import Weights
-
-# (x_TxD, ids_TxK, gates_TxK, weights, activation, interpret) -> y_TxD
-Backend = Callable[[Array, Array, Array, Weights, Activation, bool], Array]
-
-BACKENDS: dict[str, Backend] = {
-    "auto": cpu_ffn,  # Plain JAX, so it runs on any device.
-    "cpu": cpu_ffn,
-    "reference": reference_ffn,
-}
 
 
 def expert_ffn(
@@ -45,14 +35,13 @@ def expert_ffn(
         w_gate: [E, D, F]. If given, hidden = act(x @ w_gate) * (x @ w_in), else act(x @ w_in).
         w_hidden: further layers [E, F_i, F_i+1] before `w_out`, each followed by the activation.
         activation: a name in `ACTIVATIONS`.
-        backend: "auto", "cpu" or "reference".
+        backend: "tpu", "gpu", "cpu" (which runs on any device), "reference", or "auto" for the
+            first of these that can run.
         interpret: run a Pallas back end in its interpreter. Other back ends ignore it.
 
     Returns:
         [T, D] in x's dtype, differentiable in reverse mode in x, the gates and the weights.
     """
-    if backend not in BACKENDS:
-        raise UserError(f"{backend!r} is not an expert back end. {suggest(backend, BACKENDS)}")
     if activation not in ACTIVATIONS:
         raise UserError(f"{activation!r} is not an activation. {suggest(activation, ACTIVATIONS)}")
     x, expert_ids, gates = jnp.asarray(x), jnp.asarray(expert_ids), jnp.asarray(gates)
@@ -63,10 +52,10 @@ def expert_ffn(
         jnp.asarray(w_out),
     )
     _check_arrays(x, expert_ids, gates, w)
+    run = BACKENDS[choose_backend(backend, x, w, interpret)].run
     if expert_ids.size == 0:
         return jnp.zeros_like(x)
-    ids_TxK = expert_ids.astype(jnp.int32)
-    return BACKENDS[backend](x, ids_TxK, gates, w, ACTIVATIONS[activation], interpret)
+    return run(x, expert_ids.astype(jnp.int32), gates, w, ACTIVATIONS[activation], interpret)
 
 
 def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:

@@ -42,10 +42,13 @@ class Step(NamedTuple):
 def group_by_expert(ids_TxK: Array, num_experts: int) -> Groups:
     n = ids_TxK.size
     ids_N = jnp.where(ids_TxK < 0, num_experts, jnp.minimum(ids_TxK, num_experts)).ravel()
-    counts_E = jnp.zeros(num_experts, jnp.int32).at[ids_N].add(1, mode="drop")
     if (num_experts + 1) * n < 2**31:  # XLA sorts one array much faster than a key and a value.
-        return Groups(lax.sort(ids_N * n + lax.iota(jnp.int32, n), is_stable=False) % n, counts_E)
-    return Groups(jnp.argsort(ids_N).astype(jnp.int32), counts_E)
+        keys_N = lax.sort(ids_N * n + lax.iota(jnp.int32, n), is_stable=False)
+        sorted_N, order_N = keys_N // n, keys_N % n
+    else:
+        sorted_N, order_N = lax.sort_key_val(ids_N, lax.iota(jnp.int32, n))
+    # Counting by a scatter-add would cost a TPU a second sort.
+    return Groups(order_N, jnp.diff(jnp.searchsorted(sorted_N, jnp.arange(num_experts + 1))))
 
 
 def plan_steps(assignments: int, num_experts: int, matrix_size: int) -> list[StepShape]:

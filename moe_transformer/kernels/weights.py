@@ -14,3 +14,8 @@ class Weights(NamedTuple):
     @property
     def num_experts(self) -> int:
         return self.in_ExDxF.shape[0]
+
+    @property
+    def first(self) -> list[Array]:
+        """The matrices that multiply x, in the order that `activate` takes their products."""
+        return [self.in_ExDxF] if self.gate_ExDxF is None else [self.in_ExDxF, self.gate_ExDxF]

@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from moe_transformer import sharding
+from moe_transformer.parameters import is_param
 
 
 def run_experts(
@@ -22,7 +23,7 @@ def run_experts(
     """`kernel(x, ids, gates, **params)` on the current mesh. Experts stay on their devices."""
 
     def each(f: Callable[[nnx.Param], Any]) -> Any:
-        return jax.tree.map(f, params, is_leaf=lambda p: isinstance(p, nnx.Param))
+        return jax.tree.map(f, params, is_leaf=is_param)
 
     def local(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
         return kernel(*(a.reshape(-1, a.shape[-1]) for a in (x, ids, gates)), **weights).reshape(

@@ -67,6 +67,10 @@ class Layer(nnx.Module):
         """The empty state, for the rows of `context` and positions below `max_length`."""
         return None
 
+    def choose_kernel(self, dtype: Any) -> str | None:
+        """Called before training or decoding, outside `jit`. A name that it returns is printed."""
+        return None
+
     def mixing_flops(self, length: int) -> float:
         """Forward FLOPs per token in a document of `length`, other than products with weights."""
         return 0

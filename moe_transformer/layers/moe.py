@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,16 @@ from flax import nnx
 from flax.core import FrozenDict
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section, name_in
+from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
 from moe_transformer.context import Context
 from moe_transformer.kernels import expert_ffn
+from moe_transformer.kernels.backends import known_backend
+from moe_transformer.kernels.trial import trusted_backend
+from moe_transformer.kernels.weights import Weights
 from moe_transformer.layers.expert_parallel import run_experts
 from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.parameters import weight
+from moe_transformer.parameters import is_param, weight
 from moe_transformer.registry import register
 from moe_transformer.routing.balance import token_mean
 
@@ -45,6 +48,8 @@ class MoEConfig(Section):
     """relu, relu2, gelu, gelu_tanh or silu."""
     gated: bool = True
     """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in)."""
+    backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"
+    """The expert kernel: auto, tpu, gpu, cpu (which runs on any device) or reference."""
 
     @pydantic.model_validator(mode="after")
     def _k_fits(self) -> Self:
@@ -61,6 +66,7 @@ class MoE(Layer):
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         self.config = moe = config[MoEConfig]
+        self.backend = moe.backend
         self.router = register.router[moe.router](config, width, moe.num_experts, moe.k, rngs)
 
         def experts(fan_in: int, fan_out: int, *axes: str | None) -> nnx.Param:
@@ -80,7 +86,7 @@ class MoE(Layer):
     ) -> tuple[Array, State, Stats]:
         routing = self.router(x_BxLxD.astype(jnp.float32), context)
         y_BxLxD = run_experts(
-            functools.partial(expert_ffn, activation=self.config.activation),
+            functools.partial(expert_ffn, activation=self.config.activation, backend=self.backend),
             x_BxLxD,
             jnp.where(context.valid[..., None], routing.expert_ids, -1),
             routing.gates,
@@ -102,6 +108,12 @@ class MoE(Layer):
             counts={"experts": routing.counts(context.valid)},
         )
         return y_BxLxD, state, stats
+
+    def choose_kernel(self, dtype: Any) -> str:
+        params: Any = Weights(self.w_in, self.w_gate, tuple(self.w_hidden), self.w_out)  # type: ignore
+        w = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), params, is_leaf=is_param)
+        self.backend = trusted_backend(self.config.backend, dtype, w, self.config.activation)
+        return f"{self.backend} expert kernel"
 
     @classmethod
     def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:

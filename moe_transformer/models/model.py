@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from moe_transformer.config import Experiment, Section, section_name
-from moe_transformer.layers import State, Stats
+from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models import layer_string
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.stack import stack_sections
@@ -52,6 +52,12 @@ def build_model(config: Experiment, vocab_size: int, seed: int | Array = 0) -> M
 def abstract_model(config: Experiment, vocab_size: int) -> Model:
     """The model with shapes in place of arrays. It allocates nothing, and checks the config."""
     return jax.eval_shape(lambda: build_model(config, vocab_size))
+
+
+def choose_kernels(model: Model, dtype: str) -> list[str]:
+    """Lets each layer settle on a kernel that works on this machine. Returns their names."""
+    layers = (layer for _, layer in nnx.iter_graph(model) if isinstance(layer, Layer))
+    return sorted({name for layer in layers if (name := layer.choose_kernel(dtype))})
 
 
 def resolve(config: Experiment) -> Experiment:

@@ -11,6 +11,7 @@ from moe_transformer.config import Experiment
 from moe_transformer.data import Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model, abstract_model
+from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs.checkpoints import restore, saved_steps
 from moe_transformer.runs.record import read_record
@@ -53,6 +54,7 @@ def load(
     tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     devices = make_mesh(mesh)
     model = abstract_model(config, tokenizer.vocab_size)
+    choose_kernels(model, config.model.dtype)
     model = with_arrays(model, restore(run_dir, step, "weights", layout(model, devices)))
     return Run(
         directory=run_dir, step=step, config=config, tokenizer=tokenizer, model=model, mesh=devices

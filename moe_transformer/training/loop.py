@@ -74,7 +74,7 @@ class _Loop:
 
     def __init__(self, run_dir: Path, trainer: Trainer, dataset: Dataset, record: Record) -> None:
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
-        self.train = trainer.train
+        self.train, self.kernels = trainer.train, trainer.choose_kernels()
         self.step = self.saved = max(saved_steps(run_dir), default=0)
         if self.step:
             _log.info("resuming %s from step %d", run_dir, self.step)
@@ -104,6 +104,7 @@ class _Loop:
         _log.info(
             f"{size['params_total']:,} parameters, {size['params_active']:,} active, "
             f"on {mesh.size} x {mesh.devices.flat[0].device_kind}"
+            + "".join(f", {kernel}" for kernel in self.kernels)
         )
         if self.step >= stop:
             _log.info("nothing to train: raise --steps or train.steps above %d.", self.step)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from moe_transformer.config import Experiment
+from moe_transformer.config import Experiment, is_method
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.models.model import resolve
@@ -24,7 +24,7 @@ DEFAULT_PROBLEM = "python_stdlib"
 _UNFINISHED = "*.json*.partial"
 
 # These decide the data order or the optimizer's state. Any other train.* may change on resuming.
-_FIXED = ("train.batch_size", "train.seq_len", "train.seed", "train.optimizer")
+_FIXED = ("problem", "train.batch_size", "train.seq_len", "train.seed", "train.optimizer")
 
 
 @contextlib.contextmanager
@@ -52,7 +52,8 @@ def open_run(
         else:
             stored = None  # With no checkpoint there is nothing to lose by starting afresh.
         problem = problem or DEFAULT_PROBLEM
-        Trainer(config, 1, mesh)  # Any mistake in the config shows before the data is read.
+        # Any mistake in the config shows before the data is read.
+        Trainer(config, 1, mesh).choose_kernels()
         dataset = register.problem[problem](config, data).prepare(tokenizer)
         dataset.train_batch(range(1), config.train.seq_len, 0)  # And one in the data shows now.
         record = Record(
@@ -92,10 +93,13 @@ def _compare_settings(run_dir: Path, stored: Record, config: Experiment, problem
     changes = Experiment(stored.config).differences(config)
     if problem != stored.problem:
         changes["problem"] = (stored.problem, problem)
-    fixed = {k: pair for k, pair in changes.items() if k in _FIXED or not k.startswith("train.")}
-    _refuse(run_dir, "settings", fixed)
+    _refuse(run_dir, "settings", {k: pair for k, pair in changes.items() if not _may_change(k)})
     for key, (before, now) in changes.items():
         _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
+
+
+def _may_change(key: str) -> bool:
+    return key not in _FIXED and (key.startswith("train.") or is_method(key))
 
 
 def _compare_data(run_dir: Path, stored: Mapping[str, str], now: Mapping[str, str]) -> None:

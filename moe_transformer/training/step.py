@@ -15,6 +15,7 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model, abstract_model, build_model
+from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import Arrays, arrays, layout, with_arrays
 from moe_transformer.registry import register
 from moe_transformer.training.losses import token_losses
@@ -51,6 +52,10 @@ class Trainer:
             out_shardings=(self._shardings, None),
             donate_argnums=0,
         )
+
+    def choose_kernels(self) -> list[str]:
+        """Tries the kernels on this machine's devices, before the first step. Names those used."""
+        return choose_kernels(self._model, self.config.model.dtype)
 
     def init(self) -> TrainState:
         """The state before the first step, created already sharded."""

@@ -1,0 +1,76 @@
+"""Tries a Pallas back end against the reference, on the device that is about to use it."""
+
+import functools
+import logging
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from moe_transformer.errors import TrainingError
+from moe_transformer.kernels.activations import ACTIVATIONS
+from moe_transformer.kernels.backends import BACKENDS, PORTABLE, choose_backend
+from moe_transformer.kernels.weights import Weights
+
+_log = logging.getLogger(__name__)
+TOLERANCE = 0.06
+"""Of each result's norm. Accelerators round even float32 operands, which flips a few ReLUs."""
+TOKENS = 600  # Enough for several full tiles, and part of one more.
+MAX_HIDDEN = 2048  # Enough for several hidden slices.
+
+
+def trusted_backend(name: str, dtype: Any, w: Weights, activation: str) -> str:
+    """What `name` chooses for experts shaped like `w`, once that has passed its trial."""
+    _, hidden, width = w.out_ExFxD.shape
+    x_TxD: Any = jax.ShapeDtypeStruct((TOKENS, width), dtype)
+    chosen = choose_backend(name, x_TxD, w)
+    if not BACKENDS[chosen].unsupported:
+        return chosen
+    fault = _fault(chosen, dtype, width, min(hidden, MAX_HIDDEN), len(w.first), activation)
+    if not fault:
+        return chosen
+    if name == chosen:
+        raise TrainingError(f"the {name} expert kernel {fault}. Set moe.backend={PORTABLE}.")
+    _warn_once(
+        f"THE {chosen.upper()} EXPERT KERNEL FAILED ITS TRIAL: it {fault}. The portable "
+        f"{PORTABLE} back end takes over, which is right but slower. Please report this."
+    )
+    return PORTABLE
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    _log.warning(message)
+
+
+@functools.cache
+def _fault(name: str, dtype: Any, width: int, hidden: int, first: int, activation: str) -> str:
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int, fan_in: int = 1) -> Any:
+        return rng.standard_normal(shape, np.float32) / fan_in**0.5
+
+    ids_TxK = rng.choice(np.array([-1, 0, 2], np.int32), (TOKENS, 2))  # Expert 1 gets nothing.
+    x_TxD, dy_TxD = (jnp.asarray(normal(TOKENS, width), dtype) for _ in range(2))
+    w_in, w_gate, *_ = [*(normal(3, width, hidden, fan_in=width) for _ in range(first)), None]
+    inputs = x_TxD, normal(TOKENS, 2), Weights(w_in, w_gate, (), normal(3, hidden, width))
+
+    def both_passes(name: str, inputs: Any, dy_TxD: Array) -> list[Array]:
+        run, act = BACKENDS[name].run, ACTIVATIONS[activation]
+        y_TxD, vjp = jax.vjp(lambda x, gates, w: run(x, ids_TxK, gates, w, act, False), *inputs)
+        return [a.astype(jnp.float32) for a in jax.tree.leaves((y_TxD, vjp(dy_TxD)))]
+
+    def results(name: str) -> list[np.ndarray]:
+        return jax.device_get(jax.jit(functools.partial(both_passes, name))(inputs, dy_TxD))
+
+    try:
+        got = results(name)
+    except Exception as error:  # Compilers and drivers raise many kinds.
+        return f"did not compile or run ({type(error).__name__}: {str(error)[:300]})"
+    for ours, right in zip(got, results("reference"), strict=True):
+        error_share = np.linalg.norm(ours - right) / np.linalg.norm(right)
+        if not error_share <= TOLERANCE:
+            return f"disagrees with the reference by {error_share:.0%}"
+    return ""
