@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.kernels.tiles import group_by_expert
+BLOCK = 256
 
 
 class Layout(NamedTuple):
@@ -16,31 +16,51 @@ class Layout(NamedTuple):
     experts_M: Array
     tokens_MxR: Array
     """Row r of a tile's padding names the spare token T + r, so no tile names a token twice."""
+    rows_TxK: Array
+    """Where each assignment went, as m * R + r. Past the end if it has no expert or is a repeat."""
 
 
 def lay_out(ids_TxK: Array, gates_TxK: Array, num_experts: int, rows: int) -> tuple[Layout, Array]:
-    """The layout, and in it the float32 gates [M, R], which are 0 in the padding."""
-    tokens, k = ids_TxK.shape
-    n = tokens * k
-    order_N, counts_E = group_by_expert(ids_TxK, num_experts)
+    """The layout, and in it the float32 gates [M, R], which are 0 in the padding.
+
+    It counts where others sort: a TPU's compiler takes minutes over a sort of this length.
+    """
+    ids_TxK, gates_TxK = _merge_repeats(ids_TxK, gates_TxK)
+    tokens, n = len(ids_TxK), ids_TxK.size
+    tiles = (n + min(n, num_experts) * (rows - 1)) // rows
+    chosen_TxKxE = ids_TxK[:, :, None] == jnp.arange(num_experts)
+    ranks_TxE, counts_E = _count_down_columns(chosen_TxKxE.any(1))
     tiles_E = -(-counts_E // rows)
-    bounds_E, ends_E = jnp.cumsum(tiles_E), jnp.cumsum(counts_E)
-    tiles_M = jnp.arange((n + min(n, num_experts) * (rows - 1)) // rows)
-    experts_M = jnp.searchsorted(bounds_E[:-1], tiles_M, side="right", method="compare_all")
-    origins_E = ends_E - counts_E - (bounds_E - tiles_E) * rows
-    sorted_MxR = (origins_E[experts_M] + tiles_M * rows)[:, None] + jnp.arange(rows)
-    real_MxR = sorted_MxR < ends_E[experts_M][:, None]
-    beyond_MxR = n + jnp.arange(real_MxR.size).reshape(real_MxR.shape)
-    assignments_MxR = jnp.where(real_MxR, order_N.at[sorted_MxR].get(mode="clip"), beyond_MxR)
-    tokens_MxR = jnp.where(real_MxR, assignments_MxR // k, tokens + jnp.arange(rows))
-    # The transpose of this gather drops the padding, and so whatever a kernel left unwritten.
-    gather = gates_TxK.ravel().at[assignments_MxR]
-    gates_MxR = gather.get(mode="fill", fill_value=0, unique_indices=True)
-    layout = Layout(jnp.maximum(bounds_E[-1], 1), experts_M.astype(jnp.int32), tokens_MxR)
-    return layout, gates_MxR.astype(jnp.float32)
+    bounds_E = jnp.cumsum(tiles_E)
+    experts_M = jnp.searchsorted(bounds_E[:-1], jnp.arange(tiles), "right", method="compare_all")
+
+    rows_TxE = (bounds_E - tiles_E) * rows + ranks_TxE
+    rows_TxK = jnp.where(chosen_TxKxE, rows_TxE[:, None], 0).sum(-1)
+    beyond_TxK = tiles * rows + jnp.arange(n).reshape(ids_TxK.shape)
+    rows_TxK = jnp.where(chosen_TxKxE.any(-1), rows_TxK, beyond_TxK)
+
+    def place(values_TxK: Array, padding_R: Array) -> Array:
+        """The transpose of this scatter skips the padding, where a kernel may write nothing."""
+        slots = jnp.tile(padding_R, tiles).at[rows_TxK]
+        return slots.set(values_TxK, mode="drop", unique_indices=True).reshape(tiles, rows)
+
+    tokens_MxR = place(jnp.arange(tokens)[:, None], tokens + jnp.arange(rows))
+    layout = Layout(jnp.maximum(bounds_E[-1], 1), experts_M, tokens_MxR, rows_TxK)
+    return layout, place(gates_TxK, jnp.zeros(rows, jnp.float32))
 
 
-def merge_repeats(ids_TxK: Array, gates_TxK: Array) -> tuple[Array, Array]:
+def _count_down_columns(marks_TxE: Array) -> tuple[Array, Array]:
+    """The marks above each one, and each column's total. A TPU's cumsum is slower than this."""
+    tokens, columns = marks_TxE.shape
+    marks_BxRxE = pad_to(marks_TxE, tokens + -tokens % BLOCK, None).reshape(-1, BLOCK, columns)
+    above_RxR = jnp.tri(BLOCK, k=-1, dtype=jnp.float32)  # Sums of 0 and 1, at any precision exact.
+    within_BxRxE = (above_RxR @ marks_BxRxE.astype(jnp.float32)).astype(jnp.int32)
+    totals_BxE = marks_BxRxE.sum(1)
+    ranks_BxRxE = within_BxRxE + (jnp.cumsum(totals_BxE, 0) - totals_BxE)[:, None]
+    return ranks_BxRxE.reshape(-1, columns)[:tokens], totals_BxE.sum(0)
+
+
+def _merge_repeats(ids_TxK: Array, gates_TxK: Array) -> tuple[Array, Array]:
     """A token that names an expert twice goes to it once, with the sum of the gates."""
     same_TxKxK = ids_TxK[:, :, None] == ids_TxK[:, None]
     gates_TxK = jnp.where(same_TxKxK, gates_TxK[:, None].astype(jnp.float32), 0).sum(-1)

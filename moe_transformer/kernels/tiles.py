@@ -47,7 +47,6 @@ def group_by_expert(ids_TxK: Array, num_experts: int) -> Groups:
         sorted_N, order_N = keys_N // n, keys_N % n
     else:
         sorted_N, order_N = lax.sort_key_val(ids_N, lax.iota(jnp.int32, n))
-    # Counting by a scatter-add would cost a TPU a second sort.
     return Groups(order_N, jnp.diff(jnp.searchsorted(sorted_N, jnp.arange(num_experts + 1))))
 
 

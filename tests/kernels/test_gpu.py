@@ -100,6 +100,7 @@ def test_one_token_without_gradients():
 def test_every_assignment_has_one_row_in_a_tile_of_its_expert(seed):
     ids, x = random_ids(300, K, 5, seed), np.arange(1.0, 301, dtype=np.float32)[:, None]
     plan, _ = jax.jit(plan_tiles, static_argnums=2)(ids, np.ones(ids.shape, np.float32), 5)
+    ids = np.where(np.tril(ids[:, :, None] == ids[:, None], -1).any(-1), -1, ids)  # Repeats merge.
     tiles, used = np.asarray(plan.rows_TxK)[ids >= 0] // TILE, ids[ids >= 0]
     assert (np.asarray(plan.experts_M)[tiles] == used).all()
     bounds = np.asarray(plan.bounds_E1)

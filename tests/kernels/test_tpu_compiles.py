@@ -60,7 +60,7 @@ def test_real_sizes(chip, size):
 
 
 def test_65536_tokens_fit_scalar_memory_and_are_not_copied():
-    tokens, width, _, _, k = size = (65536, 512, 128, 64, 8)
+    tokens, width, _, _, k = size = (65536, 2048, 128, 64, 8)
     program = compiled("v6e:2x2", size, gated=False)
     assert_has_both_kernels(program)
     assert program.memory_analysis().temp_size_in_bytes < tokens * k * width * 2

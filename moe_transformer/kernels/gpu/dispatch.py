@@ -21,16 +21,10 @@ class Plan(NamedTuple):
 
 def plan_tiles(ids_TxK: Array, gates_TxK: Array, num_experts: int) -> tuple[Plan, Array]:
     """The plan, and each row's gate, which is 0 in the padding."""
-    # With one choice a token, the layout names assignments, and so it can be inverted.
-    layout, gates_MxR = lay_out(ids_TxK.reshape(-1, 1), gates_TxK, num_experts, TILE)
-    assignments_P = layout.tokens_MxR.ravel()
-    rows_P = jnp.arange(assignments_P.size, dtype=jnp.int32)
-    rows_N = jnp.full(ids_TxK.size, rows_P.size, jnp.int32)
-    rows_N = rows_N.at[assignments_P].set(rows_P, mode="drop")
+    layout, gates_MxR = lay_out(ids_TxK, gates_TxK, num_experts, TILE)
     experts_M = jnp.where(jnp.arange(len(gates_MxR)) < layout.live, layout.experts_M, num_experts)
     bounds_E1 = jnp.searchsorted(experts_M, jnp.arange(num_experts + 1), method="compare_all")
-    tokens_P = assignments_P // ids_TxK.shape[1]
-    return Plan(experts_M, bounds_E1, tokens_P, rows_N.reshape(ids_TxK.shape)), gates_MxR.ravel()
+    return Plan(experts_M, bounds_E1, layout.tokens_MxR.ravel(), layout.rows_TxK), gates_MxR.ravel()
 
 
 def to_tiles(plan: Plan, x_TxD: Array) -> Array:

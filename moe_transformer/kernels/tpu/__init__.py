@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer.kernels.activations import Activation
-from moe_transformer.kernels.layout import Layout, lay_out, merge_repeats, pad_to
+from moe_transformer.kernels.layout import Layout, lay_out, pad_to
 from moe_transformer.kernels.tpu.passes import backward, forward
 from moe_transformer.kernels.tpu.plan import Plan, make_plan
 from moe_transformer.kernels.weights import Weights
@@ -30,7 +30,6 @@ def tpu_ffn(
 ) -> Array:
     plan = make_plan(x_TxD, ids_TxK.size, w, act, interpret)
     assert plan, "`unsupported` has vouched for this width"
-    ids_TxK, gates_TxK = merge_repeats(ids_TxK, gates_TxK)
     layout, gates_MxR = lay_out(ids_TxK, gates_TxK, w.num_experts, plan.rows)
     # Zero columns give zero hidden units, which meet zero rows of w_out.
     weights = [pad_to(w_ExDxF, None, plan.width, plan.hidden) for w_ExDxF in w.first]

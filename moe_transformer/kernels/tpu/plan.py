@@ -13,6 +13,7 @@ LANES = 128
 MIN_ROWS = 16  # The rows of a bfloat16 register.
 MAX_ROWS = 256
 BEST_SLICE = 1024  # Wider ones hide the DMAs no better, and take longer to compile.
+CLOCKS = 1024
 
 
 class Slicing(NamedTuple):
@@ -67,9 +68,9 @@ def make_plan(
         size, buffers = max(options, key=merit)
         return Slicing(size, cores, hidden // size // cores, buffers)
 
-    # A DMA that runs only when it is awaited would hide a wait that comes too late.
+    # DMAs that share a clock seem ordered to the race detector, and by default all of them do.
     simulation = pltpu.InterpretParams(
-        detect_races=True, dma_execution_mode="eager", num_cores_or_threads=cores
+        detect_races=True, vector_clock_size=CLOCKS, num_cores_or_threads=cores
     )
     rows = min(MAX_ROWS, max(MIN_ROWS, pl.next_power_of_2(-(-assignments // experts))))
     while rows >= MIN_ROWS:
