@@ -1,6 +1,7 @@
 """The one contract that every layer keeps."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -53,6 +54,10 @@ class Layer(nnx.Module):
     """Whether the stack wraps the layer in `model.preprocess` and `model.postprocess`."""
     wraps: ClassVar[bool] = False
     """Whether it is written `name(layers)`. The stack then sets `inner` to those layers."""
+    block_sizes: tuple[int, ...] = ()
+    """Its windows, blocks, factors, capacities and tiles, in tokens. `moe check` crosses each."""
+    breaks: Mapping[str, str] = {}
+    """The promises that it breaks by its nature, each with the reason. See docs/checking.md."""
     inner: "Layer"
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):

@@ -45,6 +45,8 @@ class Router(nnx.Module):
     """The config sections that the router reads."""
     losses: ClassVar[Mapping[str, float]] = {}
     """The balance losses that suit it, with their weights. `moe.losses` overrides them."""
+    breaks: Mapping[str, str] = {}
+    """The promises that it breaks by its nature, each with the reason. See docs/checking.md."""
 
     def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
         self.num_experts = num_experts
