@@ -10,6 +10,7 @@ from moe_transformer.registry import load_user_dir, register
 if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
     from moe_transformer.decoding import generate
+    from moe_transformer.experiments import check
     from moe_transformer.runs import load
     from moe_transformer.training import evaluate, train
 
@@ -18,6 +19,7 @@ __all__ = [
     "Section",
     "TrainingError",
     "UserError",
+    "check",
     "evaluate",
     "generate",
     "hparams",
@@ -33,6 +35,7 @@ _HOMES = {
     "Section": "config",
     "hparams": "config",
     "generate": "decoding",
+    "check": "experiments",
     "load": "runs",
     "evaluate": "training",
     "train": "training",

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moe_transformer.cli import decode, evaluate, listing, show, train
+from moe_transformer.cli import check, decode, evaluate, listing, show, train
 from moe_transformer.errors import TrainingError, UserError
 
 _app = typer.Typer(
@@ -17,6 +17,7 @@ _app = typer.Typer(
 )
 _app.command("list")(listing.command)
 _app.command("show")(show.command)
+_app.command("check")(check.command)
 _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)

@@ -42,6 +42,8 @@ class ModelConfig(Section):
     """Steps after each layer: those of `preprocess`, and a to add the layer's input."""
     dropout: Rate = 0.0
     """The rate of each d step, and of dropout on the embeddings."""
+    allow_noncausal: bool = False
+    """Whether a causal stack accepts a layer or router that declares that it sees later tokens."""
     tie_embeddings: bool = True
     """Whether the output projection is the embedding table."""
     scale_embeddings: bool = True

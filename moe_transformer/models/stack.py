@@ -1,7 +1,7 @@
 """Runs any layer string. It knows no layer by name."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flax import nnx
@@ -16,16 +16,26 @@ from moe_transformer.models import layer_string
 from moe_transformer.models.layer_string import Blocks, LayerSpec
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.registry import register
+from moe_transformer.routing import Router
 from moe_transformer.sharding import constrain
 
 
 class Stack(Layer):
     """The layers of a string, each named for its kind and its count among them: `moe_0`, `moe_1`.
 
-    A block's norms are named for its first layer: `moe_0_pre` and `moe_0_post`.
+    A block's norms are named for its first layer: `moe_0_pre` and `moe_0_post`. A stack that will
+    only see non-causal contexts is built with `causal=False`, and then accepts any layer.
     """
 
-    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs, layers: str | Blocks):
+    def __init__(
+        self,
+        config: Experiment,
+        width: int,
+        rngs: nnx.Rngs,
+        layers: str | Blocks,
+        *,
+        causal: bool = True,
+    ):
         model, key = config[ModelConfig], rngs.params()
         seen: collections.Counter[str] = collections.Counter()
         blocks = []
@@ -48,6 +58,8 @@ class Stack(Layer):
                 setattr(self, f"{names[0]}_{side}", process)
             blocks.append(tuple(names))
         self.blocks = tuple(blocks)
+        if causal and not model.allow_noncausal:
+            _require_causal(self)
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
@@ -85,6 +97,26 @@ def stack_sections(config: Experiment, blocks: Blocks) -> Iterator[type[Section]
         yield from stack_sections(config, spec.inner)
 
 
+def declared_breaks(module: nnx.Module) -> Iterator[tuple[str, str, str]]:
+    """The class's name, the promise and the reason, for the `breaks` of every part of `module`."""
+    for _, part in nnx.iter_graph(module):
+        if isinstance(part, Layer | Router):
+            owner = type(part).__name__
+            if not isinstance(part.breaks, Mapping):
+                raise UserError(f'{owner}.breaks must be a mapping, as in {{"causal": "why"}}.')
+            for promise, reason in part.breaks.items():
+                yield owner, promise, str(reason)
+
+
+def _require_causal(stack: Stack) -> None:
+    for owner, promise, reason in declared_breaks(stack):
+        if promise == "causal":
+            raise UserError(
+                f"{owner} lets later tokens change earlier outputs ({reason.rstrip('.')}), and "
+                "this stack is causal. Set model.allow_noncausal=true to use it anyway."
+            )
+
+
 def _build(spec: LayerSpec, config: Experiment, width: int, rngs: nnx.Rngs) -> Layer:
     kind = register.layer[spec.name]
     if kind.wraps and not spec.inner:
@@ -93,7 +125,7 @@ def _build(spec: LayerSpec, config: Experiment, width: int, rngs: nnx.Rngs) -> L
         raise UserError(f"{spec.name} wraps no layers. Is a comma missing before its bracket?")
     layer = kind(_own_config(spec, config), width, rngs)
     if spec.inner:
-        layer.inner = Stack(config, width, rngs, spec.inner)
+        layer.inner = Stack(config, width, rngs, spec.inner, causal=False)  # The outer one asks.
     return layer
 
 

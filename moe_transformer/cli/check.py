@@ -1,0 +1,37 @@
+"""`moe check`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+
+from moe_transformer.cli import options
+
+
+def command(
+    layer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See `moe list layers`. Or a layer string.")
+    ] = None,
+    router: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See `moe list routers`.")
+    ] = None,
+    hparams: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See `moe list hparams`.")
+    ] = None,
+    settings: options.Settings = None,
+    as_json: options.Json = False,
+    user_dir: options.UserDir = None,
+) -> None:
+    """Test a layer, a router or a set's model for leaks, cache errors and dead weights.
+
+    Exits 1 if it breaks a promise that it has not declared.
+    """
+    from moe_transformer import check
+    from moe_transformer.config import parse_assignments
+
+    changes = parse_assignments(settings or ())
+    report = check(layer=layer, router=router, hparams=hparams, settings=changes)
+    print(json.dumps({"ok": report.ok, **dataclasses.asdict(report)}) if as_json else report)
+    if not report.ok:
+        raise typer.Exit(1)

@@ -1,0 +1,6 @@
+"""Tools for research on a layer, a router or an hparam set."""
+
+from moe_transformer.experiments.checker.promises import check
+from moe_transformer.experiments.checker.report import CheckReport
+
+__all__ = ["CheckReport", "check"]

@@ -1,0 +1,1 @@
+"""`moe check`. Start at promises.py, and see docs/checking.md."""

@@ -1,0 +1,94 @@
+"""Builds what the user named: a layer string, a router or an hparam set."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from moe_transformer import config as configs
+from moe_transformer.config import Experiment
+from moe_transformer.context import Context
+from moe_transformer.errors import UserError
+from moe_transformer.experiments.checker.documents import VOCAB_SIZE
+from moe_transformer.layers import Layer, State, Stats
+from moe_transformer.models import Batch, Stack, build_model, layer_string
+from moe_transformer.parameters import Arrays, is_param, variables
+from moe_transformer.registry import register
+
+_WIDTH = 32
+_INNER = "global"
+"""What a wrapping layer gets: it mixes positions, and has a decode state to pass on."""
+
+
+class WholeModel(Layer):
+    """A model under the layer contract: the context's tokens in, logits out."""
+
+    def __init__(self, config: Experiment):
+        self.model = build_model(config, VOCAB_SIZE)
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        x_BxLxD, state, stats = self.model(_batch(context), state, key=context.key)
+        return self.model.logits(x_BxLxD), state, stats
+
+    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
+        return self.model.init_state(_batch(context), max_length)
+
+
+def _batch(context: Context) -> Batch:
+    return {"tokens": context.tokens, "positions": context.positions, "segments": context.segments}
+
+
+def configure(
+    layer: str | None,
+    router: str | None,
+    hparams: str | Experiment | None,
+    settings: Mapping[str, Any],
+) -> tuple[str, Experiment]:
+    """A title for the report, and the config to build."""
+    if [layer, router, hparams].count(None) != 2:
+        raise UserError("give exactly one of --layer, --router and --hparams.")
+    if isinstance(hparams, Experiment):
+        return "hparams", hparams.override(settings)
+    if hparams is not None:
+        return f"hparams {hparams}", configs.hparams(hparams).override(settings)
+
+    layer = "moe" if layer is None else layer
+    specs = [spec for block in layer_string.parse(layer) for spec in block]
+    base: dict[str, Any] = {"model.hidden_size": _WIDTH}
+    if len(specs) == 1 and not specs[0].inner:
+        if not register.layer[specs[0].name].wraps:
+            # Alone, it needs no norm, which would shrink the garbage in its padding.
+            base |= {"model.preprocess": "none", "model.postprocess": "none"}
+        elif "(" not in layer.partition("[")[0] and "*" not in layer:
+            layer = f"{layer}({_INNER})"
+    chosen = {"model.layers": layer} | ({} if router is None else {"moe.router": router})
+    title = f"layer {layer}" if router is None else f"router {router}"
+    return title, Experiment(base | configs.flatten(settings) | chosen)
+
+
+def build(config: Experiment, whole_model: bool, dtype: str) -> Layer:
+    config = config.override({"model.allow_noncausal": True, "model.dtype": dtype})
+    if whole_model:
+        return WholeModel(config)
+    return Stack(config, config.model.hidden_size, nnx.Rngs(0), config.model.layers)
+
+
+def random_weights(module: Layer, seed: int) -> Arrays:
+    """The initial values plus noise, so that a zero hides nothing and a chosen range is kept."""
+    rng = np.random.default_rng(seed)
+    weights: dict[str, Any] = {}
+    for path, variable in variables(module).items():
+        weights[path] = value = variable.get_value()
+        if is_param(variable):
+            std = 0.5 * (value.shape[-2] if value.ndim > 1 else 4) ** -0.5
+            weights[path] = (np.asarray(value) + rng.normal(0, std, value.shape)).astype(
+                value.dtype
+            )
+        elif value.dtype == np.float32 and not np.asarray(value).any():
+            # A running statistic or a gate that training would move. It may have to be positive.
+            weights[path] = rng.uniform(0.25, 0.75, value.shape).astype(np.float32)
+    return weights

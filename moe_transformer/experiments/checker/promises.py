@@ -1,0 +1,90 @@
+"""The table of promises, and the check that runs it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from moe_transformer.config import Experiment
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.experiments.checker.alive import alive
+from moe_transformer.experiments.checker.building import configure
+from moe_transformer.experiments.checker.cached import cached_equals_full
+from moe_transformer.experiments.checker.causal import causal
+from moe_transformer.experiments.checker.failures import Broken, case
+from moe_transformer.experiments.checker.padding import padding_blind
+from moe_transformer.experiments.checker.placement import any_length, batch_blind, packing_blind
+from moe_transformer.experiments.checker.report import CheckReport, Finding
+from moe_transformer.experiments.checker.subject import Mode, Subject
+from moe_transformer.models.stack import declared_breaks
+
+
+class Promise(NamedTuple):
+    test: Callable[[Subject], str | None]
+    """Raises `Broken` with the smallest failing case. It may return a remark."""
+    causal_only: bool = False
+
+
+PROMISES = {
+    "causal": Promise(causal, causal_only=True),
+    "cached_equals_full": Promise(cached_equals_full, causal_only=True),
+    "padding_blind": Promise(padding_blind),
+    "packing_blind": Promise(packing_blind),
+    "batch_blind": Promise(batch_blind),
+    "alive": Promise(alive),
+    "any_length": Promise(any_length),
+}
+
+
+def check(
+    *,
+    layer: str | None = None,
+    router: str | None = None,
+    hparams: str | Experiment | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> CheckReport:
+    """Tests the promises on one of: a layer string, a router in a `moe` layer, a set's model.
+
+    In a test, write `check(layer="mine").assert_ok()`.
+    """
+    title, config = configure(layer, router, hparams, settings or {})
+    # By default an accelerator rounds float32 operands by more than the tolerance.
+    with jax.default_matmul_precision("highest"):
+        try:
+            with case("while it was built"):
+                subject = Subject(config, whole_model=hparams is not None)
+        except Broken as broken:
+            if isinstance(broken.__cause__, UserError):
+                raise broken.__cause__ from None
+            return CheckReport(title, dict.fromkeys(PROMISES, Finding("broken", str(broken))))
+        reasons = _reasons(subject)
+        findings = {name: _test(p, subject, reasons.get(name)) for name, p in PROMISES.items()}
+    return CheckReport(title, findings)
+
+
+def _reasons(subject: Subject) -> dict[str, str]:
+    reasons: dict[str, str] = {}
+    for owner, name, reason in declared_breaks(subject.module):
+        if name not in PROMISES:
+            raise UserError(
+                f"{owner}.breaks names {name}, which is not a promise. {suggest(name, PROMISES)}"
+            )
+        reasons.setdefault(name, reason.rstrip("."))
+    return reasons
+
+
+def _test(promise: Promise, subject: Subject, reason: str | None) -> Finding:
+    if promise.causal_only and Mode() in subject.refusals:
+        return Finding("refused", subject.refusals[Mode()])
+    try:
+        with case():
+            remarks = [promise.test(subject)]
+    except Broken as broken:
+        if reason is None or broken.crashed:
+            return Finding("broken", str(broken))
+        return Finding("declared", f"{reason}: {broken}")
+    if reason is not None:
+        return Finding("unconfirmed", f"{reason}: declared, but no case showed it")
+    if not promise.causal_only:
+        remarks += [f"refuses {'' if m.causal else 'non-'}causal stacks" for m in subject.refusals]
+    return Finding("kept", "; ".join(filter(None, remarks)))

@@ -1,0 +1,147 @@
+"""The thing under test, as a few compiled programs. A new shape or mode costs a compilation."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment
+from moe_transformer.context import Context
+from moe_transformer.errors import UserError
+from moe_transformer.experiments.checker.building import build, random_weights
+from moe_transformer.experiments.checker.documents import VOCAB_SIZE, Documents, Inputs
+from moe_transformer.experiments.checker.failures import Broken
+from moe_transformer.layers import Layer, State, Stats
+from moe_transformer.models.model import choose_kernels
+from moe_transformer.parameters import Arrays, arrays, with_arrays
+
+
+class Mode(NamedTuple):
+    causal: bool = True
+    train: bool = False
+    dtype: str = "float32"
+
+    def __str__(self) -> str:
+        """How it departs from causal evaluation in float32."""
+        words = {
+            "in a non-causal stack": not self.causal,
+            "in training": self.train,
+            f"in {self.dtype}": self.dtype != "float32",
+        }
+        return ", ".join(text for text, applies in words.items() if applies)
+
+
+class Pass(NamedTuple):
+    """All that a forward and a backward pass produce."""
+
+    y: np.ndarray
+    loss: np.ndarray
+    stats: Stats
+    buffers: dict[str, np.ndarray]
+    """The variables without a gradient, after the call."""
+    grads: dict[str, np.ndarray]
+    x_grad: np.ndarray
+
+
+class Subject:
+    def __init__(self, config: Experiment, whole_model: bool):
+        self._modules = {d: build(config, whole_model, d) for d in ("float32", "bfloat16")}
+        for dtype, module in self._modules.items():
+            choose_kernels(module, dtype)
+        self.module = self._modules["float32"]
+        self.weights = jax.device_put(random_weights(self.module, seed=0))
+        layers = (m for _, m in nnx.iter_graph(self.module) if isinstance(m, Layer))
+        self.block_sizes = sorted({size for m in layers for size in m.block_sizes if size > 0})
+        self._width = config.model.hidden_size
+        self._output_width = VOCAB_SIZE if whole_model else self._width
+
+        # The programs are small and run a few times, so optimising them would not pay.
+        quick = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+        jit: Any = functools.partial(jax.jit, static_argnums=0, compiler_options=quick)
+        self._forward, self._backward = jit(self._call), jit(self._differentiate)
+        self._start = jit(self._init_state)
+
+        # A model's body settles its own causality.
+        asked = [Mode()] if whole_model else [Mode(), Mode(causal=False)]
+        self.refusals = {mode: words for mode in asked if (words := self._refusal(mode))}
+        self.modes = [mode for mode in asked if mode not in self.refusals]
+        """The modes of evaluation that it accepts, the causal one first."""
+        if not self.modes:
+            raise UserError(self.refusals[Mode()])
+        self.training = self.modes[0]._replace(train=True)
+
+    def documents(self) -> Documents:
+        """A fresh source, so that one promise's cases do not depend on another's."""
+        return Documents(self.block_sizes, self._width, self._output_width)
+
+    def outputs(self, mode: Mode, inputs: Inputs) -> np.ndarray:
+        return _finite(self._forward(mode, self.weights, inputs, None)[0], inputs)
+
+    def gradients(self, mode: Mode, inputs: Inputs, weights: Arrays | None = None) -> Pass:
+        result = jax.device_get(self._backward(mode, weights or self.weights, inputs))
+        _finite(result.y, inputs)
+        return result
+
+    def init_state(self, inputs: Inputs, max_length: int) -> State:
+        return self._start(max_length, self.weights, inputs)
+
+    def extend(self, inputs: Inputs, state: State) -> tuple[np.ndarray, State]:
+        y_BxLxO, state = self._forward(Mode(), self.weights, inputs, state)
+        return _finite(y_BxLxO, inputs), state
+
+    def _refusal(self, mode: Mode) -> str | None:
+        documents = self.documents()
+        try:
+            self._forward.trace(mode, self.weights, documents.lay_out(documents.ragged()), None)
+        except Exception as error:  # Any other error is met again, and reported, by each promise.
+            return str(error) if isinstance(error, UserError) else None
+        return None
+
+    def _call(self, mode: Mode, weights: Arrays, inputs: Inputs, state: State) -> Any:
+        module = with_arrays(self._modules[mode.dtype], weights)
+        return module(jnp.asarray(inputs.x, mode.dtype), _context(mode, inputs), state)[:2]
+
+    def _init_state(self, max_length: int, weights: Arrays, inputs: Inputs) -> State:
+        module = with_arrays(self.module, weights)
+        return module.init_state(_context(Mode(), inputs), max_length, jnp.float32)
+
+    def _differentiate(self, mode: Mode, weights: Arrays, inputs: Inputs) -> Pass:
+        context = _context(mode, inputs)
+
+        def objective(params: Arrays, x_BxLxD: Array) -> tuple[Array, Any]:
+            module = with_arrays(self._modules[mode.dtype], weights | params)
+            y_BxLxO, _, stats = module(x_BxLxD.astype(mode.dtype), context)
+            y_BxLxO = y_BxLxO.astype(jnp.float32)
+            loss = (y_BxLxO * inputs.probe).sum(-1).mean(where=context.valid)
+            loss += sum(stats.losses.values())
+            return loss, (y_BxLxO, loss, stats, arrays(module, nnx.Not(nnx.Param)))
+
+        params = {path: weights[path] for path in arrays(self.module, nnx.Param)}
+        grads, results = jax.grad(objective, (0, 1), has_aux=True)(params, inputs.x)
+        return Pass(*results, *grads)
+
+
+def _context(mode: Mode, inputs: Inputs) -> Context:
+    return Context(
+        positions=jnp.asarray(inputs.positions),
+        segments=jnp.asarray(inputs.segments),
+        causal=mode.causal,
+        train=mode.train,
+        key=jax.random.key(0) if mode.train else None,
+        tokens=jnp.asarray(inputs.tokens),
+        memory=jnp.asarray(inputs.memory, mode.dtype),
+        memory_segments=jnp.asarray(inputs.memory_segments),
+    )
+
+
+def _finite(y_BxLxO: Any, inputs: Inputs) -> np.ndarray:
+    """The outputs, once those of the real tokens are known to be fit to compare."""
+    y_BxLxO = np.asarray(y_BxLxO)
+    bad_BxL = ~np.isfinite(y_BxLxO).all(-1) & (inputs.segments > 0)
+    if bad_BxL.any():
+        raise Broken(f"position {inputs.positions[bad_BxL].min()} is not finite", crashed=True)
+    return y_BxLxO
