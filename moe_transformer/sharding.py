@@ -1,7 +1,8 @@
 """The device mesh, and the one table from logical axes to mesh axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
@@ -76,3 +77,12 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     """Lays `x` out by its logical axes on the current mesh, if there is one."""
     mesh = jax.sharding.get_abstract_mesh()
     return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, spec(axes, x.shape, mesh))
+
+
+def per_shard(f: Callable[..., Any], axes: Axes, *arrays: Any) -> Any:
+    """`f(*arrays)` on each device's share. Its inputs and outputs all start with these axes."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1:
+        return f(*arrays)
+    cut = spec(axes, jax.tree.leaves(arrays)[0].shape[: len(axes)], mesh)
+    return jax.shard_map(f, in_specs=cut, out_specs=cut, check_vma=False)(*arrays)

@@ -1,7 +1,8 @@
-"""Tries a Pallas back end against the reference, on the device that is about to use it."""
+"""Tries a kernel against a plain reference, on the device that is about to use it."""
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ def trusted_backend(name: str, dtype: Any, w: Weights, activation: str) -> str:
         return chosen
     if name == chosen:
         raise TrainingError(f"the {name} expert kernel {fault}. Set moe.backend={PORTABLE}.")
-    _warn_once(
+    warn_once(
         f"THE {chosen.upper()} EXPERT KERNEL FAILED ITS TRIAL: it {fault}. The portable "
         f"{PORTABLE} back end takes over, which is right but slower. Please report this."
     )
@@ -41,7 +42,7 @@ def trusted_backend(name: str, dtype: Any, w: Weights, activation: str) -> str:
 
 
 @functools.cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     _log.warning(message)
 
 
@@ -52,24 +53,35 @@ def _fault(name: str, dtype: Any, width: int, hidden: int, first: int, activatio
     def normal(*shape: int, fan_in: int = 1) -> Any:
         return rng.standard_normal(shape, np.float32) / fan_in**0.5
 
-    ids_TxK = rng.choice(np.array([-1, 0, 2], np.int32), (TOKENS, 2))  # Expert 1 gets nothing.
+    ids_TxK: Any = rng.choice(np.array([-1, 0, 2], np.int32), (TOKENS, 2))  # Expert 1 gets nothing.
     x_TxD, dy_TxD = (jnp.asarray(normal(TOKENS, width), dtype) for _ in range(2))
     w_in, w_gate, *_ = [*(normal(3, width, hidden, fan_in=width) for _ in range(first)), None]
     inputs = x_TxD, normal(TOKENS, 2), Weights(w_in, w_gate, (), normal(3, hidden, width))
 
-    def both_passes(name: str, inputs: Any, dy_TxD: Array) -> list[Array]:
+    def ffn(name: str) -> Callable[..., Array]:
         run, act = BACKENDS[name].run, ACTIVATIONS[activation]
-        y_TxD, vjp = jax.vjp(lambda x, gates, w: run(x, ids_TxK, gates, w, act, False), *inputs)
-        return [a.astype(jnp.float32) for a in jax.tree.leaves((y_TxD, vjp(dy_TxD)))]
+        return lambda x, gates, w: run(x, ids_TxK, gates, w, act, False)
 
-    def results(name: str) -> list[np.ndarray]:
-        return jax.device_get(jax.jit(functools.partial(both_passes, name))(inputs, dy_TxD))
+    return find_fault(ffn(name), ffn("reference"), inputs, dy_TxD)
+
+
+def find_fault(
+    kernel: Callable[..., Array], reference: Callable[..., Array], inputs: Any, cotangent: Array
+) -> str:
+    """How a kernel's output or gradients fail, as a clause, or nothing if they do not."""
+
+    def results(f: Callable[..., Array]) -> list[np.ndarray]:
+        def both_passes(inputs: Any, cotangent: Array) -> list[Array]:
+            y, vjp = jax.vjp(f, *inputs)
+            return [a.astype(jnp.float32) for a in jax.tree.leaves((y, vjp(cotangent)))]
+
+        return jax.device_get(jax.jit(both_passes)(inputs, cotangent))
 
     try:
-        got = results(name)
+        got = results(kernel)
     except Exception as error:  # Compilers and drivers raise many kinds.
         return f"did not compile or run ({type(error).__name__}: {str(error)[:300]})"
-    for ours, right in zip(got, results("reference"), strict=True):
+    for ours, right in zip(got, results(reference), strict=True):
         error_share = np.linalg.norm(ours - right) / np.linalg.norm(right)
         if not error_share <= TOLERANCE:
             return f"disagrees with the reference by {error_share:.0%}"

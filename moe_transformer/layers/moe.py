@@ -2,17 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import pydantic
 from flax import nnx
-from flax.core import FrozenDict
 from jax import Array
 
-from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
+from moe_transformer.config import METHOD, Count, Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.backends import known_backend
@@ -21,27 +19,13 @@ from moe_transformer.kernels.weights import Weights
 from moe_transformer.layers.expert_parallel import run_experts
 from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.layers.routed import RoutedConfig, routing_stats
 from moe_transformer.parameters import is_param, weight
 from moe_transformer.registry import register
-from moe_transformer.routing.balance import token_mean
-
-LossWeights = Annotated[
-    Mapping[Annotated[str, name_in(register.balance_loss)], pydantic.NonNegativeFloat],
-    pydantic.AfterValidator(lambda weights: FrozenDict(weights)),
-    pydantic.PlainSerializer(dict),
-]
 
 
 @register.section("moe")
-class MoEConfig(Section):
-    num_experts: Count = 8
-    """Experts in each layer."""
-    k: Count = 2
-    """Experts for each token."""
-    router: Annotated[str, name_in(register.router)] = "top_k"
-    """See `moe list routers`."""
-    losses: LossWeights = FrozenDict()
-    """Weights of balance losses, as in `moe.losses.z=0`, over the router's own."""
+class MoEConfig(RoutedConfig):
     hidden_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (256,)
     """The width of each hidden layer of an expert."""
     activation: Activation = "silu"
@@ -50,12 +34,6 @@ class MoEConfig(Section):
     """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in)."""
     backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"
     """The expert kernel: auto, tpu, gpu, cpu (which runs on any device) or reference."""
-
-    @pydantic.model_validator(mode="after")
-    def _k_fits(self) -> Self:
-        if self.k > self.num_experts:
-            raise ValueError(f"moe.k={self.k} is above moe.num_experts={self.num_experts}.")
-        return self
 
 
 @register.layer("moe")
@@ -67,7 +45,7 @@ class MoE(Layer):
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         self.config = moe = config[MoEConfig]
         self.backend = moe.backend
-        self.router = register.router[moe.router](config, width, moe.num_experts, moe.k, rngs)
+        self.router = moe.build_router(config, width, rngs)
 
         def experts(fan_in: int, fan_out: int, *axes: str | None) -> nnx.Param:
             shape = (moe.num_experts, fan_in, fan_out)
@@ -97,17 +75,7 @@ class MoE(Layer):
                 "w_hidden": list(self.w_hidden),
             },
         )
-        entropy_BxL = jax.scipy.special.entr(jax.nn.softmax(routing.logits)).sum(-1)
-        stats = Stats(
-            losses={
-                name: scale * register.balance_loss[name](routing, context)
-                for name, scale in {**self.router.losses, **self.config.losses}.items()
-                if scale
-            },
-            means={"router_entropy": token_mean(entropy_BxL, context)},
-            counts={"experts": routing.counts(context.valid)},
-        )
-        return y_BxLxD, state, stats
+        return y_BxLxD, state, routing_stats(self.config, self.router, routing, context)
 
     def choose_kernel(self, dtype: Any) -> str:
         params: Any = Weights(self.w_in, self.w_gate, tuple(self.w_hidden), self.w_out)  # type: ignore

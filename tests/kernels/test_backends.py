@@ -54,7 +54,7 @@ def accelerator(monkeypatch):
     """Puts a function in the place of a TPU kernel that has its hardware."""
     yield lambda run: monkeypatch.setitem(backends.BACKENDS, "tpu", Backend(run, lambda *_: None))
     trial._fault.cache_clear()
-    trial._warn_once.cache_clear()
+    trial.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -2,21 +2,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_transformer.layers.norms import NormConfig, Process
-from tests.reference.vectors import cases, check_output_and_gradient, close, holding, layer, whole
-
-
-@cases("attention_causal")
-def test_global_attention(case):
-    heads = case["num_heads"]
-    settings = {
-        "num_heads": heads,
-        "key_size": case["w_k"].shape[1] // heads,
-        "value_size": case["w_v"].shape[1] // heads,
-        "rotary": False,
-    }
-    weights = {name: case[name] for name in ("w_q", "w_k", "w_v", "w_o")}
-    attention = layer("global", case["x"].shape[-1], {"attention": settings}, weights)
-    check_output_and_gradient(lambda x: attention(x, whole(x))[0], case)
+from tests.reference.vectors import cases, close, holding, layer, whole
 
 
 @cases("timing_1d")

@@ -43,8 +43,14 @@ def _ffn(plan: Plan, layout: Layout, x_TxD: Array, gates_MxR: Array, weights: li
 
 
 def _ffn_with_residuals(plan: Plan, *inputs: Any) -> tuple[Array, tuple[Any, ...]]:
-    y_TxD, products = forward(plan, *inputs, save=True)
+    layout, x_TxD, gates_MxR, weights = inputs
+    y_TxD, products = forward(plan, layout, x_TxD, gates_MxR, weights, save=True)
     return y_TxD, (*inputs, products)
 
 
-_ffn.defvjp(_ffn_with_residuals, lambda plan, saved, dy: (None, *backward(plan, *saved, dy)))
+def _ffn_back(plan: Plan, saved: tuple[Any, ...], dy_TxD: Array) -> tuple[Any, ...]:
+    layout, x_TxD, gates_MxR, weights, products = saved
+    return None, *backward(plan, layout, x_TxD, gates_MxR, weights, products, dy_TxD)
+
+
+_ffn.defvjp(_ffn_with_residuals, _ffn_back)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -128,7 +128,8 @@ def sweep(
         """Indices come a tile at a time, as all of them would overflow scalar memory."""
 
         def index_map(core: Array, s: Array, m: Array, experts_M: Ref, live: Ref) -> Any:
-            return lax.rem(m + live[0] + offset, live[0]), 0, 0
+            tile = m + offset
+            return jnp.where(tile < 0, live[0] - 1, jnp.where(tile < live[0], tile, 0)), 0, 0
 
         return pl.BlockSpec((None, 1, plan.rows), index_map, memory_space=pltpu.SMEM)
 

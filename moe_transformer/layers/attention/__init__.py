@@ -1,6 +1,19 @@
 """Attention layers. `Attention` has what they share; a kind adds who sees whom."""
 
-from moe_transformer.layers.attention import full  # noqa: F401 (it registers)
+from moe_transformer.kernels.attention import Attended, Span
+from moe_transformer.layers.attention import (  # noqa: F401 (they register)
+    compressed,
+    cross,
+    experts,
+    full,
+    glocal,
+    grouped,
+    local,
+    local_2d,
+    lsh,
+)
 from moe_transformer.layers.attention.base import Attention
+from moe_transformer.layers.attention.by_group import GroupAttention
+from moe_transformer.layers.attention.cache import remember
 
-__all__ = ["Attention"]
+__all__ = ["Attended", "Attention", "GroupAttention", "Span", "remember"]

@@ -1,47 +1,24 @@
-"""Projections, heads, rotary positions and dropout, for every kind of attention."""
+"""Projections, heads, rotary positions, sinks and dropout, for every kind of attention."""
 
-from typing import ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Rate, Section
+from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
+from moe_transformer.kernels.attention import Attended, Scoring, Span, span_attention
+from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.layers.norms import NormConfig
 from moe_transformer.layers.positions import rotate
 from moe_transformer.parameters import project, weight
-from moe_transformer.registry import register
 
-
-@register.section("attention")
-class AttentionConfig(Section):
-    num_heads: Count = 4
-    """Query heads."""
-    num_kv_heads: Count | None = None
-    """Key and value heads, each shared by a group of query heads. By default one for each."""
-    key_size: Count | None = None
-    """Channels of a query or key head. By default the model's width over `num_heads`."""
-    value_size: Count | None = None
-    """Channels of a value head. By default `key_size`."""
-    rotary: bool = True
-    """Whether queries and keys are rotated by their position."""
-    rotary_base: pydantic.PositiveFloat = 10_000.0
-    """The longest rotary wavelength, over 2π."""
-    dropout: Rate = 0.0
-    """Dropout on the attention weights."""
-
-    @pydantic.model_validator(mode="after")
-    def _groups_are_even(self) -> Self:
-        if self.num_kv_heads and self.num_heads % self.num_kv_heads:
-            raise ValueError(
-                f"attention.num_kv_heads={self.num_kv_heads} does not divide "
-                f"attention.num_heads={self.num_heads}."
-            )
-        return self
+Project = Callable[[Array, nnx.Param], Array]
 
 
 class Attention(Layer):
@@ -55,8 +32,8 @@ class Attention(Layer):
         self.kv_heads = attention.num_kv_heads or self.heads
         if not attention.key_size and width % self.heads:
             raise UserError(
-                f"attention.num_heads={self.heads} does not divide model.hidden_size={width}. "
-                "Change one of them, or set attention.key_size."
+                f"attention.num_heads={self.heads} does not divide the width, {width}. "
+                "Change it or model.hidden_size, or set attention.key_size."
             )
         self.key_size = attention.key_size or width // self.heads
         self.value_size = attention.value_size or self.key_size
@@ -65,40 +42,76 @@ class Attention(Layer):
                 f"attention.rotary turns pairs of channels, and a head has {self.key_size}. "
                 "Set an even attention.key_size."
             )
-        self.w_q = weight(rngs, (width, self.heads * self.key_size), ("width", "heads"))
-        self.w_k = weight(rngs, (width, self.kv_heads * self.key_size), ("width", "heads"))
-        self.w_v = weight(rngs, (width, self.kv_heads * self.value_size), ("width", "heads"))
-        self.w_o = weight(rngs, (self.heads * self.value_size, width), ("heads", "width"))
+        self.block_sizes = (attention.tile,)
+        self.w_q = self._matrix(rngs, (width, self.heads * self.key_size), ("width", "heads"))
+        self.w_k = self._matrix(rngs, (width, self.kv_heads * self.key_size), ("width", "heads"))
+        self.w_v = self._matrix(rngs, (width, self.kv_heads * self.value_size), ("width", "heads"))
+        self.w_o = self._matrix(rngs, (self.heads * self.value_size, width), ("heads", "width"))
+        if attention.qk_norm:
+            norm = NormConfig(epsilon=config[NormConfig].epsilon)
+            self.q_norm, self.k_norm = (norm.build(self.key_size, rngs) for _ in range(2))
+        if attention.sink == "learned":
+            self.sink = nnx.Param(jnp.zeros(self.heads))
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        rows = x_BxLxD.shape[:2]
-        q = project(x_BxLxD, self.w_q).reshape(*rows, self.heads, -1)
-        k = project(x_BxLxD, self.w_k).reshape(*rows, self.kv_heads, -1)
-        v = project(x_BxLxD, self.w_v).reshape(*rows, self.kv_heads, -1)
-        if self.config.rotary:
-            q, k = (rotate(a, context.positions, self.config.rotary_base) for a in (q, k))
-        y_BxLxHxC, state = self.attend(q, k, v, context, state)
-        return project(y_BxLxHxC.reshape(*rows, -1), self.w_o), state, Stats()
+        q = self.queries(x_BxLxD, context.positions)
+        k, v = self.keys_and_values(x_BxLxD, context.positions)
+        attended, state = self.attend(q, k, v, context, state)
+        return self.output(attended, x_BxLxD.dtype), state, Stats()
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
-    ) -> tuple[Array, State]:
+    ) -> tuple[Attended, State]:
         raise NotImplementedError
 
-    def softmax_attention(
-        self,
-        q_BxLxHxC: Array,
-        k_BxSxGxC: Array,
-        v_BxSxGxC: Array,
-        visible_BxLxS: Array,
-        context: Context,
-    ) -> Array:
-        """Each query's weighted mean of the values that it sees, with float32 weights."""
-        batch, length, heads, size = q_BxLxHxC.shape
-        q = q_BxLxHxC.reshape(batch, length, self.kv_heads, -1, size)
-        logits = jnp.einsum("blgrc,bsgc->bgrls", q, k_BxSxGxC, preferred_element_type=jnp.float32)
-        logits = jnp.where(visible_BxLxS[:, None, None], logits * size**-0.5, -1e30)
-        weights = context.dropout(jax.nn.softmax(logits), self.config.dropout).astype(q.dtype)
-        return jnp.einsum("bgrls,bsgc->blgrc", weights, v_BxSxGxC).reshape(batch, length, heads, -1)
+    def attend_over(
+        self, q: Array, k: Array, v: Array, span: Span, context: Context, *, dense: bool = False
+    ) -> Attended:
+        """Each query attends to its span of the keys, at a cost that follows the span's length."""
+        return span_attention(q, k, v, span, *self._scoring(context), dense=dense)
+
+    def queries(self, x_BxLxD: Array, positions: Array | None, by: Project = project) -> Array:
+        q = by(x_BxLxD, self.w_q).reshape(*x_BxLxD.shape[:2], self.heads, -1)
+        return self._placed(self.q_norm(q).astype(q.dtype) if self.config.qk_norm else q, positions)
+
+    def keys_and_values(
+        self, x_BxLxD: Array, positions: Array | None, by: Project = project
+    ) -> tuple[Array, Array]:
+        shape = (*x_BxLxD.shape[:2], self.kv_heads, -1)
+        k, v = (by(x_BxLxD, w).reshape(shape) for w in (self.w_k, self.w_v))
+        k = self.k_norm(k).astype(k.dtype) if self.config.qk_norm else k
+        return self._placed(k, positions), v
+
+    def output(self, attended: Attended, dtype: Any, by: Project = project) -> Array:
+        y_BxLxHxC = attended.values
+        if self.config.sink:
+            sink_H = self.sink[...] if self.config.sink == "learned" else 0
+            y_BxLxHxC *= jax.nn.sigmoid(attended.log_total - sink_H)[..., None]
+        return by(y_BxLxHxC.astype(dtype).reshape(*y_BxLxHxC.shape[:2], -1), self.w_o)
+
+    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
+        """Keys and values, for `remember`."""
+        shape = (len(context.positions), max_length, self.kv_heads)
+        return tuple(jnp.zeros((*shape, size), dtype) for size in (self.key_size, self.value_size))
+
+    def keys_seen(self, length: int) -> float:
+        """By one query in a document of `length`, with no allowance for the causal mask."""
+        return length
+
+    def mixing_flops(self, length: int) -> float:
+        return 2 * self.keys_seen(length) * self.heads * (self.key_size + self.value_size)
+
+    def _matrix(self, rngs: nnx.Rngs, shape: tuple[int, int], axes: tuple[str, str]) -> nnx.Param:
+        return weight(rngs, shape, axes)
+
+    def _placed(self, a_BxLxHxC: Array, positions: Array | None) -> Array:
+        if positions is None or not self.config.rotary:
+            return a_BxLxHxC
+        return rotate(a_BxLxHxC, positions, self.config.rotary_base)
+
+    def _scoring(self, context: Context) -> tuple[Scoring, Array | None]:
+        rate = self.config.dropout if context.train else 0.0
+        key = context.random_key("dropout") if rate else None
+        return Scoring(self.config.tile, self.config.softcap, rate), key

@@ -1,48 +1,70 @@
-"""Global attention."""
+"""Global attention, and the choice among the ways to compute it."""
 
 from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
+from moe_transformer.config import Experiment
 from moe_transformer.context import Context
+from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.kernels.attention import Attended, fused
+from moe_transformer.kernels.trial import warn_once
 from moe_transformer.layers.attention.base import Attention
+from moe_transformer.layers.attention.cache import remember
+from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
 from moe_transformer.registry import register
+
+DENSE_KEYS = 256
+"""Up to this many, `auto` scores all keys at once."""
+
+
+def is_dense(config: AttentionConfig, keys: int) -> bool:
+    return config.mode == "dense" or (config.mode != "blockwise" and keys <= DENSE_KEYS)
 
 
 @register.layer("global")
 class Global(Attention):
     """Each token attends to its whole document or, in a causal stack, to all of it so far."""
 
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        super().__init__(config, width, rngs)
+        extras = [name for name in ("dropout", "softcap", "sink") if getattr(self.config, name)]
+        if extras and self.config.mode == "fused":
+            raise UserError(f"attention.mode=fused has no attention.{extras[0]}. Use auto.")
+        self.may_fuse = self.config.mode in ("auto", "fused") and not extras
+
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
-    ) -> tuple[Array, State]:
-        positions, segments = context.positions, context.segments
-        if state is None:
-            keys, values = k_BxLxGxC, v_BxLxGxC
-            visible_BxLxS = segments[:, :, None] == segments[:, None]
-            if context.causal:
-                visible_BxLxS &= positions[:, None] <= positions[:, :, None]
-        else:
-            capacity = state[0].shape[1]
-            slots = (
-                jnp.arange(len(positions))[:, None],
-                jnp.where(context.valid, positions, capacity),
-            )
-            state = keys, values = (
-                state[0].at[slots].set(k_BxLxGxC, mode="drop"),
-                state[1].at[slots].set(v_BxLxGxC, mode="drop"),
-            )
-            visible_BxLxS = jnp.arange(capacity) <= positions[:, :, None]
-        return self.softmax_attention(q_BxLxHxC, keys, values, visible_BxLxS, context), state
+    ) -> tuple[Attended, State]:
+        if state is None and (kernel := self._fused_kernel(q_BxLxHxC.dtype)):
+            arrays = q_BxLxHxC, k_BxLxGxC, v_BxLxGxC, context.segments
+            y_BxLxHxC = fused.fused_attention(kernel, *arrays, context.causal)
+            # Only a sink reads the log-sum-exp, which these kernels do not differentiate.
+            return Attended(y_BxLxHxC, jnp.full(y_BxLxHxC.shape[:-1], jnp.nan)), None
+        (k, v), span, state = remember((k_BxLxGxC, v_BxLxGxC), context, state)
+        dense = is_dense(self.config, k.shape[1])
+        return self.attend_over(q_BxLxHxC, k, v, span, context, dense=dense), state
 
-    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        """Keys and values, each in the slot of its position."""
-        shape = (len(context.positions), max_length, self.kv_heads)
-        return jnp.zeros((*shape, self.key_size), dtype), jnp.zeros(
-            (*shape, self.value_size), dtype
-        )
+    def choose_kernel(self, dtype: Any) -> str | None:
+        kernel = self._fused_kernel(dtype)
+        if not kernel:
+            return None
+        if fault := fused.fault(kernel, dtype, self.key_size, self.value_size):
+            if self.config.mode == "fused":
+                raise TrainingError(f"the fused attention kernel {fault}. Set attention.mode=auto.")
+            warn_once(f"THE FUSED ATTENTION KERNEL FAILED ITS TRIAL, and is not used: it {fault}.")
+            self.may_fuse = False
+            return None
+        return f"{kernel.__name__} attention"
 
-    def mixing_flops(self, length: int) -> float:
-        return 2 * length * self.heads * (self.key_size + self.value_size)
+    def _fused_kernel(self, dtype: Any) -> fused.Kernel | None:
+        kernel = fused.available(dtype, self.key_size, self.value_size) if self.may_fuse else None
+        if not kernel and self.config.mode == "fused":
+            raise UserError(
+                "attention.mode=fused needs a TPU, or a GPU with model.dtype=bfloat16 and keys and "
+                "values of one size, a multiple of 8 up to 128. Use auto."
+            )
+        return kernel

@@ -1,0 +1,95 @@
+"""The arithmetic of attention, for one block of queries against one block of keys."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+HIDDEN = -1e30
+"""The logit of a key that is not seen."""
+FLOOR = HIDDEN / 2
+"""The log-sum-exp of a query that sees nothing. Under it a hidden key's weight is still 0."""
+
+
+class Scoring(NamedTuple):
+    tile: int = 128
+    softcap: float | None = None
+    dropout: float = 0.0
+
+
+class Queries(NamedTuple):
+    """Each array starts [..., N]. A query may see the keys from `start` to before `stop`."""
+
+    vectors: Array
+    start: Array
+    stop: Array
+    seeds: Array | None
+
+    def sees(self, slots_S: Array) -> Array:
+        slots = slots_S[..., None, :]
+        return (self.start[..., None] <= slots) & (slots < self.stop[..., None])
+
+
+class Keys(NamedTuple):
+    """Each array starts [..., S]."""
+
+    vectors: Array
+    values: Array
+    seeds: Array | None
+
+
+class Attended(NamedTuple):
+    values: Array
+    """[..., C]: the weighted mean of the values that a query sees, or 0 if it sees none."""
+    log_total: Array
+    """[...] float32: the log-sum-exp of its logits, by which results over other keys can join."""
+
+
+def logits(queries: Queries, keys: Keys, visible_NxS: Array, scoring: Scoring) -> Array:
+    q, k = queries.vectors, keys.vectors
+    z_NxS = jnp.einsum("...nc,...sc->...ns", q, k, preferred_element_type=jnp.float32)
+    z_NxS *= q.shape[-1] ** -0.5
+    if scoring.softcap:
+        z_NxS = scoring.softcap * jnp.tanh(z_NxS / scoring.softcap)
+    return jnp.where(visible_NxS, z_NxS, HIDDEN)
+
+
+def weigh(weights_NxS: Array, queries: Queries, keys: Keys, scoring: Scoring) -> Array:
+    """The float32 sum of the values under these weights, less those that drop out."""
+    if queries.seeds is not None and keys.seeds is not None:
+        # A pair's draw follows from its two seeds, however the pairs are sorted, tiled or sharded.
+        draws_NxS = _scramble(queries.seeds[..., None] + keys.seeds[..., None, :])
+        kept_NxS = draws_NxS >= jnp.uint32(int(scoring.dropout * 2**32))
+        weights_NxS = jnp.where(kept_NxS, weights_NxS / (1 - scoring.dropout), 0)
+    v = keys.values
+    return jnp.matmul(weights_NxS.astype(v.dtype), v, preferred_element_type=jnp.float32)
+
+
+def masked_attention(
+    queries: Queries, keys: Keys, visible_NxS: Array, scoring: Scoring
+) -> Attended:
+    """Scores every pair at once, which suits one query or one tile."""
+    z_NxS = logits(queries, keys, visible_NxS, scoring)
+    top_N = jax.lax.stop_gradient(z_NxS.max(-1, initial=FLOOR))
+    weights_NxS = jnp.exp(z_NxS - top_N[..., None])
+    return normalized(weigh(weights_NxS, queries, keys, scoring), weights_NxS.sum(-1), top_N)
+
+
+def normalized(sums_NxC: Array, total_N: Array, top_N: Array) -> Attended:
+    total_N = jnp.where(total_N > 0, total_N, 1)
+    return Attended(sums_NxC / total_N[..., None], top_N + jnp.log(total_N))
+
+
+def merge(*parts: Attended) -> Attended:
+    """One softmax over the keys of all the parts."""
+    values, log_totals = (jnp.stack(arrays) for arrays in zip(*parts, strict=True))
+    shares = jax.nn.softmax(log_totals, 0)
+    return Attended((shares[..., None] * values).sum(0), jax.nn.logsumexp(log_totals, 0))
+
+
+def _scramble(bits: Array) -> Array:
+    """The finalizer of MurmurHash3."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ bits >> shift) * jnp.uint32(factor)
+    return bits ^ bits >> 16

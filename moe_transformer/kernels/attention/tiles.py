@@ -1,0 +1,151 @@
+"""Visits only the tiles of the score matrix that some span touches, and stores none of them.
+
+Query tiles are sorted by how many key tiles they need and run in batches, so that a batch's loop
+is about as long as each of its tiles needs. Q counts batches and P the tiles in one.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import cdiv
+
+from moe_transformer import sharding
+from moe_transformer.kernels.attention.softmax import (
+    FLOOR,
+    Attended,
+    Keys,
+    Queries,
+    Scoring,
+    logits,
+    normalized,
+    weigh,
+)
+
+CPU_SCORES, ACCELERATOR_SCORES = 2**18, 2**23
+"""The scores of one step: few enough for a CPU's cache, and enough to fill an accelerator."""
+
+
+class Walk(NamedTuple):
+    """For each query tile: where its stream's key tiles start, and which of them it needs."""
+
+    base: Array
+    first: Array
+    steps: Array
+
+
+def tiled_attention(queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
+    """For arrays that start [B, G]. Each device walks its own streams."""
+    return sharding.per_shard(partial(_attend, scoring), ("batch", "heads"), queries, keys)
+
+
+def plan(start_MxR: Array, stop_MxR: Array, tile: int) -> tuple[Array, Array]:
+    """The first key tile that each query tile needs, and how many it needs."""
+    live_MxR = stop_MxR > start_MxR
+    last_M = cdiv(stop_MxR.max(-1, where=live_MxR, initial=0), tile)
+    first_M = jnp.where(live_MxR, start_MxR // tile, last_M[..., None]).min(-1)
+    return first_M, last_M - first_M
+
+
+def _attend(scoring: Scoring, queries: Queries, keys: Keys) -> Attended:
+    batch, heads, length = queries.start.shape
+    rows, streams = min(scoring.tile, length), batch * heads
+    queries, keys = _cut(queries, rows), _cut(keys, scoring.tile)
+    tiles = len(queries.start)
+    base_M = jnp.arange(tiles) // (tiles // streams) * (len(keys.vectors) // streams)
+    walk = Walk(base_M, *plan(queries.start, queries.stop, scoring.tile))
+
+    scores = CPU_SCORES if jax.default_backend() == "cpu" else ACCELERATOR_SCORES
+    batches = cdiv(tiles * rows * scoring.tile, scores)
+    order_M = jnp.argsort(-walk.steps)
+
+    def batched(a: Array) -> Array:
+        return _pad(a[order_M], 0, batches).reshape(batches, -1, *a.shape[1:])
+
+    def restored(a: Array) -> Array:
+        a = a.reshape(-1, *a.shape[2:])[jnp.argsort(order_M)]
+        return a.reshape(batch, heads, -1, *a.shape[2:])[:, :, :length]
+
+    attended = _sweep(scoring, *jax.tree.map(batched, (walk, queries)), keys)
+    return jax.tree.map(restored, attended)
+
+
+def _pad(a: Array, axis: int, multiple: int) -> Array:
+    """Zeros, which as a span are empty."""
+    return jnp.pad(a, [(0, -size % multiple * (i == axis)) for i, size in enumerate(a.shape)])
+
+
+def _cut(arrays: Any, rows: int) -> Any:
+    return jax.tree.map(lambda a: _pad(a, 2, rows).reshape(-1, rows, *a.shape[3:]), arrays)
+
+
+def _step(i: Array, walk: Walk, queries: Queries, keys: Keys) -> tuple[Array, Keys, Array]:
+    """The i-th key tile of each query tile: its index, its arrays, and who sees what."""
+    rows = keys.vectors.shape[1]
+    index_P = walk.base + jnp.where(i < walk.steps, walk.first + i, 0)
+    slots_PxR = (walk.first + i)[:, None] * rows + jnp.arange(rows)
+    block = jax.tree.map(lambda a: a.at[index_P].get(mode="promise_in_bounds"), keys)
+    return index_P, block, queries.sees(slots_PxR)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sweep(scoring: Scoring, walks: Walk, all_queries: Queries, keys: Keys) -> Attended:
+    def run(batch: tuple[Walk, Queries]) -> Attended:
+        walk, queries = batch
+
+        def add(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            sums_PxRxC, total_PxR, old_top_PxR = carry
+            _, block, visible = _step(i, walk, queries, keys)
+            z = logits(queries, block, visible, scoring)
+            top_PxR = jnp.maximum(old_top_PxR, z.max(-1))
+            weights, fade_PxR = jnp.exp(z - top_PxR[..., None]), jnp.exp(old_top_PxR - top_PxR)
+            sums_PxRxC = fade_PxR[..., None] * sums_PxRxC + weigh(weights, queries, block, scoring)
+            return sums_PxRxC, fade_PxR * total_PxR + weights.sum(-1), top_PxR
+
+        zeros_PxR = jnp.zeros(queries.start.shape, jnp.float32)
+        sums = jnp.zeros((*zeros_PxR.shape, keys.values.shape[-1]), jnp.float32)
+        start = sums, zeros_PxR, zeros_PxR + FLOOR
+        return normalized(*lax.fori_loop(0, walk.steps.max(), add, start))
+
+    return lax.map(run, (walks, all_queries))
+
+
+def _sweep_and_save(scoring: Scoring, *inputs: Any) -> tuple[Attended, Any]:
+    attended = _sweep(scoring, *inputs)
+    return attended, (*inputs, attended)
+
+
+def _sweep_back(scoring: Scoring, saved: Any, cotangents: Attended) -> tuple[None, Queries, Keys]:
+    walks, all_queries, keys, attended = saved
+    d_totals = cotangents.log_total - (cotangents.values * attended.values).sum(-1)
+
+    def run(d_keys: tuple[Array, Array], batch: Any) -> tuple[Any, Array]:
+        walk, queries, log_total_PxR, d_sums, d_total = batch
+
+        def add(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            index_P, block, visible = _step(i, walk, queries, keys)
+
+            def share(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+                """This tile's part of each output, and of each query's total weight of 1."""
+                pair = queries._replace(vectors=q), Keys(k, v, block.seeds)
+                weights = jnp.exp(logits(*pair, visible, scoring) - log_total_PxR[..., None])
+                return weigh(weights, *pair, scoring), weights.sum(-1)
+
+            dq, dk, dv = jax.vjp(share, queries.vectors, *block[:2])[1]((d_sums, d_total))
+            return carry[0] + dq, carry[1].at[index_P].add(dk), carry[2].at[index_P].add(dv)
+
+        dq = jnp.zeros_like(queries.vectors, jnp.float32)
+        dq, dk, dv = lax.fori_loop(0, walk.steps.max(), add, (dq, *d_keys))
+        return (dk, dv), dq.astype(queries.vectors.dtype)
+
+    zeros = jnp.zeros_like(keys.vectors, jnp.float32), jnp.zeros_like(keys.values, jnp.float32)
+    batches = walks, all_queries, attended.log_total, cotangents.values, d_totals
+    (dk, dv), dq = lax.scan(run, zeros, batches)
+    nothing: Any = None
+    d_keys = Keys(dk.astype(keys.vectors.dtype), dv.astype(keys.values.dtype), None)
+    return None, Queries(dq, nothing, nothing, None), d_keys
+
+
+_sweep.defvjp(_sweep_and_save, _sweep_back)

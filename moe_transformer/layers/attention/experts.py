@@ -1,0 +1,96 @@
+"""A mixture of attention experts."""
+
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Count, Experiment, Section
+from moe_transformer.context import Context
+from moe_transformer.kernels.linear import expert_linear
+from moe_transformer.layers.attention.by_group import GroupAttention
+from moe_transformer.layers.attention.settings import AttentionConfig
+from moe_transformer.layers.layer import State, Stats
+from moe_transformer.layers.routed import RoutedConfig, routing_stats
+from moe_transformer.parameters import project, weight
+from moe_transformer.registry import register
+
+
+@register.section("expert_attention")
+class ExpertAttentionConfig(RoutedConfig):
+    expand: Annotated[int, pydantic.Field(ge=1, le=64)] = 1
+    """Into how many tokens each is first projected. They are projected back into one after."""
+    expanded_size: Count | None = None
+    """The width of those tokens. By default the model's."""
+
+
+@register.layer("expert_attention")
+class ExpertAttention(GroupAttention):
+    """Sends each token to k attention experts, in each of which it sees the others sent there."""
+
+    sections = (ExpertAttentionConfig, AttentionConfig)
+
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        self.experts = experts = config[ExpertAttentionConfig]
+        self.num_groups = experts.num_experts
+        inner = experts.expanded_size or width
+        super().__init__(config, inner, rngs)
+        self.router = experts.build_router(config, inner, rngs)
+        self.expands = experts.expand > 1 or inner != width
+        if self.expands:
+            self.w_expand = weight(rngs, (width, experts.expand * inner), ("width", None))
+            self.w_compress = weight(rngs, (experts.expand * inner, width), (None, "width"))
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        (batch, length, _), experts, x = x_BxLxD.shape, self.experts, x_BxLxD
+        if self.expands:
+            x = project(x, self.w_expand).reshape(batch, length * experts.expand, -1)
+            context = _repeated(context, experts.expand)
+        routing = self.router(x.astype(jnp.float32), context)
+
+        # From here each of a token's k choices is a token of its own.
+        ids_BxN = jnp.where(context.valid[..., None], routing.expert_ids, -1).reshape(batch, -1)
+        copies = routing.expert_ids.shape[-1]
+
+        def by_expert(a: Array, w: nnx.Param) -> Array:
+            return jax.vmap(expert_linear, (0, 0, None))(a, ids_BxN, w[...].astype(a.dtype))
+
+        x_BxNxD, positions = x.repeat(copies, 1), context.positions.repeat(copies, 1)
+        q = self.queries(x_BxNxD, positions, by_expert)
+        k, v = self.keys_and_values(x_BxNxD, positions, by_expert)
+        groups = (ids_BxN[..., None, None].repeat(n, 2) for n in (self.heads, self.kv_heads))
+        attended, state = self.attend_in_groups(q, k, v, *groups, _repeated(context, copies), state)  # type: ignore
+        y = self.output(attended, x.dtype, by_expert).reshape(*routing.gates.shape, -1)
+
+        gates = jnp.where(ids_BxN.reshape(routing.gates.shape) >= 0, routing.gates, 0)
+        y = (gates[..., None] * y).sum(2).astype(x.dtype)
+        if self.expands:
+            y = project(y.reshape(batch, length, -1), self.w_compress)
+        return y, state, routing_stats(experts, self.router, routing, context)
+
+    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
+        return super().init_state(context, max_length * self.experts.expand * self.router.k, dtype)
+
+    def keys_seen(self, length: int) -> float:
+        return length * (self.experts.expand * self.experts.k) ** 2 / self.experts.num_experts
+
+    @classmethod
+    def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:
+        return (*cls.sections, *register.router[config[ExpertAttentionConfig].router].sections)
+
+    def _matrix(self, rngs: nnx.Rngs, shape: tuple[int, int], axes: tuple[str, str]) -> nnx.Param:
+        count = self.experts.num_experts
+        return weight(rngs, (count, *shape), (None, *axes), active=self.experts.k / count)
+
+
+def _repeated(context: Context, times: int) -> Context:
+    """The context in which each token has become `times` consecutive ones."""
+    fields = {name: getattr(context, name) for name in ("segments", "tokens", "tasks")}
+    positions = context.positions[..., None] * times + jnp.arange(times)
+    repeated = jax.tree.map(lambda a: a.repeat(times, 1), fields)
+    return context.replace(positions=positions.reshape(len(positions), -1), **repeated)

@@ -1,0 +1,58 @@
+"""What the layers that route tokens to experts share: their settings and their statistics."""
+
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+import jax
+import pydantic
+from flax import nnx
+from flax.core import FrozenDict
+
+from moe_transformer.config import Count, Experiment, Section, name_in, section_name
+from moe_transformer.context import Context
+from moe_transformer.layers.layer import Stats
+from moe_transformer.registry import register
+from moe_transformer.routing import Router, Routing
+from moe_transformer.routing.balance import token_mean
+
+LossWeights = Annotated[
+    Mapping[Annotated[str, name_in(register.balance_loss)], pydantic.NonNegativeFloat],
+    pydantic.AfterValidator(lambda weights: FrozenDict(weights)),
+    pydantic.PlainSerializer(dict),
+]
+
+
+class RoutedConfig(Section):
+    num_experts: Count = 8
+    """Experts in each layer."""
+    k: Count = 2
+    """Experts for each token."""
+    router: Annotated[str, name_in(register.router)] = "top_k"
+    """See `moe list routers`."""
+    losses: LossWeights = FrozenDict()
+    """Weights of balance losses, as in `moe.losses.z=0`, over the router's own."""
+
+    @pydantic.model_validator(mode="after")
+    def _k_fits(self) -> Self:
+        if self.k > self.num_experts:
+            name = section_name(type(self))
+            raise ValueError(f"{name}.k={self.k} is above {name}.num_experts={self.num_experts}.")
+        return self
+
+    def build_router(self, config: Experiment, width: int, rngs: nnx.Rngs) -> Router:
+        return register.router[self.router](config, width, self.num_experts, self.k, rngs)
+
+
+def routing_stats(
+    config: RoutedConfig, router: Router, routing: Routing, context: Context
+) -> Stats:
+    entropy_BxL = jax.scipy.special.entr(jax.nn.softmax(routing.logits)).sum(-1)
+    return Stats(
+        losses={
+            name: scale * register.balance_loss[name](routing, context)
+            for name, scale in {**router.losses, **config.losses}.items()
+            if scale
+        },
+        means={"router_entropy": token_mean(entropy_BxL, context)},
+        counts={"experts": routing.counts(context.valid)},
+    )
