@@ -6,17 +6,6 @@ import sys
 import pytest
 
 import moe_transformer
-from moe_transformer.cli import main
-
-
-@pytest.fixture
-def moe(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_does_not_import_jax():

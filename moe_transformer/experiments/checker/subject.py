@@ -13,6 +13,7 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.checker.building import build, random_weights
+from moe_transformer.experiments.checker.compiling import quick_jit
 from moe_transformer.experiments.checker.documents import VOCAB_SIZE, Documents, Inputs
 from moe_transformer.experiments.checker.failures import Broken
 from moe_transformer.layers import Layer, State, Stats
@@ -49,21 +50,21 @@ class Pass(NamedTuple):
 
 class Subject:
     def __init__(self, config: Experiment, whole_model: bool):
-        self._modules = {d: build(config, whole_model, d) for d in ("float32", "bfloat16")}
+        make = functools.partial(build, config, whole_model)
+        self.module: Layer = quick_jit(make)("float32")
+        self._modules = {
+            "float32": self.module,
+            "bfloat16": jax.eval_shape(lambda: make("bfloat16")),
+        }
         for dtype, module in self._modules.items():
             choose_kernels(module, dtype)
-        self.module = self._modules["float32"]
         self.weights = jax.device_put(random_weights(self.module, seed=0))
         layers = (m for _, m in nnx.iter_graph(self.module) if isinstance(m, Layer))
         self.block_sizes = sorted({size for m in layers for size in m.block_sizes if size > 0})
         self._width = config.model.hidden_size
         self._output_width = VOCAB_SIZE if whole_model else self._width
-
-        # The programs are small and run a few times, so optimising them would not pay.
-        quick = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-        jit: Any = functools.partial(jax.jit, static_argnums=0, compiler_options=quick)
-        self._forward, self._backward = jit(self._call), jit(self._differentiate)
-        self._start = jit(self._init_state)
+        self._forward, self._backward = quick_jit(self._call), quick_jit(self._differentiate)
+        self._start = quick_jit(self._init_state)
 
         # A model's body settles its own causality.
         asked = [Mode()] if whole_model else [Mode(), Mode(causal=False)]
