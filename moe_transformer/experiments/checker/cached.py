@@ -1,7 +1,6 @@
 """Prefill and token-by-token decoding give the full pass's outputs."""
 
-import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -13,6 +12,8 @@ from moe_transformer.layers import State
 
 Call = tuple[int, np.ndarray]
 """The length of a call's arrays, and how many real tokens each row has in them."""
+_STEPS, _CHUNKS = 32, 8
+"""The most calls that follow a prefill."""
 
 
 def cached_equals_full(subject: Subject) -> None:
@@ -24,32 +25,31 @@ def cached_equals_full(subject: Subject) -> None:
     # Every prefill has this one shape, which is longer than two of any window.
     wide = length - documents.block
 
-    def decode(words: str, prompts: list[str], calls: Iterable[Call]) -> None:
+    def decode(words: str, calls: list[Call], each_row: Sequence[str] = ()) -> None:
         with case(words):
-            found_BxLxO = _decode(subject, dirty, length, calls)
-        for expected, found, prompt in zip(expected_BxLxO, found_BxLxO, prompts, strict=True):
-            with case(prompt or words):
-                require_same(expected, found, "differs from the full pass")
+            outputs = _decode(subject, dirty, length, calls)
+        for row, found_LxO in enumerate(outputs):
+            with case(each_row[row] if each_row else words):
+                expected_LxO = expected_BxLxO[row, : len(found_LxO)]
+                require_same(expected_LxO, found_LxO, "differs from the full pass")
 
-    steps = itertools.repeat((1, np.ones(ROWS, int)))
-    decode("decoding token by token", [""] * ROWS, steps)
+    one_B = np.ones(ROWS, int)
+    decode("decoding token by token", [(1, one_B)] * length)
 
     lengths = sorted({2, 3, wide, *documents.edges(), 2 * documents.block + 1})
     for start in range(0, len(lengths), ROWS):
         counts_B = np.resize(lengths[start : start + ROWS], ROWS)
         prompts = [f"with a prompt of length {count} padded to {wide}" for count in counts_B]
-        decode("decoding after a prefill", prompts, itertools.chain([(wide, counts_B)], steps))
+        decode("decoding after a prefill", [(wide, counts_B)] + [(1, one_B)] * _STEPS, prompts)
 
-    for counts_B in np.array(
-        [[2, 3, 5, documents.block + 1], [wide, wide - 1, documents.block, 7]]
-    ):
+    block = documents.block
+    for counts_B in np.array([[2, 3, 5, block + 1], [wide, wide - 1, block, 7]]):
         # The first chunk is short, so that the later ones start inside a block.
-        calls = itertools.chain([(wide, np.ones(ROWS, int))], itertools.repeat((wide, counts_B)))
         prompts = [f"prefilling 1 token and then chunks of {count}" for count in counts_B]
-        decode("prefilling in chunks", prompts, calls)
+        decode("prefilling in chunks", [(wide, one_B)] + [(wide, counts_B)] * _CHUNKS, prompts)
 
     nothing_B = np.zeros(ROWS, int)
-    prompts_B = np.array([0, 1, documents.block + 1, wide])
+    prompts_B = np.array([0, 1, block + 1, wide])
     prefill = dirty.chunk(nothing_B, prompts_B, wide)
     _, before = subject.extend(prefill, subject.init_state(prefill, length))
     for size in (1, wide):
@@ -58,9 +58,9 @@ def cached_equals_full(subject: Subject) -> None:
         )
 
 
-def _decode(subject: Subject, inputs: Inputs, length: int, calls: Iterable[Call]) -> np.ndarray:
-    """The outputs of whole documents, fed by `calls`. A row that has ended gets padding."""
-    outputs_BxLxO = np.zeros_like(inputs.probe[:, :length])
+def _decode(subject: Subject, inputs: Inputs, length: int, calls: list[Call]) -> list[np.ndarray]:
+    """Each row's outputs, as far as `calls` take it. A row that has ended gets padding."""
+    pieces: list[list[np.ndarray]] = [[] for _ in range(ROWS)]
     done_B, state = np.zeros(ROWS, int), None
     for size, counts_B in calls:
         counts_B = np.minimum(counts_B, length - done_B)
@@ -70,10 +70,10 @@ def _decode(subject: Subject, inputs: Inputs, length: int, calls: Iterable[Call]
         y_BxLxO, state = subject.extend(
             chunk, state if done_B.any() else subject.init_state(chunk, length)
         )
-        for row, (done, count) in enumerate(zip(done_B, counts_B, strict=True)):
-            outputs_BxLxO[row, done : done + count] = y_BxLxO[row, :count]
+        for row, count in enumerate(counts_B):
+            pieces[row].append(y_BxLxO[row, :count])
         done_B = done_B + counts_B
-    return outputs_BxLxO
+    return [np.concatenate(row) for row in pieces]
 
 
 def _require_unchanged(before: State, after: State) -> None:

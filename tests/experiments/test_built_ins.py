@@ -1,0 +1,67 @@
+"""Every built-in keeps the promises. Registering a layer or a router adds it here."""
+
+import pytest
+
+from moe_transformer import check, register
+from tests.tiny import tiny
+
+SMALL = {
+    "model.hidden_size": 16,
+    "attention.num_heads": 2,
+    "attention.dropout": 0.1,
+    "attention.tile": 4,
+    "local.window": 4,
+    "local_2d.block_height": 2,
+    "local_2d.block_width": 2,
+    "local_2d.flange_height": 1,
+    "local_2d.flange_width": 1,
+    "local_2d.image_width": 4,
+    "ffn.hidden_size": 16,
+    "ffn.dropout": 0.1,
+    "moe.num_experts": 4,
+    "moe.hidden_sizes": 16,
+}
+
+
+def small():
+    return {key: value for key, value in SMALL.items() if key.split(".")[0] in register.section}
+
+
+def built_in(registry):
+    return [name for name in registry if registry[name].__module__.startswith("moe_transformer.")]
+
+
+def require_clean(report):
+    """Stricter than `assert_ok`: a built-in declares no break that it does not show."""
+    assert all(f.result not in ("broken", "unconfirmed") for f in report.promises.values()), str(
+        report
+    )
+
+
+# The routers' cases cover `moe`.
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("layer", name) for name in built_in(register.layer) if name != "moe"]
+    + [("router", name) for name in built_in(register.router)],
+)
+def test_a_built_in_keeps_its_promises(kind, name):
+    require_clean(check(**{kind: name}, settings=small()))
+
+
+MODELS = {
+    "modern": {"model.layers": "global[num_kv_heads=1,value_size=6],ffn"},
+    "classic": {
+        "model.layers": "timing,pos_emb,global[rotary=no],ffn[gated=no]+moe[hidden_sizes=(8,8)]",
+        "model.preprocess": "none",
+        "model.postprocess": "dan",
+        "model.tie_embeddings": False,
+        "norm.kind": "layer",
+    },
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_whole_model_keeps_the_promises(name):
+    report = check(hparams=tiny(small() | MODELS[name]))
+    require_clean(report)
+    assert not report.promises["alive"].detail  # No weight is left unused.
