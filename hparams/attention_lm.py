@@ -68,3 +68,20 @@ def attention_lm_moe_shakespeare() -> Experiment:
             "train.checkpoint_every": 500,
         }
     )
+
+
+@register.hparams
+def attention_lm_moe_hybrid() -> Experiment:
+    """Local, compressed, LSH and global attention at length 2,048: 15 minutes on 2 cores."""
+    return attention_lm_moe_laptop().override(
+        {
+            "model.layers": "(local,ffn,compressed,moe,lsh,ffn,global,moe)*1",
+            "ffn.hidden_size": 256,
+            "local.window": 128,
+            "compressed.factor": 4,
+            "lsh": {"num_buckets": 8, "capacity": 64},
+            "train.steps": 800,
+            "train.batch_size": 2,
+            "train.seq_len": 2048,
+        }
+    )

@@ -26,7 +26,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_transformer.kernels import expert_ffn
+from moe_transformer.kernels import expert_ffn, tpu
+from moe_transformer.kernels.layout import lay_out
 from moe_transformer.topology import tpu_devices
 
 # The topology, and the multiply-adds that a core's MXUs do in a cycle.
@@ -42,6 +43,7 @@ DUMP_FLAGS = {
     "--xla_jf_dump_llo_pass_label_regex=pre-delay",
     "outside": "--xla_jf_dump_static_llo_profile_to={}",
 }
+ROOM = "--xla_tpu_scoped_vmem_limit_kib=98304"  # By default tokamax's tiles do not fit on v6e.
 
 
 class Case(NamedTuple):
@@ -50,19 +52,35 @@ class Case(NamedTuple):
     size: str
 
 
-def ours(ids: Array, x: Array, gates: Array, w_in: Array, w_gate: Array, w_out: Array) -> Array:
-    return expert_ffn(x, ids, gates, w_in, w_out, w_gate=w_gate, backend="tpu")
+class Choices(NamedTuple):
+    """The peers get theirs sorted for free, as the compiler takes many minutes over a sort."""
+
+    ids_TxK: Any
+    order_N: Any
+    places_TxK: Any
+    sizes_E: Any
 
 
-def permuted(grouped_matmul: Callable[..., Array], ids: Array, x: Array, *rest: Array) -> Array:
+def ours(ids: Choices, x: Array, gates: Array, w_in: Array, w_gate: Array, w_out: Array) -> Array:
+    return expert_ffn(x, ids.ids_TxK, gates, w_in, w_out, w_gate=w_gate, backend="tpu")
+
+
+@jax.custom_vjp
+def gather(x: Array, rows: Array, copies: Array) -> Array:
+    """`x[rows]`, in which row i of x stands at `copies[i]`. So its transpose is a gather too."""
+    return x[rows]
+
+
+gather.defvjp(lambda x, rows, copies: (x[rows], copies), lambda c, dy: (dy[c].sum(1), None, None))
+
+
+def permuted(grouped_matmul: Callable[..., Array], ids: Choices, x: Array, *rest: Array) -> Array:
     """The usual way: copy the tokens into sorted order, multiply, and permute back."""
-    gates, w_in, w_gate, w_out = rest
-    order_N = jnp.argsort(ids.ravel())
-    sizes_E = (ids.reshape(-1, 1) == jnp.arange(len(w_in))).sum(0, dtype=jnp.int32)
-    x_NxD = x[order_N // ids.shape[1]]
+    (_, order_N, places_TxK, sizes_E), (gates, w_in, w_gate, w_out) = ids, rest
+    x_NxD = gather(x, order_N // gates.shape[1], places_TxK)
     h_NxF = jax.nn.silu(grouped_matmul(x_NxD, w_gate, sizes_E))
     y_NxD = grouped_matmul(h_NxF * grouped_matmul(x_NxD, w_in, sizes_E), w_out, sizes_E)
-    y_TxKxD = y_NxD[jnp.argsort(order_N)].reshape(*ids.shape, -1)
+    y_TxKxD = gather(y_NxD, places_TxK.ravel(), order_N[:, None]).reshape(*gates.shape, -1)
     return jnp.einsum("tkd,tk->td", y_TxKxD, gates.astype(x.dtype))
 
 
@@ -97,37 +115,53 @@ def compile_program(program: str, chip: str, size: str) -> dict[str, Any]:
     def array(*shape: int, dtype: str = "bfloat16") -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
 
-    def both_passes(ids: Array, dy: Array, *inputs: Array) -> Any:
+    def both_passes(ids: Choices, dy: Array, *inputs: Array) -> Any:
         y, vjp = jax.vjp(partial(PROGRAMS[program], ids), *inputs)
         return y, vjp(dy)
 
     inputs = array(t, d), array(t, k, dtype="float32"), *[array(e, d, f)] * 2, array(e, f, d)
+    ids = Choices(*(array(*shape, dtype="int32") for shape in ((t, k), (t * k,), (t, k), (e,))))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(both_passes).lower(array(t, k, dtype="int32"), array(t, d), *inputs)
+        lowered = jax.jit(both_passes).lower(ids, array(t, d), *inputs)
     compiled: Any = lowered.compile()
     kernels = re.findall(r"%(\S+) = .*\"tpu_custom_call\"", compiled.as_text())
     return {"bytes": compiled.memory_analysis().temp_size_in_bytes, "kernels": kernels}
 
 
 def hollow_out_kernels() -> None:
-    """The compiler's profiler aborts on kernels with DMAs, and is wrong for data-dependent grids."""
-    call = pl.pallas_call
-    pl.pallas_call = lambda kernel, *args, **kwargs: call(lambda *_, **__: None, *args, **kwargs)  # type: ignore
+    """Leaves what moves x, y and the weights. The compiler's profiler cannot follow a grid whose
+    length depends on the data, and on v5e it aborts at any copy into scalar memory."""
+    call, in_hbm = pl.pallas_call, pl.BlockSpec(memory_space=pl.ANY)
+
+    def no_kernel(kernel: Any, out_shape: Any, **options: Any) -> Callable[..., Any]:
+        return lambda *inputs: call(
+            lambda *_: None,
+            out_shape,
+            in_specs=[in_hbm] * len(jax.tree.leaves(inputs)),
+            out_specs=jax.tree.map(lambda _: in_hbm, out_shape),
+            input_output_aliases=options.get("input_output_aliases", {}),
+        )(*jax.tree.leaves(inputs))
+
+    def no_layout(ids: Array, gates: Array, *sizes: int) -> Any:
+        shapes = jax.eval_shape(lambda: lay_out(ids, gates, *sizes))
+        layout, zeros = jax.lax.optimization_barrier(jax.tree.map(jnp.zeros_like, shapes))
+        return layout, zeros + gates.sum()
+
+    pl.pallas_call, tpu.lay_out = no_kernel, no_layout  # type: ignore
 
 
 def in_subprocess(mode: str, case: Case, dumps: str) -> dict[str, Any]:
     """The dump flags are read once, when libtpu loads."""
     command = [sys.executable, __file__, "--child", mode, *case]
-    environment = os.environ | {"LIBTPU_INIT_ARGS": DUMP_FLAGS[mode].format(dumps)}
+    environment = os.environ | {"LIBTPU_INIT_ARGS": f"{DUMP_FLAGS[mode].format(dumps)} {ROOM}"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr.strip().splitlines()[-1][:200])
     return json.loads(done.stdout)
 
 
-def schedule_ratio(dumps: str, kernel: str) -> float:
+def schedule_ratio(path: Path) -> float:
     """A grid step's instruction bundles, over the bundles that its matmuls need at the least."""
-    (path,) = Path(dumps).glob(f"*-{kernel}-*pre-delay_hlo-static-per-bundle-utilization.txt")
     _, units, capacities, _, *bundles = path.read_text().splitlines()
     column = [unit.strip() for unit in units.split(",")].index("MATMUL")
     busy = sum(int(bundle.split()[column]) for bundle in bundles)
@@ -150,17 +184,22 @@ def estimate(case: Case) -> tuple[int, str]:
     floor = 9 * t * k * d * f / CHIPS[case.chip][1]
     with tempfile.TemporaryDirectory() as dumps:
         result = in_subprocess("schedule", case, dumps)
-        ratios = {kernel: schedule_ratio(dumps, kernel) for kernel in result["kernels"]}
+        ratios = [  # Identical kernels share one dump.
+            schedule_ratio(path)
+            for kernel in result["kernels"]
+            for path in Path(dumps).glob(f"*-{kernel}-*delay_hlo-static-per-bundle-utilization.txt")
+        ]
         try:
-            outside = outside_cycles(dumps, in_subprocess("outside", case, dumps)["kernels"]) / floor
-        except RuntimeError:
+            kernels = in_subprocess("outside", case, dumps)["kernels"]
+            outside = outside_cycles(dumps, kernels) / floor
+        except RuntimeError:  # On v5e the profiler also aborts at the peers' own index arithmetic.
             outside = math.nan
     if case.program == "ours":
-        forward, backward = ratios.values()
+        forward, backward = ratios
         inside = f"{forward:.2f} forward, {backward:.2f} backward"
         whole = f"{(forward + 2 * backward) / 3 + outside:.2f}"
     else:  # Their steps branch, so a schedule's length is only an upper bound on a step's.
-        inside = f"{min(ratios.values()):.2f} to {max(ratios.values()):.2f}"
+        inside = f"{min(ratios):.2f} to {max(ratios):.2f}"
         whole = f">={1 + outside:.2f}"
     return result["bytes"], f"{inside:<30}{outside:8.2f}{whole:>8}"
 

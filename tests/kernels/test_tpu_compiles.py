@@ -72,10 +72,20 @@ def test_one_float32_token_of_an_awkward_width(activation):
     assert_has_both_kernels(compiled("v5e:2x2", size, "float32", "float32", True, activation))
 
 
-def test_a_whole_training_step_on_four_chips():
-    mesh = Mesh(np.array(tpu_devices("v5e:2x2")).reshape(2, 1, 2, 1, 1), MESH_AXES)
-    trainer = Trainer(tiny({"model.dtype": "bfloat16"}), 11, mesh)
+def compiled_step(settings, mesh):
+    trainer = Trainer(tiny(settings), 11, mesh)
     batch = trainer.split(pack(*[[[1]]] * trainer.train.batch_size, length=trainer.train.seq_len))
     shapes = jax.eval_shape(lambda: batch)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        assert_has_both_kernels(trainer.jitted_step.lower(trainer.layout, shapes, 0).compile())
+        return trainer.jitted_step.lower(trainer.layout, shapes, 0).compile()
+
+
+def test_a_whole_training_step_on_four_chips():
+    mesh = Mesh(np.array(tpu_devices("v5e:2x2")).reshape(2, 1, 2, 1, 1), MESH_AXES)
+    assert_has_both_kernels(compiled_step({"model.dtype": "bfloat16"}, mesh))
+
+
+def test_a_training_step_with_fused_and_sparse_attention():
+    mesh = Mesh(np.array(tpu_devices("v5e:2x2")).reshape(2, 1, 1, 2, 1), MESH_AXES)
+    layers = {"model.layers": "global,local[tile=8],lsh[tile=8]", "model.dtype": "bfloat16"}
+    assert "splash" in compiled_step(layers, mesh).as_text()
