@@ -162,6 +162,11 @@ class SpareWeights(Sound):
         return Stats(losses={"decay": (self.auxiliary[...] ** 2).sum()})
 
 
+class DetachedFromSmallLoss(SpareWeights):
+    def stats(self, x, context):
+        return Stats(losses={"decay": 1e-5 * jax.lax.stop_gradient(self.auxiliary[0])})
+
+
 class WholeBlocksOnly(Sound):
     def fault(self, x, context):
         if x.shape[1] > 4 and x.shape[1] % 4:

@@ -32,10 +32,10 @@ def built_in(registry):
 
 
 def require_clean(report):
-    """Stricter than `assert_ok`: a built-in declares no break that it does not show."""
-    assert all(f.result not in ("broken", "unconfirmed") for f in report.promises.values()), str(
-        report
-    )
+    """Stricter than `assert_ok`: no break is declared in vain, and no weight is left unused."""
+    report.assert_ok()
+    assert "unconfirmed" not in {f.result for f in report.promises.values()}, str(report)
+    assert "no effect" not in report.promises["alive"].detail, str(report)
 
 
 # The routers' cases cover `moe`.
@@ -62,6 +62,4 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_keeps_the_promises(name):
-    report = check(hparams=tiny(small() | MODELS[name]))
-    require_clean(report)
-    assert not report.promises["alive"].detail  # No weight is left unused.
+    require_clean(check(hparams=tiny(small() | MODELS[name])))

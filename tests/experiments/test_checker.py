@@ -65,6 +65,7 @@ FAULTS = {
     "batch_blind": {"SeesRowAbove": "position 0 of row 1 changed when the other rows did"},
     "alive": {
         "Detached": "Detached_0/w affects the loss and gets no gradient, in training",
+        "DetachedFromSmallLoss": "*/auxiliary affects the loss and gets no gradient, in training",
         "DetachedInBfloat16": "DetachedInBfloat16_0/w gets no gradient, in training, in bfloat16",
     },
     "any_length": {

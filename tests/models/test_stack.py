@@ -37,7 +37,7 @@ def test_brackets_override_one_layer_only():
         ("moe[k=5]", "moe.k=5 is above moe.num_experts=4"),
         ("ffn(moe)", "wraps no layers"),
         ("timing+ffn", "Put a comma"),
-        ("global[num_heads=3]", "does not divide model.hidden_size=16"),
+        ("global[num_heads=3]", "num_heads=3 does not divide the width, 16"),
         ("global[key_size=3]", "even attention.key_size"),
         ("pos_emb[max_length=8]", "train.seq_len=16 is above pos_emb.max_length=8"),
     ],

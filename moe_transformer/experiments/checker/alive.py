@@ -5,7 +5,7 @@ import numpy as np
 from moe_transformer.experiments.checker.building import random_weights
 from moe_transformer.experiments.checker.documents import Inputs
 from moe_transformer.experiments.checker.failures import Broken, case, differs
-from moe_transformer.experiments.checker.subject import Mode, Subject
+from moe_transformer.experiments.checker.subject import Mode, Pass, Subject
 
 
 def alive(subject: Subject) -> str | None:
@@ -18,7 +18,7 @@ def alive(subject: Subject) -> str | None:
         before = subject.gradients(mode, inputs)
         for path in dead:
             after = subject.gradients(mode, inputs, subject.weights | {path: others[path]})
-            if differs(before.loss, after.loss, floor=1):
+            if _loss_changed(before, after, inputs):
                 raise Broken(f"{path} affects the loss and gets no gradient")
 
     mode = mode._replace(dtype="bfloat16")
@@ -29,6 +29,13 @@ def alive(subject: Subject) -> str | None:
             if np.abs(before.grads[path]).max(initial=0) > 1e-6 * largest:
                 raise Broken(f"{path} gets no gradient")
     return f"no effect on the loss: {', '.join(dead)}" if dead else None
+
+
+def _loss_changed(before: Pass, after: Pass, inputs: Inputs) -> bool:
+    """Term by term: an auxiliary loss may be smaller than the rounding of the sum."""
+    real_BxL = inputs.segments > 0
+    a, b = ([one.y[real_BxL], *one.stats.losses.values()] for one in (before, after))
+    return any(differs(np.asarray(x), np.asarray(y), 1e-3).any() for x, y in zip(a, b, strict=True))
 
 
 def _without_gradient(subject: Subject, mode: Mode, inputs: Inputs) -> list[str]:

@@ -60,11 +60,10 @@ def configure(
     specs = [spec for block in layer_string.parse(layer) for spec in block]
     base: dict[str, Any] = {"model.hidden_size": _WIDTH}
     if len(specs) == 1 and not specs[0].inner:
-        if not register.layer[specs[0].name].wraps:
-            # Alone, it needs no norm, which would shrink the garbage in its padding.
-            base |= {"model.preprocess": "none", "model.postprocess": "none"}
-        elif "(" not in layer.partition("[")[0] and "*" not in layer:
+        if register.layer[specs[0].name].wraps:
             layer = f"{layer}({_INNER})"
+        else:  # Alone, it needs no norm, which would shrink the garbage in its padding.
+            base |= {"model.preprocess": "none", "model.postprocess": "none"}
     chosen = {"model.layers": layer} | ({} if router is None else {"moe.router": router})
     title = f"layer {layer}" if router is None else f"router {router}"
     return title, Experiment(base | configs.flatten(settings) | chosen)

@@ -1,5 +1,7 @@
 """Padding changes no real output, loss, gradient or statistic."""
 
+from typing import Any
+
 import numpy as np
 
 from moe_transformer.experiments.checker.documents import ROWS, Inputs
@@ -35,7 +37,7 @@ def _compare(subject: Subject, mode: Mode, first: Inputs, second: Inputs, when: 
 
     # A gradient that is zero by the maths is all rounding, so it is judged on the others' scale.
     small = 0.01 * max((np.abs(g).max(initial=0) for g in a.grads.values()), default=0)
-    groups = [
+    groups: list[tuple[str, Any, Any, float]] = [
         ("the loss", a.stats.losses, b.stats.losses, 1e-3),
         ("the statistic", a.stats.means, b.stats.means, 1e-3),
         ("the count", a.stats.counts, b.stats.counts, 0),

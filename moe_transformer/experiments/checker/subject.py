@@ -40,7 +40,6 @@ class Pass(NamedTuple):
     """All that a forward and a backward pass produce."""
 
     y: np.ndarray
-    loss: np.ndarray
     stats: Stats
     buffers: dict[str, np.ndarray]
     """The variables without a gradient, after the call."""
@@ -119,7 +118,7 @@ class Subject:
             y_BxLxO = y_BxLxO.astype(jnp.float32)
             loss = (y_BxLxO * inputs.probe).sum(-1).mean(where=context.valid)
             loss += sum(stats.losses.values())
-            return loss, (y_BxLxO, loss, stats, arrays(module, nnx.Not(nnx.Param)))
+            return loss, (y_BxLxO, stats, arrays(module, nnx.Not(nnx.Param)))
 
         params = {path: weights[path] for path in arrays(self.module, nnx.Param)}
         grads, results = jax.grad(objective, (0, 1), has_aux=True)(params, inputs.x)
