@@ -34,6 +34,7 @@ KINDS = (
     "grouped[num_groups=16]",
 )
 LENGTHS = (1024, 2048, 3200, 8192, 16384, 32000)
+LONG = 6000
 
 
 def build(kind: str, dtype: str) -> Layer:
@@ -64,14 +65,16 @@ def both_passes(layer: Layer, length: int, dtype: str) -> tuple[Callable[[], Any
 
 
 def medians(programs: Mapping[Any, Callable[[], Any]], repeats: int) -> dict[Any, float]:
-    """Milliseconds. The first round is a warm-up."""
+    """Milliseconds. The first round is a warm-up, but what takes longer than `LONG` runs once."""
     times: dict[Any, list[float]] = {name: [] for name in programs}
     for _ in range(1 + repeats):
         for name, run in programs.items():
+            if times[name] and times[name][0] > LONG:
+                continue
             start = time.perf_counter()
             jax.block_until_ready(run())
             times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    return {name: statistics.median(values[1:] or values) for name, values in times.items()}
 
 
 def growth(args: argparse.Namespace) -> None:

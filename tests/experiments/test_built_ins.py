@@ -16,15 +16,13 @@ SMALL = {
     "local_2d.flange_height": 1,
     "local_2d.flange_width": 1,
     "local_2d.image_width": 4,
+    "lsh.num_buckets": 2,
+    "expert_attention.num_experts": 3,
     "ffn.hidden_size": 16,
     "ffn.dropout": 0.1,
     "moe.num_experts": 4,
     "moe.hidden_sizes": 16,
 }
-
-
-def small():
-    return {key: value for key, value in SMALL.items() if key.split(".")[0] in register.section}
 
 
 def built_in(registry):
@@ -45,11 +43,25 @@ def require_clean(report):
     + [("router", name) for name in built_in(register.router)],
 )
 def test_a_built_in_keeps_its_promises(kind, name):
-    require_clean(check(**{kind: name}, settings=small()))
+    require_clean(check(**{kind: name}, settings=SMALL))
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "local[band=block,flange=0,sink=learned,qk_norm=yes,softcap=3]",
+        "compressed[reduction=mean],compressed[reduction=attention,activation=silu]",
+        "lsh[capacity=4,rounds=2,num_kv_heads=1]",
+        "grouped[capacity=4,keep=earliest,num_kv_heads=1]",
+        "expert_attention[expand=2,expanded_size=8,k=1]",
+    ],
+)
+def test_the_other_forms_of_attention_keep_them(layers):
+    require_clean(check(layer=layers, settings=SMALL))
 
 
 MODELS = {
-    "modern": {"model.layers": "global[num_kv_heads=1,value_size=6],ffn"},
+    "modern": {"model.layers": "global[num_kv_heads=1,value_size=6,mode=blockwise],ffn"},
     "classic": {
         "model.layers": "timing,pos_emb,global[rotary=no],ffn[gated=no]+moe[hidden_sizes=(8,8)]",
         "model.preprocess": "none",
@@ -62,4 +74,4 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_keeps_the_promises(name):
-    require_clean(check(hparams=tiny(small() | MODELS[name])))
+    require_clean(check(hparams=tiny(SMALL | MODELS[name])))

@@ -81,11 +81,11 @@ def normalized(sums_NxC: Array, total_N: Array, top_N: Array) -> Attended:
     return Attended(sums_NxC / total_N[..., None], top_N + jnp.log(total_N))
 
 
-def merge(*parts: Attended) -> Attended:
-    """One softmax over the keys of all the parts."""
-    values, log_totals = (jnp.stack(arrays) for arrays in zip(*parts, strict=True))
-    shares = jax.nn.softmax(log_totals, 0)
-    return Attended((shares[..., None] * values).sum(0), jax.nn.logsumexp(log_totals, 0))
+def merge(a: Attended, b: Attended) -> Attended:
+    """One softmax over the keys of both."""
+    share = jax.nn.sigmoid(b.log_total - a.log_total)[..., None]
+    values = a.values + share * (b.values - a.values)
+    return Attended(values, jnp.logaddexp(a.log_total, b.log_total))
 
 
 def _scramble(bits: Array) -> Array:

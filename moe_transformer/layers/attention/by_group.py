@@ -1,5 +1,6 @@
 """What the kinds share in which a query sees only the keys of its own group."""
 
+import functools
 from typing import Any, Literal, Self
 
 import jax
@@ -69,14 +70,10 @@ class GroupAttention(Attention):
         groups = Groups(ids, key_ids, self._group_count(k.shape[1], context))
         q = q_BxLxHxC.repeat(self.rounds, 2)
         attended = group_attention(q, k, v, span, groups, self.limit, *self._scoring(context))
-        if self.rounds > 1:
-            attended = merge(
-                *(
-                    Attended(*(a[:, :, r :: self.rounds] for a in attended))
-                    for r in range(self.rounds)
-                )
-            )
-        return attended, state
+        rounds = (
+            Attended(*(a[:, :, r :: self.rounds] for a in attended)) for r in range(self.rounds)
+        )
+        return functools.reduce(merge, rounds), state
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         k, v = super().init_state(context, max_length, dtype)

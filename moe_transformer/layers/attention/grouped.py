@@ -1,5 +1,7 @@
 """Attention within groups that the layer learns to predict."""
 
+import statistics
+
 import jax
 import jax.numpy as jnp
 import pydantic
@@ -49,7 +51,9 @@ class Grouped(GroupAttention):
         self.w_group_q = weight(rngs, (width, self.heads * groups), ("width", "heads"))
         self.w_group_k = weight(rngs, (width, self.kv_heads * groups), ("width", "heads"))
         self.b_group_q = nnx.Param(jnp.zeros(self.heads * groups))
-        self.b_group_k = nnx.Param(jnp.zeros(self.kv_heads * groups))
+        # Scores start as unit normals, so with this bias the groups start near their target size.
+        bias = statistics.NormalDist().inv_cdf(min(max(self.grouped.density / groups, 1e-6), 0.99))
+        self.b_group_k = nnx.Param(jnp.full(self.kv_heads * groups, bias, jnp.float32))
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
