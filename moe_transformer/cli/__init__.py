@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from moe_transformer import cluster
 from moe_transformer.cli import check, decode, evaluate, listing, show, train
 from moe_transformer.errors import TrainingError, UserError
 
@@ -35,8 +36,9 @@ def main(arguments: list[str] | None = None) -> None:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Notices()], False
         logger.setLevel(logging.INFO)
-    try:
-        _app(arguments, prog_name="moe")
-    except (UserError, TrainingError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, TrainingError) else 2)
+    with cluster.leaving():
+        try:
+            _app(arguments, prog_name="moe")
+        except (UserError, TrainingError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(1 if isinstance(error, TrainingError) else 2)

@@ -11,6 +11,7 @@ from typing import Annotated, BinaryIO
 
 import typer
 
+from moe_transformer import cluster
 from moe_transformer.cli import options
 from moe_transformer.errors import UserError
 
@@ -34,41 +35,49 @@ def command(
     step: options.Step = None,
     settings: options.Settings = None,
     mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
     """Continue a prompt, the lines of a file or of standard input, or what you type."""
     if prompt is not None and from_file is not None:
         raise UserError("give --prompt or --from-file, not both.")
+    cluster.join(coordinator, processes, process_id)
 
     from moe_transformer import load
     from moe_transformer.config import parse_assignments
     from moe_transformer.decoding import stream
 
     prompts: Iterable[str]
-    if prompt is not None:
-        prompts = [prompt]
-    elif from_file and from_file != Path("-"):
-        prompts = _lines(from_file, str(from_file))
-    elif sys.stdin.isatty():
-        prompts, batch_size = _typed(), 1
-    else:
-        prompts = _lines(sys.stdin.buffer, "standard input")
+    with cluster.together():
+        if not cluster.is_leader():
+            prompts = []
+        elif prompt is not None:
+            prompts = [prompt]
+        elif from_file and from_file != Path("-"):
+            prompts = _lines(from_file, str(from_file))
+        elif sys.stdin.isatty():
+            prompts, batch_size = _typed(), 1
+        else:
+            prompts = _lines(sys.stdin.buffer, "standard input")
     run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
     for given, text in stream(
         run,
-        prompts,
+        cluster.each_from_leader(prompts),
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
         seed=seed,
-        batch_size=batch_size,
+        batch_size=cluster.from_leader(batch_size),
     ):
         output = json.dumps({"prompt": given, "text": text}) if as_json else given + text
         if sys.stdout.isatty():  # A sample must not steer the terminal.
             output = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], output)
-        print(output, flush=True)
+        if cluster.is_leader():
+            print(output, flush=True)
 
 
 def _lines(source: Path | BinaryIO, name: str) -> Iterator[str]:

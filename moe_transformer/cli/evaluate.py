@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from moe_transformer import cluster
 from moe_transformer.cli import options
 
 
@@ -16,15 +17,22 @@ def command(
     step: options.Step = None,
     settings: options.Settings = None,
     mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
     """Score a run on every token of a split, of its own data or of --problem and --data."""
+    cluster.join(coordinator, processes, process_id)
+
     from moe_transformer import evaluate, load
     from moe_transformer.config import parse_assignments
 
     run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
     scores = {"step": run.step, **evaluate(run, split, problem=problem, data=data)}
+    if not cluster.is_leader():
+        return
     if as_json:
         print(json.dumps(scores))
         return

@@ -17,7 +17,8 @@ UserDir = Annotated[
     list[Path] | None,
     typer.Option(metavar="DIR", callback=_load, help="A folder of plug-ins. Repeatable."),
 ]
-RunDir = Annotated[Path, typer.Option(metavar="DIR", help="The run directory.")]
+# Not a Path, which would turn gs:// into gs:/.
+RunDir = Annotated[str, typer.Option(metavar="DIR", help="The run directory: local, or gs://.")]
 Problem = Annotated[str | None, typer.Option(metavar="NAME", help="See `moe list problems`.")]
 Data = Annotated[Path | None, typer.Option(metavar="PATH", help="The problem's file or folder.")]
 Settings = Annotated[
@@ -28,5 +29,14 @@ Mesh = Annotated[
     str | None,
     typer.Option(metavar="AXES", help="Such as data=2,expert=4. By default all devices are data."),
 ]
+Coordinator = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Join a cluster at process 0's address, or with auto on a TPU pod or under Slurm.",
+    ),
+]
+Processes = Annotated[int | None, typer.Option(metavar="N", help="The cluster's size.")]
+ProcessId = Annotated[int | None, typer.Option(metavar="I", help="This process, from 0.")]
 Step = Annotated[int | None, typer.Option(help="Which checkpoint. By default the newest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

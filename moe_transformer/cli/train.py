@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from moe_transformer import cluster
 from moe_transformer.cli import options
 from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.errors import UserError
@@ -22,6 +23,9 @@ def command(
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Short for --set train.seed=N.")] = None,
     mesh: options.Mesh = None,
+    coordinator: options.Coordinator = None,
+    processes: options.Processes = None,
+    process_id: options.ProcessId = None,
     user_dir: options.UserDir = None,
 ) -> None:
     """Train a model, or resume the run in --run-dir.
@@ -29,15 +33,18 @@ def command(
     When resuming, --hparams, --problem and --data default to the run's own.
     """
     keep_freed_memory()
+    cluster.join(coordinator, processes, process_id)
 
     from moe_transformer import config as configs
+    from moe_transformer.runs.paths import run_path
     from moe_transformer.runs.record import read_record
     from moe_transformer.training import train
     from moe_transformer.training.opening import is_run
 
-    if hparams is None and not is_run(run_dir):
+    folder = run_path(run_dir)
+    if hparams is None and not is_run(folder):
         raise UserError(f"{run_dir} holds no run to resume. A new one needs --hparams.")
-    base = configs.hparams(hparams) if hparams else configs.Experiment(read_record(run_dir).config)
+    base = configs.hparams(hparams) if hparams else configs.Experiment(read_record(folder).config)
     changes = configs.parse_assignments(settings or ())
     config = base.override(changes if seed is None else {**changes, "train.seed": seed})
-    train(config, run_dir, problem=problem, data=data, steps=steps, mesh=mesh)
+    train(config, folder, problem=problem, data=data, steps=steps, mesh=mesh)

@@ -20,7 +20,14 @@ _FORMAT = 1
 _SEAL = b"\xffmoe-transformer cache entry\xff"
 
 
+def in_bucket(path: Path) -> bool:
+    return str(path).startswith("gs://")
+
+
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+    if in_bucket(path):  # An object appears only once its upload is whole.
+        path.write_bytes(b"".join(chunks))
+        return
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:

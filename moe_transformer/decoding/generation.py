@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from moe_transformer import sharding
 from moe_transformer.decoding.cached import extend
@@ -104,7 +105,7 @@ def _extend(run: Run, rows: list[_Row], sampler: Sampler, seed: int) -> None:
             end_id=end_id,
             max_length=_bucket((lengths_B + budgets_B).max(), window),
         )
-    for row, new_S in zip(rows, np.asarray(new_BxS), strict=False):
+    for row, new_S in zip(rows, process_allgather(new_BxS, tiled=True), strict=False):
         new = new_S[new_S >= 0].tolist()
         row.left = 0 if end_id in new else row.left - len(new)
         row.new += new

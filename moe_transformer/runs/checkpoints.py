@@ -7,20 +7,24 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
+from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.runs.paths import absolute
 
 CHECKPOINTS_FOLDER = "checkpoints"
 
 
 def saved_steps(run_dir: Path) -> list[int]:
-    """A save in progress has a longer name, which Orbax drops once the save is whole."""
-    folder = run_dir / CHECKPOINTS_FOLDER
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+    """A save in progress has a longer name, or in a bucket lacks Orbax's commit file."""
+    paths = [path for path in (run_dir / CHECKPOINTS_FOLDER).glob("*") if path.name.isdecimal()]
+    if in_bucket(run_dir):
+        paths = [path for path in paths if ocp.utils.is_checkpoint_finalized(path)]
+    return sorted(int(path.name) for path in paths)
 
 
 def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
     """One item, as the tree of `jax.ShapeDtypeStruct`s in `layout`, on whatever mesh they name."""
-    path = (run_dir / CHECKPOINTS_FOLDER / str(step)).resolve()
+    path = absolute(run_dir / CHECKPOINTS_FOLDER / str(step))
     handlers = ocp.handlers.create_default_handler_registry(
         **{name: ocp.StandardCheckpointHandler() for name in ("weights", "optimizer")}
     )
@@ -46,7 +50,7 @@ class CheckpointWriter:
     def __init__(self, run_dir: Path, keep: int) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(
-            (run_dir / CHECKPOINTS_FOLDER).resolve(), options=options
+            absolute(run_dir / CHECKPOINTS_FOLDER), options=options
         )
 
     def save(self, step: int, items: Mapping[str, Any]) -> None:

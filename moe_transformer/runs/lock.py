@@ -6,6 +6,7 @@ from pathlib import Path
 
 import filelock
 
+from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import UserError
 
 LOCK_FILE = ".lock"
@@ -13,7 +14,14 @@ LOCK_FILE = ".lock"
 
 @contextlib.contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
-    """The system releases the lock when its holder dies, so there is never a stale one."""
+    """The system releases the lock when its holder dies, so there is never a stale one.
+
+    A bucket has no locks. There the file only marks the folder as a run's.
+    """
+    if in_bucket(run_dir):
+        (run_dir / LOCK_FILE).touch()
+        yield
+        return
     lock = filelock.FileLock(run_dir / LOCK_FILE, blocking=False)
     try:
         lock.acquire()

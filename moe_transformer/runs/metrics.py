@@ -2,20 +2,23 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.data.cache import write_atomically
+from moe_transformer.data.cache import in_bucket, write_atomically
 from moe_transformer.errors import UserError
+from moe_transformer.runs.paths import run_path
 
 METRICS_FILE = "metrics.jsonl"
+UPLOAD_SECONDS = 60
 Row = dict[str, Any]
 
 
 def read_metrics(run_dir: str | Path) -> Iterator[Row]:
     """The logged rows, in step order. A last line that is still being written is left out."""
-    path = Path(run_dir) / METRICS_FILE
+    path = run_path(run_dir) / METRICS_FILE
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -54,6 +57,33 @@ class MetricsLog:
             if row["step"] <= step:
                 self.last = row | more if more and row["step"] == step else row
                 yield _line(self.last)
+
+
+class BucketMetricsLog:
+    """A bucket cannot append, so the rows stay in memory, and all are uploaded now and then."""
+
+    def __init__(self, run_dir: Path, step: int) -> None:
+        self._path = run_dir / METRICS_FILE
+        self.last: Row = {"step": 0}
+        self._lines: dict[int, bytes] = {}
+        for row in read_metrics(run_dir):
+            if row["step"] <= step:
+                self.last, self._lines[row["step"]] = row, _line(row)
+        self.sync()
+
+    def write(self, row: Row) -> None:
+        self.last = self.last | row if row["step"] == self.last["step"] else row
+        self._lines[row["step"]] = _line(self.last)
+        if time.monotonic() - self._uploaded > UPLOAD_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        write_atomically(self._path, self._lines.values())
+        self._uploaded = time.monotonic()
+
+
+def open_metrics(run_dir: Path, step: int) -> MetricsLog | BucketMetricsLog:
+    return (BucketMetricsLog if in_bucket(run_dir) else MetricsLog)(run_dir, step)
 
 
 def _line(row: Row) -> bytes:

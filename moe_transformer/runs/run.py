@@ -7,13 +7,15 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from moe_transformer.config import Experiment
+from moe_transformer import cluster
+from moe_transformer.config import Experiment, flatten
 from moe_transformer.data import Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs.checkpoints import restore, saved_steps
+from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import read_record
 from moe_transformer.sharding import make_mesh
 
@@ -40,12 +42,12 @@ def load(
     mesh: str | None = None,
 ) -> Run:
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
-    run_dir = Path(run_dir)
+    run_dir = run_path(run_dir)
     stored = Experiment(read_record(run_dir).config)
     config = stored.override(settings or {})
     if changed := {"data.tokenizer", "data.vocab_size"} & stored.differences(config).keys():
         raise UserError(f"{min(changed)} cannot change: a run keeps the tokenizer that it learned.")
-    steps = saved_steps(run_dir)
+    steps = cluster.from_leader(saved_steps(run_dir))  # A live run may save between two looks.
     if not steps:
         raise UserError(f"{run_dir} has no checkpoint yet.")
     if step is not None and step not in steps:
@@ -53,6 +55,9 @@ def load(
     step = steps[-1] if step is None else step
     tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     devices = make_mesh(mesh)
+    cluster.require_same(
+        {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}
+    )
     model = abstract_model(config, tokenizer.vocab_size)
     choose_kernels(model, config.model.dtype)
     model = with_arrays(model, restore(run_dir, step, "weights", layout(model, devices)))

@@ -1,5 +1,6 @@
 """The training loop: steps, logs, checkpoints and evaluations, in an order that survives a kill."""
 
+import contextlib
 import itertools
 import logging
 import math
@@ -7,8 +8,10 @@ import time
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 
+from moe_transformer import cluster
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
 from moe_transformer.errors import TrainingError, UserError
@@ -16,7 +19,8 @@ from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, model_size
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, restore, saved_steps
-from moe_transformer.runs.metrics import MetricsLog
+from moe_transformer.runs.metrics import open_metrics
+from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.evaluation import batch_totals, eval_batches, score
@@ -44,7 +48,7 @@ def train(
     """
     if steps is not None and steps < 1:
         raise UserError(f"--steps {steps}: the first step is 1.")
-    run_dir, path = Path(run_dir), None if data is None else Path(data)
+    run_dir, path = run_path(run_dir), None if data is None else Path(data)
     with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
         try:
             loop = _Loop(run_dir, trainer, dataset, record)
@@ -70,23 +74,32 @@ class _Loop:
     """A batch and the random numbers follow from the step, so a checkpoint is all the state.
 
     A step's row is written before its checkpoint, and resuming drops the rows after that.
+    In a cluster, every process takes the same branches, and only the leader has `metrics`.
     """
 
     def __init__(self, run_dir: Path, trainer: Trainer, dataset: Dataset, record: Record) -> None:
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         self.train, self.kernels = trainer.train, trainer.choose_kernels()
         self.step = self.saved = max(saved_steps(run_dir), default=0)
+        cluster.require_same({"the newest checkpoint": self.step, "the kernel": self.kernels})
         if self.step:
             _log.info("resuming %s from step %d", run_dir, self.step)
             items = trainer.layout._asdict().items()
             self.state = TrainState(*(restore(run_dir, self.step, *item) for item in items))
         else:
             self.state = trainer.init()
-        self.metrics = MetricsLog(run_dir, self.step)
+        with cluster.together():
+            self.metrics = open_metrics(run_dir, self.step) if cluster.is_leader() else None
+        # Along `tensor` or `context`, several processes hold the same rows.
+        rows = cluster.gather(sum(map(len, trainer.local_rows)))
+        self.copies = sum(rows) / self.train.batch_size
 
     def run(self, stop: int) -> None:
+        cluster.require_same({"--steps": stop})
         self.announce(stop)
-        with deferred_stop() as self.signals:
+        with deferred_stop() as self.signals, contextlib.ExitStack() as at_end:
+            if self.metrics:  # The rows before a divergence must reach a bucket too.
+                at_end.callback(self.metrics.sync)
             with CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints:
                 self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
                 if self.step < stop:
@@ -127,7 +140,9 @@ class _Loop:
             while len(unchecked) > (0 if logs or saves else 1):
                 self.require_finite_stats(*unchecked.pop(0))
             if logs:
+                tokens = sum(cluster.gather(tokens)) / self.copies
                 self.log(stats, tokens / (time.perf_counter() - since))
+                self.signals.agree()
             if logs or self.step == first:  # The first step's time is the compiler's.
                 since, tokens = time.perf_counter(), 0.0
             if saves:
@@ -140,13 +155,20 @@ class _Loop:
             self.require_finite_stats(step, stats)
 
     def batch(self, done: int) -> Batch:
-        rows = range(done * self.train.batch_size, (done + 1) * self.train.batch_size)
-        return self.dataset.train_batch(rows, self.train.seq_len, self.train.seed)
+        """This process's share. A row's place in the data does not depend on who loads it."""
+        first, seq_len, seed = done * self.train.batch_size, self.train.seq_len, self.train.seed
+        parts = [
+            self.dataset.train_batch(range(first + rows.start, first + rows.stop), seq_len, seed)
+            for rows in self.trainer.local_rows
+        ]
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     def is_due(self, every: int, stop: int) -> bool:
         return self.step in (stop, self.train.steps) or (every > 0 and self.step % every == 0)
 
     def log(self, stats: Stats, tokens_per_second: float) -> None:
+        if not self.metrics:
+            return
         row = summarise(jax.device_get(stats))
         epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
         self.metrics.write(
@@ -159,24 +181,28 @@ class _Loop:
         norm = float(jax.jit(optax.tree.norm)(self.trainer.params(self.state.weights)))
         if not math.isfinite(norm):
             raise self.diverged(f"the weights' norm is {norm} after step {self.step}")
-        self.record.write(self.run_dir)
-        self.metrics.sync()
+        with cluster.together():
+            if self.metrics:
+                self.record.write(self.run_dir)
+                self.metrics.sync()
         self.checkpoints.save(self.step, self.state._asdict())
         self.saved = self.step
 
     def evaluate_if_due(self, stop: int) -> None:
-        is_done = self.metrics.last["step"] == self.step and "eval/loss" in self.metrics.last
         is_due = self.step > 0 and self.is_due(self.train.eval_every, stop)
-        if is_done or not is_due or "validation" not in self.dataset.splits:
+        if not is_due or "validation" not in self.dataset.splits:
+            return
+        last = self.metrics.last if self.metrics else {}
+        if cluster.from_leader("eval/loss" in last and last["step"] == self.step):
             return
         batches = eval_batches(self.dataset, "validation", self.train, self.trainer.mesh)
         scores = score(
             self.trainer.model(self.state.weights),
-            itertools.takewhile(lambda _: not self.signals, batches),
+            itertools.takewhile(lambda _: not self.signals.agree(), batches),
             self.trainer.mesh,
             self.dataset.num_bytes("validation"),
         )
-        if not self.signals:
+        if self.metrics and not self.signals:
             self.metrics.write({"step": self.step} | {f"eval/{k}": v for k, v in scores.items()})
             _log.info(
                 f"step {self.step}  validation loss {scores['loss']:.4f}  "
@@ -191,7 +217,7 @@ class _Loop:
 
     def require_finite_loss(self, batch: Batch) -> None:
         """A step's loss vouches for the weights before its update, and a save is of those after."""
-        last = {name: array[-1] for name, array in self.trainer.split(batch).items()}
+        last = {name: array[-1] for name, array in self.trainer.spread(batch).items()}
         with jax.set_mesh(self.trainer.mesh):
             nats = float(batch_totals(self.trainer.model(self.state.weights), last)[0])
         if not math.isfinite(nats):

@@ -8,7 +8,8 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from moe_transformer.config import Experiment, is_method
+from moe_transformer import cluster
+from moe_transformer.config import Experiment, flatten, is_method
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.models.model import resolve
@@ -36,45 +37,82 @@ def open_run(
     A resumed run's new record is the caller's to write, once it has weights to go with it.
     """
     config = resolve(config)
+    settings = flatten(config.to_dict())
+    cluster.require_same({"--problem": problem, "--mesh": dict(mesh.shape), **settings})
     with contextlib.ExitStack() as lock:
-        stored, tokenizer = None, None
-        if exists := is_run(run_dir):
-            lock.enter_context(locked(run_dir))
-            stored = read_record(run_dir)
-            problem = problem or stored.problem
-            if problem == stored.problem:
-                data = data or stored_data(stored)
-        else:
-            _require_unused(run_dir)
-        if stored and saved_steps(run_dir):
-            _compare_settings(run_dir, stored, config, str(problem))
-            tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
-        else:
-            stored = None  # With no checkpoint there is nothing to lose by starting afresh.
-        problem = problem or DEFAULT_PROBLEM
-        # Any mistake in the config shows before the data is read.
-        Trainer(config, 1, mesh).choose_kernels()
-        dataset = register.problem[problem](config, data).prepare(tokenizer)
-        dataset.train_batch(range(1), config.train.seq_len, 0)  # And one in the data shows now.
-        record = Record(
-            problem=problem,
-            data=str(data.resolve()) if data else None,
-            fingerprint=dataset.fingerprint(),
-            config=config.to_dict(),
-            history=_history(run_dir, stored, config),
-        )
-        if not exists:
-            run_dir.mkdir(parents=True, exist_ok=True)
-            lock.enter_context(locked(run_dir))
-            _require_unused(run_dir)
-        if stored:
-            _compare_data(run_dir, stored.fingerprint, record.fingerprint)
-        else:
-            dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
-            record.write(run_dir)
-        for unfinished in run_dir.glob(_UNFINISHED):
-            unfinished.unlink()
+        fields = {}
+        with cluster.together():
+            if cluster.is_leader():
+                dataset, record = _lead(run_dir, config, problem, data, mesh, lock)
+                fields = record.model_dump()
+        fields = cluster.from_leader(fields)
+        with cluster.together():
+            if not cluster.is_leader():
+                record = Record(**fields)
+                dataset = _follow(run_dir, config, record, data)
+        cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
         yield Trainer(config, dataset.tokenizer.vocab_size, mesh), dataset, record
+
+
+def _lead(
+    run_dir: Path,
+    config: Experiment,
+    problem: str | None,
+    data: Path | None,
+    mesh: Mesh,
+    lock: contextlib.ExitStack,
+) -> tuple[Dataset, Record]:
+    stored, tokenizer = None, None
+    if exists := is_run(run_dir):
+        lock.enter_context(locked(run_dir))
+        stored = read_record(run_dir)
+        problem = problem or stored.problem
+        if problem == stored.problem:
+            data = data or stored_data(stored)
+    else:
+        _require_unused(run_dir)
+    if stored and saved_steps(run_dir):
+        _compare_settings(run_dir, stored, config, str(problem))
+        tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    else:
+        stored = None  # With no checkpoint there is nothing to lose by starting afresh.
+    problem = problem or DEFAULT_PROBLEM
+    # Any mistake in the config shows before the data is read.
+    Trainer(config, 1, mesh).choose_kernels()
+    dataset = register.problem[problem](config, data).prepare(tokenizer)
+    dataset.train_batch(range(1), config.train.seq_len, 0)  # And one in the data shows now.
+    record = Record(
+        problem=problem,
+        data=str(data.resolve()) if data else None,
+        fingerprint=dataset.fingerprint(),
+        config=config.to_dict(),
+        history=_history(run_dir, stored, config),
+    )
+    if not exists:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock.enter_context(locked(run_dir))
+        _require_unused(run_dir)
+    if stored:
+        _compare_data(run_dir, stored.fingerprint, record.fingerprint)
+    else:
+        dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
+        record.write(run_dir)
+    for unfinished in run_dir.glob(_UNFINISHED):
+        unfinished.unlink()
+    return dataset, record
+
+
+def _follow(run_dir: Path, config: Experiment, record: Record, data: Path | None) -> Dataset:
+    """The data on another process of a cluster, under the tokenizer that the leader saved."""
+    if not is_run(run_dir):
+        raise UserError(
+            f"{run_dir} is not the folder that process 0 sees. "
+            "Use a --run-dir on a shared file system, or in gs://."
+        )
+    source = register.problem[record.problem](config, data or stored_data(record))
+    dataset = source.prepare(Tokenizer.load(run_dir / TOKENIZER_FOLDER))
+    dataset.train_batch(range(1), config.train.seq_len, 0)  # Tokenises now, not in a step.
+    return dataset
 
 
 def is_run(run_dir: Path) -> bool:

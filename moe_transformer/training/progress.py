@@ -7,6 +7,8 @@ from typing import Self
 import rich.console
 import rich.progress
 
+from moe_transformer import cluster
+
 
 class Progress:
     def __init__(self, start: int, stop: int, tokens_per_step: int) -> None:
@@ -18,7 +20,7 @@ class Progress:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("compiling", total=stop, completed=start)
-        self._is_terminal = sys.stderr.isatty()
+        self._is_terminal = sys.stderr.isatty() and cluster.is_leader()
 
     def update(self, step: int, loss: float, tokens_per_second: float) -> None:
         seconds = round((self._stop - step) * self._tokens_per_step / tokens_per_second)

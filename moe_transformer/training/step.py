@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_transformer import sharding
+from moe_transformer import cluster, sharding
 from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.layers import Stats
@@ -45,11 +46,13 @@ class Trainer:
         self._optimizer = build_optimizer(config, self._schedule)
         self.layout = self._state_layout()
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.layout)
-        batch_spec = sharding.spec((None, "batch", "length"), (1, rows, train.seq_len), mesh)
+        self._batch_shape = train.accumulate, rows, train.seq_len
+        batch_spec = sharding.spec((None, "batch", "length"), self._batch_shape, mesh)
+        self._batch_sharding = NamedSharding(mesh, batch_spec)
         self.jitted_step = jax.jit(
             self._step,
-            in_shardings=(self._shardings, NamedSharding(mesh, batch_spec), None),
-            out_shardings=(self._shardings, None),
+            in_shardings=(self._shardings, self._batch_sharding, None),
+            out_shardings=(self._shardings, NamedSharding(mesh, PartitionSpec())),
             donate_argnums=0,
         )
 
@@ -67,9 +70,33 @@ class Trainer:
         return jax.jit(create, out_shardings=self._shardings)()
 
     def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
-        """The step after `done` others. It consumes `state`."""
+        """The step after `done` others. It consumes `state`. `batch` has the `local_rows`."""
+        batches = self.spread(batch)
         with jax.set_mesh(self.mesh):
-            return self.jitted_step(state, self.split(batch), done)
+            return self.jitted_step(state, batches, done)
+
+    @functools.cached_property
+    def local_rows(self) -> list[range]:
+        """The rows of a step's batch that this process's devices hold, in order."""
+        accumulate, rows, _ = self._batch_shape
+        held_AxB = np.zeros((accumulate, rows), bool)
+        for index in self._batch_sharding.addressable_devices_indices_map(
+            self._batch_shape
+        ).values():
+            held_AxB[index[:2]] = True  # type: ignore[index]
+        edges = np.flatnonzero(np.diff(held_AxB.ravel(), prepend=False, append=False))
+        return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
+    def spread(self, batch: Batch) -> Batch:
+        """The whole step's stacked micro-batches, of which each process gives its own rows."""
+        if cluster.size() == 1:
+            return self.split(batch)
+        return {
+            name: jax.make_array_from_process_local_data(
+                self._batch_sharding, array, (*self._batch_shape[:2], *array.shape[2:])
+            )
+            for name, array in self.split(batch).items()
+        }
 
     def split(self, batch: Batch) -> Batch:
         return {k: a.reshape(self.train.accumulate, -1, *a.shape[1:]) for k, a in batch.items()}

@@ -1,0 +1,31 @@
+"""A run directory is a local folder, or a gs:// path through the path library that Orbax uses."""
+
+import os
+from pathlib import Path
+from typing import cast
+
+import fsspec.config
+from etils import epath
+
+from moe_transformer.data.cache import in_bucket
+from moe_transformer.errors import UserError
+
+
+def run_path(run_dir: str | os.PathLike[str]) -> Path:
+    """A bucket's path reads and lists like a `Path`. It cannot append, rename, lock or resolve."""
+    scheme, is_url, rest = os.fspath(run_dir).partition("://")
+    if scheme.startswith("gs:/"):
+        raise UserError(
+            f"{run_dir} has lost a slash. Pass gs://BUCKET/FOLDER as a str, not a Path."
+        )
+    if not is_url:
+        return Path(run_dir)
+    if scheme != "gs" or not rest.partition("/")[0]:
+        raise UserError(f"--run-dir {run_dir}: use a local folder, or gs://BUCKET/FOLDER.")
+    # gcsfs would remember each listing for ever, and so miss what other processes write.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return cast(Path, epath.Path(run_dir))
+
+
+def absolute(path: Path) -> Path:
+    return path if in_bucket(path) else path.resolve()
