@@ -55,6 +55,7 @@ def run_pair(folder, commands, number, at_step, after):
                 "JAX_PLATFORMS": "cpu",
                 "JAX_NUM_CPU_DEVICES": "2",
                 "TPU_SKIP_MDS_QUERY": "1",
+                "JAX_ENABLE_COMPILATION_CACHE": "0",
                 "MOE_CACHE_DIR": str(folder / f"cache{i}"),
             }
             script = Path(__file__).with_name("host.py")
