@@ -72,7 +72,7 @@ def attention_lm_moe_shakespeare() -> Experiment:
 
 @register.hparams
 def attention_lm_moe_hybrid() -> Experiment:
-    """Local, compressed, LSH and global attention at length 2,048: 15 minutes on 2 cores."""
+    """Local, compressed, LSH and global attention at length 2,048, on 2 cores."""
     return attention_lm_moe_laptop().override(
         {
             "model.layers": "(local,ffn,compressed,moe,lsh,ffn,global,moe)*1",
@@ -80,7 +80,7 @@ def attention_lm_moe_hybrid() -> Experiment:
             "local.window": 128,
             "compressed.factor": 4,
             "lsh": {"num_buckets": 8, "capacity": 64},
-            "train.steps": 800,
+            "train.steps": 400,
             "train.batch_size": 2,
             "train.seq_len": 2048,
         }

@@ -21,7 +21,7 @@ class Context:
     positions: Array
     """[B, L]: each token's place in its document, from 0."""
     segments: Array
-    """[B, L]: which document of its row a token belongs to. 0 is padding."""
+    """[B, L]: which document of its row a token belongs to. Each is one run. 0 is padding."""
     causal: bool = _static(True)
     """Whether an output may depend only on the inputs up to its own position."""
     train: bool = _static(False)
@@ -37,7 +37,7 @@ class Context:
     memory: Array | None = None
     """[B, S, D]: the encoder's output."""
     memory_segments: Array | None = None
-    """[B, S]: the document that each memory vector belongs to. 0 is padding."""
+    """[B, S]: the document that each memory vector belongs to, in rising order. 0 is padding."""
 
     @property
     def valid(self) -> Array:

@@ -59,17 +59,29 @@ def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:
     return nnx.merge(graph, nnx.map_state(lambda keys, v: v.replace(values[_path(keys)]), state))
 
 
+def demands(model: nnx.Module) -> list[sharding.Demand]:
+    """What a mesh has to divide."""
+    return [
+        sharding.Demand(f"the {axis} axis of {path} ({size})", size, axis)
+        for path, variable in variables(model).items()
+        for axis, size in zip(_axes(variable), variable.get_value().shape, strict=True)
+    ]
+
+
 def layout(model: nnx.Module, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
-    """The shape, dtype and sharding of each array. One without logical axes is replicated."""
+    """The shape, dtype and sharding of each array."""
+    sharding.require_fit(mesh, demands(model))
     result = {}
     for path, variable in variables(model).items():
         shape, dtype = variable.get_value().shape, variable.get_value().dtype
-        axes = variable.get_metadata().get("axes", (None,) * len(shape))
-        for axis, size in zip(axes, shape, strict=True):
-            sharding.require_divisible(f"the {axis} axis of {path} ({size})", size, axis, mesh)
-        placement = NamedSharding(mesh, sharding.spec(axes, shape, mesh))
+        placement = NamedSharding(mesh, sharding.spec(_axes(variable), shape, mesh))
         result[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
     return result
+
+
+def _axes(variable: nnx.Variable) -> Axes:
+    """An array without logical axes is replicated."""
+    return variable.get_metadata().get("axes", (None,) * len(variable.get_value().shape))
 
 
 def _path(keys: tuple[Any, ...]) -> str:

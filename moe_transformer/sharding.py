@@ -1,10 +1,11 @@
 """The device mesh, and the one table from logical axes to mesh axes."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from moe_transformer.config import parse_assignments
@@ -29,9 +30,17 @@ RULES: dict[str | None, tuple[str, ...]] = {
 Axes = Sequence[str | None]
 
 
-def make_mesh(text: str | None = None) -> Mesh:
+class Demand(NamedTuple):
+    """A size that the mesh must cut evenly along a logical axis."""
+
+    what: str
+    size: int
+    axis: str | None
+
+
+def make_mesh(text: str | None = None, devices: Sequence[Any] = ()) -> Mesh:
     """The mesh for `data=2,expert=4`, where an omitted axis is 1. By default all is `data`."""
-    devices = jax.devices()
+    own, devices = not devices, devices or jax.devices()
     sizes = dict.fromkeys(MESH_AXES, 1)
     for axis, size in parse_assignments((text or f"data={len(devices)}").split(",")).items():
         if axis not in sizes:
@@ -40,13 +49,25 @@ def make_mesh(text: str | None = None) -> Mesh:
             raise UserError(f"--mesh {axis}={size}: a size is a whole number from 1.")
         sizes[axis] = int(size)
     needed = math.prod(sizes.values())
-    if needed > len(devices):
+    if needed > len(devices) or (own and needed < len(devices) and jax.process_count() > 1):
+        rest = needed // sizes["data"]
+        fit = (
+            {"data": len(devices)}
+            if len(devices) % rest
+            else sizes | {"data": len(devices) // rest}
+        )
+        simulate = own and jax.process_count() == 1
         raise UserError(
             f"--mesh {text} needs {needed} devices, and JAX sees {len(devices)}. "
-            f"Use --mesh data={len(devices)}, or simulate them with JAX_NUM_CPU_DEVICES={needed}."
+            f"Use --mesh {mesh_text(fit)}"
+            + (f", or simulate them with JAX_NUM_CPU_DEVICES={needed}." if simulate else ".")
         )
     auto = (AxisType.Auto,) * len(MESH_AXES)
-    return jax.make_mesh(tuple(sizes.values()), MESH_AXES, auto, devices=devices[:needed])
+    # An axis of 8 on a 4x4x4 torus has to take half of a physical one.
+    grid = create_device_mesh(
+        tuple(sizes.values()), devices[:needed], allow_split_physical_axes=True
+    )
+    return Mesh(grid, MESH_AXES, auto)
 
 
 def shards(axis: str | None, mesh: Mesh | AbstractMesh) -> int:
@@ -54,13 +75,32 @@ def shards(axis: str | None, mesh: Mesh | AbstractMesh) -> int:
     return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
 
 
-def require_divisible(what: str, size: int, axis: str | None, mesh: Mesh) -> None:
-    if size % (pieces := shards(axis, mesh)):
-        cut = ",".join(f"{name}={mesh.shape[name]}" for name in RULES[axis] if mesh.shape[name] > 1)
-        raise UserError(
-            f"{what} does not divide over --mesh {cut}. "
-            f"Use a multiple of {pieces}, or cut it in {math.gcd(size, pieces)}."
-        )
+def mesh_text(sizes: Mapping[str, int]) -> str:
+    """As `--mesh` reads it."""
+    return ",".join(f"{a}={sizes[a]}" for a in MESH_AXES if sizes.get(a, 1) > 1) or "data=1"
+
+
+def fitting(sizes: Mapping[str, int], demands: Sequence[Demand]) -> dict[str, int]:
+    """These sizes, each shrunk to a divisor until every demand is met."""
+    sizes = dict.fromkeys(MESH_AXES, 1) | dict(sizes)
+    for _, room, axis in demands:
+        for name in reversed(RULES[axis]):
+            sizes[name] = math.gcd(sizes[name], room)
+            room //= sizes[name]
+    return sizes
+
+
+def require_fit(mesh: Mesh, demands: Sequence[Demand]) -> None:
+    for what, size, axis in demands:
+        if size % (pieces := shards(axis, mesh)):
+            fit = fitting(mesh.shape, demands)
+            spare = mesh.size // math.prod(fit.values())
+            fit = fitting(fit | {"data": fit["data"] * spare}, demands)
+            cut = mesh_text({name: mesh.shape[name] for name in RULES[axis]})
+            raise UserError(
+                f"{what} does not divide over --mesh {cut}. "
+                f"Use a multiple of {pieces}, or --mesh {mesh_text(fit)}."
+            )
 
 
 def spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh) -> PartitionSpec:
@@ -79,10 +119,11 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, spec(axes, x.shape, mesh))
 
 
-def per_shard(f: Callable[..., Any], axes: Axes, *arrays: Any) -> Any:
-    """`f(*arrays)` on each device's share. Its inputs and outputs all start with these axes."""
+def per_shard(f: Callable[..., Any], axes: Axes, *arrays: Any, whole: Sequence[Any] = ()) -> Any:
+    """`f(*arrays, *whole)` on each device's share. `arrays` and the outputs start with `axes`."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
-        return f(*arrays)
+        return f(*arrays, *whole)
     cut = spec(axes, jax.tree.leaves(arrays)[0].shape[: len(axes)], mesh)
-    return jax.shard_map(f, in_specs=cut, out_specs=cut, check_vma=False)(*arrays)
+    specs = (cut,) * len(arrays) + (PartitionSpec(),) * len(whole)
+    return jax.shard_map(f, in_specs=specs, out_specs=cut, check_vma=False)(*arrays, *whole)

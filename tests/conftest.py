@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -13,6 +14,8 @@ os.environ |= {
     "TPU_SKIP_MDS_QUERY": "1",
     "MOE_CACHE_DIR": f"{SCRATCH}/data",
 }
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort at this flag.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import hypothesis  # noqa: E402
 import numpy as np  # noqa: E402

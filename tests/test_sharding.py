@@ -6,16 +6,21 @@ import numpy as np
 import pytest
 
 from moe_transformer import UserError
-from moe_transformer.sharding import make_mesh
+from moe_transformer.sharding import MESH_AXES, make_mesh
 from moe_transformer.training.step import Trainer
 from tests.tiny import pack, tiny
 
 BATCH = pack(*([range(1, 1 + n), range(3, 8)] for n in range(1, 9)), length=16)
+MODEL = {
+    "model.layers": "timing,pos_emb,global,moe,local[window=3,tile=2],ffn",
+    "attention.dropout": 0.1,
+    "moe.num_experts": 8,
+}
 
 
 @functools.cache
 def gradients(mesh):
-    trainer = Trainer(tiny({"model.layers": "timing,pos_emb,global,moe,ffn"}), 11, make_mesh(mesh))
+    trainer = Trainer(tiny(MODEL), 11, make_mesh(mesh))
     weights = trainer.init().weights
     with jax.set_mesh(trainer.mesh):
         grads, _, stats = jax.jit(trainer.gradients)(
@@ -24,7 +29,9 @@ def gradients(mesh):
     return jax.device_get((grads, stats))
 
 
-@pytest.mark.parametrize("mesh", ["data=2,expert=4", "fsdp=2,tensor=2,context=2"])
+@pytest.mark.parametrize(
+    "mesh", [*(f"{axis}=8" for axis in MESH_AXES), "data=2,expert=4", "fsdp=2,tensor=2,context=2"]
+)
 def test_loss_and_gradients_agree_across_meshes_with_noise_and_dropout(mesh):
     check = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
     jax.tree.map(check, gradients(mesh), gradients("data=1"))
@@ -44,6 +51,8 @@ def test_weights_and_their_moments_are_created_sharded():
         ("data=0", {}, "whole number from 1"),
         ("data=3", {}, "8 sequences does not divide over --mesh data=3"),
         ("expert=4", {"moe.num_experts": 6}, "(6) does not divide over --mesh expert=4"),
+        ("expert=4,tensor=2", {"moe.num_experts": 6}, "or --mesh data=2,expert=2,tensor=2."),
+        ("data=4,expert=4", {}, "Use --mesh data=2,expert=4,"),
     ],
 )
 def test_an_impossible_mesh_is_refused_with_its_numbers(mesh, settings, message):

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from moe_transformer import cluster
-from moe_transformer.cli import check, decode, evaluate, listing, show, train
+from moe_transformer.cli import check, decode, evaluate, listing, plan, show, train
 from moe_transformer.errors import TrainingError, UserError
 
 _app = typer.Typer(
@@ -19,6 +19,7 @@ _app = typer.Typer(
 _app.command("list")(listing.command)
 _app.command("show")(show.command)
 _app.command("check")(check.command)
+_app.command("plan")(plan.command)
 _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)

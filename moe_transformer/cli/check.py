@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from typing import Annotated
 
 import typer
@@ -27,6 +28,8 @@ def command(
 
     Exits 1 if it breaks a promise that it has not declared.
     """
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the meshes. JAX reads it as it loads.
+
     from moe_transformer import check
     from moe_transformer.config import parse_assignments
 

@@ -2,5 +2,6 @@
 
 from moe_transformer.experiments.checker.promises import check
 from moe_transformer.experiments.checker.report import CheckReport
+from moe_transformer.experiments.planning import Plan, plan
 
-__all__ = ["CheckReport", "check"]
+__all__ = ["CheckReport", "Plan", "check", "plan"]

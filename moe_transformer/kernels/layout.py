@@ -29,7 +29,7 @@ def lay_out(ids_TxK: Array, gates_TxK: Array, num_experts: int, rows: int) -> tu
     tokens, n = len(ids_TxK), ids_TxK.size
     tiles = (n + min(n, num_experts) * (rows - 1)) // rows
     chosen_TxKxE = ids_TxK[:, :, None] == jnp.arange(num_experts)
-    ranks_TxE, counts_E = _count_down_columns(chosen_TxKxE.any(1))
+    ranks_TxE, counts_E = count_down_columns(chosen_TxKxE.any(1))
     tiles_E = -(-counts_E // rows)
     bounds_E = jnp.cumsum(tiles_E)
     experts_M = jnp.searchsorted(bounds_E[:-1], jnp.arange(tiles), "right", method="compare_all")
@@ -49,7 +49,7 @@ def lay_out(ids_TxK: Array, gates_TxK: Array, num_experts: int, rows: int) -> tu
     return layout, place(gates_TxK, jnp.zeros(rows, jnp.float32))
 
 
-def _count_down_columns(marks_TxE: Array) -> tuple[Array, Array]:
+def count_down_columns(marks_TxE: Array) -> tuple[Array, Array]:
     """The marks above each one, and each column's total. A TPU's cumsum is slower than this."""
     tokens, columns = marks_TxE.shape
     marks_BxRxE = pad_to(marks_TxE, tokens + -tokens % BLOCK, None).reshape(-1, BLOCK, columns)

@@ -18,6 +18,8 @@ from moe_transformer.kernels.weights import Weights
 _log = logging.getLogger(__name__)
 TOLERANCE = 0.06
 """Of each result's norm. Accelerators round even float32 operands, which flips a few ReLUs."""
+ROW_TOLERANCE = 0.5
+"""Of one token's result. A few lost rows would hide in the norm of the whole."""
 TOKENS = 600  # Enough for several full tiles, and part of one more.
 MAX_HIDDEN = 2048  # Enough for several hidden slices.
 
@@ -59,19 +61,28 @@ def _fault(name: str, dtype: Any, width: int, hidden: int, first: int, activatio
     inputs = x_TxD, normal(TOKENS, 2), Weights(w_in, w_gate, (), normal(3, hidden, width))
 
     def ffn(name: str) -> Callable[..., Array]:
-        run, act = BACKENDS[name].run, ACTIVATIONS[activation]
-        return lambda x, gates, w: run(x, ids_TxK, gates, w, act, False)
+        def call(x: Array, gates: Array, w: Weights) -> Array:
+            return BACKENDS[name].run(
+                x, ids_TxK[: len(x)], gates, w, ACTIVATIONS[activation], False
+            )
 
-    return find_fault(ffn(name), ffn("reference"), inputs, dy_TxD)
+        return call
+
+    ids_TxK[:2] = 0, 2
+    step = x_TxD[:1], inputs[1][:1], inputs[2]  # Decoding has its own tiles, and saves nothing.
+    pair = ffn(name), ffn("reference")
+    return find_fault(*pair, inputs, dy_TxD) or find_fault(*pair, step, None)
 
 
 def find_fault(
-    kernel: Callable[..., Array], reference: Callable[..., Array], inputs: Any, cotangent: Array
+    kernel: Callable[..., Array], reference: Callable[..., Array], inputs: Any, cotangent: Any
 ) -> str:
-    """How a kernel's output or gradients fail, as a clause, or nothing if they do not."""
+    """How a kernel's output or, given a cotangent, gradients fail. Empty if they do not."""
 
     def results(f: Callable[..., Array]) -> list[np.ndarray]:
         def both_passes(inputs: Any, cotangent: Array) -> list[Array]:
+            if cotangent is None:
+                return [f(*inputs).astype(jnp.float32)]
             y, vjp = jax.vjp(f, *inputs)
             return [a.astype(jnp.float32) for a in jax.tree.leaves((y, vjp(cotangent)))]
 
@@ -81,8 +92,12 @@ def find_fault(
         got = results(kernel)
     except Exception as error:  # Compilers and drivers raise many kinds.
         return f"did not compile or run ({type(error).__name__}: {str(error)[:300]})"
-    for ours, right in zip(got, results(reference), strict=True):
+    for index, (ours, right) in enumerate(zip(got, results(reference), strict=True)):
         error_share = np.linalg.norm(ours - right) / np.linalg.norm(right)
         if not error_share <= TOLERANCE:
             return f"disagrees with the reference by {error_share:.0%}"
+        errors, sizes = np.linalg.norm([ours - right, right], axis=-1)
+        # The output and the first gradient have a row for each token.
+        if index < 2 and (errors > ROW_TOLERANCE * np.maximum(sizes, np.median(sizes))).any():
+            return "disagrees with the reference on some tokens"
     return ""

@@ -1,15 +1,16 @@
 """Runs the expert kernel on each device's share of the tokens and the experts."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
 from moe_transformer import sharding
+from moe_transformer.kernels.exchange import Peers, exchanged, has_ragged_all_to_all
 from moe_transformer.parameters import is_param
 
 
@@ -19,38 +20,43 @@ def run_experts(
     ids_BxLxK: Array,
     gates_BxLxK: Array,
     params: dict[str, Any],
+    slack: float,
 ) -> Array:
     """`kernel(x, ids, gates, **params)` on the current mesh. Experts stay on their devices."""
 
-    def each(f: Callable[[nnx.Param], Any]) -> Any:
-        return jax.tree.map(f, params, is_leaf=is_param)
+    def each(f: Callable[..., Any], *more: Any) -> Any:
+        return jax.tree.map(f, params, *more, is_leaf=is_param)
 
     def local(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
-        return kernel(*(a.reshape(-1, a.shape[-1]) for a in (x, ids, gates)), **weights).reshape(
-            x.shape
-        )
+        return kernel(x, ids, gates, **weights)
+
+    def flat(run: Callable[..., Array], x: Array, ids: Array, gates: Array, weights: Any) -> Array:
+        x_TxD, ids_TxK, gates_TxK = (a.reshape(-1, a.shape[-1]) for a in (x, ids, gates))
+        return run(x_TxD, ids_TxK, gates_TxK, weights).reshape(x.shape)
 
     arguments = (x_BxLxD, ids_BxLxK, gates_BxLxK, each(lambda p: p[...]))
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
-        return local(*arguments)
+        return flat(local, *arguments)
 
-    def weight_spec(p: nnx.Param) -> PartitionSpec:
-        """The kernel needs the model's width whole."""
-        return sharding.spec([None if a == "width" else a for a in p.axes], p.shape, mesh)
+    def spec(p: nnx.Param) -> PartitionSpec:
+        return sharding.spec(p.axes, p.shape, mesh)
 
-    experts, hidden, _ = weight_spec(params["w_out"])
+    def whole_width(p: nnx.Param, w: Array) -> Array:
+        """Cast first, as that halves what is sent. The transpose is a reduce-scatter."""
+        axis = p.axes.index("width")
+        if not (over := spec(p)[axis]):
+            return w
+        return jax.lax.all_gather(w.astype(x_BxLxD.dtype), over, axis=axis, tiled=True)
+
+    experts, hidden, _ = spec(params["w_out"])
 
     def shard(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
-        if experts:
-            x, ids, gates = (jax.lax.all_gather(a, experts, tiled=True) for a in (x, ids, gates))
-            held = len(weights["w_out"])
-            ids -= held * jax.lax.axis_index(experts)
-            ids = jnp.where((ids >= 0) & (ids < held), ids, -1)
-        y = local(x, ids, gates, weights)
-        y = jax.lax.psum_scatter(y, experts, tiled=True) if experts else y
+        peers = Peers(experts, len(weights["w_out"]), slack, has_ragged_all_to_all(mesh))
+        run = partial(exchanged, local, peers) if experts else local
+        y = flat(run, x, ids, gates, each(whole_width, weights))
         return jax.lax.psum(y, hidden) if hidden else y
 
     tokens = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh)
-    in_specs = (tokens, tokens, tokens, each(weight_spec))
+    in_specs = (tokens, tokens, tokens, each(spec))
     return jax.shard_map(shard, in_specs=in_specs, out_specs=tokens, check_vma=False)(*arguments)

@@ -34,6 +34,8 @@ class MoEConfig(RoutedConfig):
     """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in)."""
     backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"
     """The expert kernel: auto, tpu, gpu, cpu (which runs on any device) or reference."""
+    exchange_slack: Annotated[float, pydantic.Field(ge=1), METHOD] = 1.25
+    """A device's buffer for others' tokens, over an even load. An overflow takes another round."""
 
 
 @register.layer("moe")
@@ -74,6 +76,7 @@ class MoE(Layer):
                 "w_gate": self.w_gate,
                 "w_hidden": list(self.w_hidden),
             },
+            self.config.exchange_slack,
         )
         return y_BxLxD, state, routing_stats(self.config, self.router, routing, context)
 

@@ -60,7 +60,8 @@ def rotate(x_BxLxHxC: Array, positions_BxL: Array, base: float) -> Array:
     """Rotary positions (Su et al., 2021). Channel i pairs with channel i + C/2."""
     half = x_BxLxHxC.shape[-1] // 2
     frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
-    angles = positions_BxL[..., None, None] * frequencies
-    sin, cos = jnp.sin(angles), jnp.cos(angles)
-    a, b = jnp.split(x_BxLxHxC, 2, -1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x_BxLxHxC.dtype)
+    angles = positions_BxL[..., None, None, None] * frequencies
+    pairs = x_BxLxHxC.reshape(*x_BxLxHxC.shape[:-1], 2, half)
+    signs = np.array([[-1], [1]], np.float32)
+    turned = pairs * jnp.cos(angles) + pairs[..., ::-1, :] * (signs * jnp.sin(angles))
+    return turned.reshape(x_BxLxHxC.shape).astype(x_BxLxHxC.dtype)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from moe_transformer.config import Count, Rate, Section, name_in
+from moe_transformer.config import METHOD, Count, Rate, Section, name_in
 from moe_transformer.models import layer_string
 from moe_transformer.registry import register
 
@@ -50,3 +50,8 @@ class ModelConfig(Section):
     """Whether embeddings are multiplied by the square root of the width."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype of activations and matmuls. Weights, routing, softmaxes and losses are float32."""
+    remat: Annotated[Literal["none", "dots", "full"], METHOD] = "none"
+    """What a layer computes again in the backward pass: nothing, all but its dense projections, or
+    everything."""
+    scan_repeats: Annotated[int, pydantic.Field(ge=2), METHOD] = 5
+    """A group of layers that is repeated at least this often is compiled once, as a loop."""

@@ -1,9 +1,13 @@
 """Runs any layer string. It knows no layer by name."""
 
 import collections
-from collections.abc import Iterator, Mapping
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
+import jax
 from flax import nnx
 from jax import Array
 
@@ -14,10 +18,13 @@ from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
 from moe_transformer.models import layer_string
 from moe_transformer.models.layer_string import Blocks, LayerSpec
+from moe_transformer.models.repeats import Parts, find_repeats, scan
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.registry import register
 from moe_transformer.routing import Router
 from moe_transformer.sharding import constrain
+
+_SAVED = {"dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
 
 class Stack(Layer):
@@ -38,8 +45,8 @@ class Stack(Layer):
     ):
         model, key = config[ModelConfig], rngs.params()
         seen: collections.Counter[str] = collections.Counter()
-        blocks = []
-        for specs in layer_string.parse(layers) if isinstance(layers, str) else layers:
+        blocks, parsed = [], layer_string.parse(layers) if isinstance(layers, str) else layers
+        for specs in parsed:
             names = []
             for spec in specs:
                 names.append(name := f"{spec.name}_{seen[spec.name]}")
@@ -57,29 +64,42 @@ class Stack(Layer):
                 process = Process(steps, config[NormConfig], model.dropout, width, rngs)
                 setattr(self, f"{names[0]}_{side}", process)
             blocks.append(tuple(names))
-        self.blocks = tuple(blocks)
+        self.blocks, self.remat = tuple(blocks), model.remat
+        self.runs = tuple(find_repeats(parsed, model.scan_repeats))
         if causal and not model.allow_noncausal:
             _require_causal(self)
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        new_state, stats = {}, Stats()
-        for names in self.blocks:
-            x_BxLxD = constrain(x_BxLxD, "batch", "length", None)
-            pre, post = f"{names[0]}_pre", f"{names[0]}_post"
-            h_BxLxD = getattr(self, pre)(x_BxLxD, x_BxLxD, context.scope(pre))
-            outputs = []
-            for name in names:
-                y_BxLxD, new_state[name], layer_stats = getattr(self, name)(
-                    h_BxLxD, context.scope(name), None if state is None else state[name]
-                )
-                outputs.append(y_BxLxD.astype(x_BxLxD.dtype))
-                stats = stats.merge(name, layer_stats)
-            x_BxLxD = getattr(self, post)(
-                sum(outputs[1:], outputs[0]), x_BxLxD, context.scope(post)
-            )
-        return x_BxLxD, None if state is None else new_state, stats
+        new_state: dict[str, State] = {}
+        stats: dict[str, Stats] = {}
+        block: Any = _block
+        if context.train and self.remat != "none":
+            block = nnx.remat(_block, policy=_SAVED[self.remat])
+
+        def run_repeat(parts: Parts, keys: Any, x_BxLxD: Array) -> tuple[Array, list[Stats]]:
+            all_stats = []
+            for modules, own in zip(parts, keys, strict=True):
+                x_BxLxD, _, more = block(tuple(modules), own, x_BxLxD, context, None)
+                all_stats += more
+            return x_BxLxD, all_stats
+
+        for run in self.runs:
+            repeats = [[self.blocks[i] for i in indices] for indices in run]
+            if state is None and len(run) > 1:
+                parts = [[self._parts(names) for names in blocks] for blocks in repeats]
+                keys = [[_keys(names, context) for names in blocks] for blocks in repeats]
+                x_BxLxD, results = scan(run_repeat, parts, keys, x_BxLxD)
+                stats |= zip(chain(*chain(*repeats)), chain(*results), strict=True)
+                continue
+            for names in chain(*repeats):
+                inputs = self._parts(names), _keys(names, context), x_BxLxD, context
+                x_BxLxD, states, more = block(*inputs, state and [state[name] for name in names])
+                new_state |= zip(names, states, strict=True)
+                stats |= zip(names, more, strict=True)
+        merged = functools.reduce(lambda ours, item: ours.merge(*item), stats.items(), Stats())
+        return x_BxLxD, None if state is None else new_state, merged
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         return {
@@ -87,6 +107,30 @@ class Stack(Layer):
             for names in self.blocks
             for name in names
         }
+
+    def _parts(self, names: Sequence[str]) -> tuple[nnx.Module, ...]:
+        return tuple(getattr(self, name) for name in _part_names(names))
+
+
+def _part_names(names: Sequence[str]) -> tuple[str, ...]:
+    return f"{names[0]}_pre", f"{names[0]}_post", *names
+
+
+def _keys(names: Sequence[str], context: Context) -> list[Array | None]:
+    return [context.scope(name).key for name in _part_names(names)]
+
+
+def _block(
+    parts: Sequence[Any], keys: Sequence[Any], x_BxLxD: Array, context: Context, states: Any
+) -> tuple[Array, list[State], list[Stats]]:
+    """Layers that read the same input, between their norms."""
+    (pre, post, *layers), (before, after, *own) = parts, (context.replace(key=k) for k in keys)
+    x_BxLxD = constrain(x_BxLxD, "batch", "length", None)
+    h_BxLxD = pre(x_BxLxD, x_BxLxD, before)
+    calls = zip(layers, own, states or [None] * len(layers), strict=True)
+    outputs, states, stats = zip(*(f(h_BxLxD, *rest) for f, *rest in calls), strict=True)
+    y_BxLxD = functools.reduce(operator.add, (y.astype(x_BxLxD.dtype) for y in outputs))
+    return post(y_BxLxD, x_BxLxD, after), list(states), list(stats)
 
 
 def stack_sections(config: Experiment, blocks: Blocks) -> Iterator[type[Section]]:

@@ -24,7 +24,10 @@ class Symbols(nnx.Module):
 
     def embed(self, ids_BxL: Array) -> Array:
         scale = self.config.hidden_size**0.5 if self.config.scale_embeddings else 1
-        return (self.embedding[...][ids_BxL] * scale).astype(self.config.dtype)
+        # With its width cut, the compiler would gather every device's tokens and not the table.
+        table_VxD = constrain(self.embedding[...], "vocab", None)
+        x_BxLxD = constrain(table_VxD[ids_BxL], "batch", "length", None)
+        return (x_BxLxD * scale).astype(self.config.dtype)
 
     def logits(self, x_BxLxD: Array) -> Array:
         """Float32 logits of the real vocabulary, without the rows that pad it."""

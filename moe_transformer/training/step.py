@@ -17,7 +17,7 @@ from moe_transformer.context import fold_name
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model, abstract_model, build_model
 from moe_transformer.models.model import choose_kernels
-from moe_transformer.parameters import Arrays, arrays, layout, with_arrays
+from moe_transformer.parameters import Arrays, arrays, demands, layout, with_arrays
 from moe_transformer.registry import register
 from moe_transformer.training.losses import token_losses
 from moe_transformer.training.optimizers import build_optimizer
@@ -38,9 +38,11 @@ class Trainer:
         self.train = train = config[TrainConfig]
         rows = train.batch_size // train.accumulate
         what = f"a micro-batch of train.batch_size / train.accumulate = {rows} sequences"
-        sharding.require_divisible(what, rows, "batch", mesh)
-        sharding.require_divisible(f"train.seq_len={train.seq_len}", train.seq_len, "length", mesh)
         self._model = abstract_model(config, vocab_size)
+        length = sharding.Demand(f"train.seq_len={train.seq_len}", train.seq_len, "length")
+        sharding.require_fit(
+            mesh, [sharding.Demand(what, rows, "batch"), length, *demands(self._model)]
+        )
         self._trained = set(arrays(self._model, nnx.Param))
         self._schedule = register.schedule[train.schedule](config)
         self._optimizer = build_optimizer(config, self._schedule)

@@ -7,6 +7,7 @@ from flax import nnx
 from moe_transformer import UserError
 from moe_transformer.layers import Layer, Stats, project, weight
 from moe_transformer.routing import LinearRouter, Routing
+from moe_transformer.sharding import per_shard
 
 
 class Sound(Layer):
@@ -33,6 +34,14 @@ def gather(x, context, visible):
     p, s = context.positions, context.segments
     mask = (s[:, :, None] == s[:, None]) & (s[:, None] > 0) & visible(p[:, :, None], p[:, None])
     return mask.astype(x.dtype) @ x
+
+
+class NoisyPerDevice(Sound):
+    def fault(self, x, context):
+        def noise(shard):
+            return jax.random.normal(jax.random.key(0), shard.shape)
+
+        return per_shard(noise, ("batch",), x) if context.train else 0
 
 
 class Peeks(Sound):
@@ -92,6 +101,14 @@ class CountsCalls(Sound):
 
     def __call__(self, x, context, state=None):
         return project(x, self.w), None if state is None else state + 1, Stats()
+
+
+class IgnoresDtype(Sound):
+    def init_state(self, context, max_length, dtype):
+        return jnp.zeros((len(context.positions), self.width), jnp.float32)
+
+    def __call__(self, x, context, state=None):
+        return project(x, self.w), None if state is None else state.astype(x.dtype), Stats()
 
 
 class LossSeesPadding(Sound):

@@ -50,6 +50,7 @@ FAULTS = {
         "CachesPadding": "position 1 differs from the full pass, with a prompt of length 1 *",
         "PrefillsOnce": "position 3 differs *, prefilling 1 token and then chunks of 2",
         "CountsCalls": "the state CountsCalls_0 changed in a call that held only padding",
+        "IgnoresDtype": "a step changed the state's shape or dtype, *, in bfloat16",
         "Wraps": "position 1 differs from the full pass, decoding token by token",
     },
     "padding_blind": {
@@ -68,6 +69,7 @@ FAULTS = {
         "DetachedFromSmallLoss": "*/auxiliary affects the loss and gets no gradient, in training",
         "DetachedInBfloat16": "DetachedInBfloat16_0/w gets no gradient, in training, in bfloat16",
     },
+    "mesh_blind": {"NoisyPerDevice": "position 0 changed on the mesh data=2,expert=2,context=2, *"},
     "any_length": {
         "WholeBlocksOnly": "IndexError: a block is cut short (planted.py, line *), at length 5",
         "SkipsLastBlock": "position 4 differs from the same document in a padded row, at length 5",

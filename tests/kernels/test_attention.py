@@ -68,7 +68,7 @@ def test_any_spans(tile, softcap):
 
 
 def keys_of(span, groups, limit, b, t, h):
-    start, stop, own = (int(a[b, t]) for a in span)
+    start, stop, own = (int(a[b, t]) for a in span[:3])
     group, memberships = groups.queries_BxLxH[b, t, h], groups.keys_BxSxGxM[b, :, h * G // H]
     if group < 0:
         return []

@@ -49,6 +49,15 @@ def returns_nan(*arguments):
     return cpu_ffn(*arguments) * np.nan
 
 
+def loses_a_row(x, *rest):
+    y = cpu_ffn(x, *rest)
+    return y * (np.arange(len(x)) != 1)[:, None]
+
+
+def cannot_decode(x, *rest):
+    return cpu_ffn(x, *rest) * (len(x) > 1)
+
+
 @pytest.fixture
 def accelerator(monkeypatch):
     """Puts a function in the place of a TPU kernel that has its hardware."""
@@ -63,7 +72,7 @@ def test_a_right_kernel_passes_its_trial(accelerator, dtype):
     assert trial.trusted_backend("auto", dtype, shapes(32)[1], "relu") == "tpu"
 
 
-@pytest.mark.parametrize("kernel", [wrong_gradient, returns_nan])
+@pytest.mark.parametrize("kernel", [wrong_gradient, returns_nan, loses_a_row, cannot_decode])
 def test_a_wrong_kernel_fails_it(accelerator, kernel):
     accelerator(kernel)
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):

@@ -7,13 +7,15 @@ import pytest
 from flax import nnx
 
 import moe_transformer as moe
-from moe_transformer import Experiment
+from moe_transformer import Experiment, register
 from moe_transformer.kernels import trial
 from moe_transformer.kernels.attention import fused
 from moe_transformer.kernels.linear import expert_linear
 from moe_transformer.models import Stack
 from moe_transformer.parameters import arrays, with_arrays
+from moe_transformer.routing import LinearRouter, Routing
 from tests.reference.vectors import whole
+from tests.tiny import TINY
 
 WIDTH = 8
 
@@ -146,18 +148,22 @@ def test_expert_linear_uses_each_row_s_matrix():
     x, w = rng.standard_normal((37, 4), np.float32), rng.standard_normal((3, 4, 5), np.float32)
     linear = jax.jit(expert_linear)
     for ids in (rng.integers(-1, 3, 37), np.full(37, 2), np.full(37, -1)):
-        close(linear(x, ids, w), np.einsum("ti,tio->to", x, w[ids]) * (ids >= 0)[:, None])
+        close(
+            linear(x[None], ids[None], w)[0],
+            np.einsum("ti,tio->to", x, w[ids]) * (ids >= 0)[:, None],
+        )
 
 
 SPARSE = ["global[mode=blockwise]", "local", "compressed", "lsh[capacity=64]", "lsh", "grouped"]
+SPARSE += ["lsh[capacity=8,keep=earliest,num_buckets=1024]"]
 
 
-@pytest.mark.parametrize("kind", [*SPARSE, "expert_attention", "local_2d", "glocal"])
+@pytest.mark.parametrize("kind", [*SPARSE, "expert_attention", "local_2d", "glocal", "cross"])
 def test_neither_pass_holds_a_score_matrix(kind):
     layer, length = build(kind, tile=128), 2**15
 
     def loss(x):
-        y, _, stats = layer(x, whole(x))
+        y, _, stats = layer(x, whole(x, memory=x, memory_segments=whole(x).segments))
         return y.sum() + sum(stats.losses.values())
 
     def sizes(jaxpr):
@@ -191,8 +197,9 @@ def test_cross_reads_the_memory_only_when_its_state_is_made():
     [
         ("glocal[num_heads=1]", "attention.num_heads=1 is odd"),
         ("lsh[num_buckets=6]", "power of two"),
-        ("lsh[keep=earliest]", "needs a capacity"),
-        ("grouped[query_capacity=4]", "needs keep=earliest"),
+        ("lsh[keep=earliest]", "needs lsh.capacity"),
+        ("grouped[num_groups=1]", "density=2.0 is above"),
+        ("grouped[query_capacity=4]", "needs grouped.keep=earliest"),
         ("expert_attention[k=9]", "expert_attention.k=9 is above"),
         ("local_2d[block_width=1,flange_width=5]", "at most 4 blocks"),
         ("global[mode=fused]", "needs a TPU"),
@@ -224,3 +231,40 @@ def test_a_fused_kernel_is_used_only_if_it_passes_its_trial(monkeypatch, caplog)
     trial.warn_once.cache_clear()
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
         build("global[mode=fused]").choose_kernel("float32")
+
+
+def test_a_kind_keeps_the_block_sizes_of_its_class():
+    class Mine(register.layer["global"]):
+        block_sizes = (32,)
+
+    assert Mine(Experiment(), WIDTH, nnx.Rngs(0)).block_sizes == (32, 128)
+
+
+def test_attention_experts_cache_every_column_that_a_router_returns(monkeypatch):
+    class Threshold(LinearRouter):
+        def __call__(self, x, context):
+            logits = self.logits(x)
+            return Routing(jnp.where(logits > 0, jnp.arange(4), -1), logits, logits)
+
+    monkeypatch.setitem(register.router._entries, "threshold", Threshold)
+    layer, x = build("expert_attention[router=threshold,num_experts=4,k=2]"), inputs(6)
+    state = layer.init_state(whole(x), 6, "float32")
+    close(jax.jit(lambda: layer(x, whole(x), state)[0])(), run(layer, x))
+
+
+def test_the_hybrid_keeps_its_hash_vectors_and_decodes_alike_in_any_batch(tmp_path, corpus):
+    sizes = {"local.window": 4, "lsh.capacity": 4, "train.seq_len": 32, "data.tokenizer": "bytes"}
+    config = moe.hparams("attention_lm_moe_hybrid")
+    config = config.override(TINY | sizes | {"model.layers": "local,compressed,lsh"})
+    trained = moe.train(config, tmp_path, problem="text_file", data=corpus, steps=30, mesh="data=1")
+    loaded = moe.load(tmp_path, settings={"train.seed": 1}, mesh="data=1")
+    vectors = (one.model.decoder.lsh_0.hash_vectors[...] for one in (trained, loaded))
+    np.testing.assert_array_equal(*vectors)
+
+    def greedy(*prompts):
+        return moe.generate(loaded, prompts, temperature=0, max_new_tokens=8)
+
+    short, long = "the", "a dog sat on the"
+    first, second = greedy(short, long)
+    assert first and greedy(short, long) == [first, second]
+    assert greedy(short, short) == [first, first]

@@ -36,6 +36,11 @@ def cached_equals_full(subject: Subject) -> None:
     one_B = np.ones(ROWS, int)
     decode("decoding token by token", [(1, one_B)] * length)
 
+    with case(str(mode := Mode(dtype="bfloat16"))):
+        before, after = subject.state_shapes(mode, clean.chunk(0 * one_B, one_B, 1))
+        if before != after:
+            raise Broken("a step changed the state's shape or dtype, which a decoding loop cannot")
+
     lengths = sorted({2, 3, wide, *documents.edges(), 2 * documents.block + 1})
     for start in range(0, len(lengths), ROWS):
         counts_B = np.resize(lengths[start : start + ROWS], ROWS)

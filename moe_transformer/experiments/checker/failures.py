@@ -22,12 +22,18 @@ class Broken(Exception):
         self.crashed = crashed
 
 
+class Untested(Exception):
+    """Why a promise cannot be tested on this machine."""
+
+
 @contextlib.contextmanager
 def case(words: str = "") -> Iterator[None]:
     """Turns any exception into `Broken`, and adds these words to it."""
     suffix = f", {words}" if words else ""
     try:
         yield
+    except Untested:
+        raise
     except Broken as broken:
         raise Broken(f"{broken}{suffix}", broken.crashed) from broken
     except Exception as error:

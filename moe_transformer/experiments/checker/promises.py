@@ -11,7 +11,8 @@ from moe_transformer.experiments.checker.alive import alive
 from moe_transformer.experiments.checker.building import configure
 from moe_transformer.experiments.checker.cached import cached_equals_full
 from moe_transformer.experiments.checker.causal import causal
-from moe_transformer.experiments.checker.failures import Broken, case
+from moe_transformer.experiments.checker.failures import Broken, Untested, case
+from moe_transformer.experiments.checker.mesh import mesh_blind
 from moe_transformer.experiments.checker.padding import padding_blind
 from moe_transformer.experiments.checker.placement import any_length, batch_blind, packing_blind
 from moe_transformer.experiments.checker.report import CheckReport, Finding
@@ -31,6 +32,7 @@ PROMISES = {
     "padding_blind": Promise(padding_blind),
     "packing_blind": Promise(packing_blind),
     "batch_blind": Promise(batch_blind),
+    "mesh_blind": Promise(mesh_blind),
     "alive": Promise(alive),
     "any_length": Promise(any_length),
 }
@@ -79,6 +81,8 @@ def _test(promise: Promise, subject: Subject, reason: str | None) -> Finding:
     try:
         with case():
             remarks = [promise.test(subject)]
+    except Untested as why:
+        return Finding("untested", str(why))
     except Broken as broken:
         if reason is None or broken.crashed:
             return Finding("broken", str(broken))

@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    result: Literal["kept", "broken", "declared", "unconfirmed", "refused"]
+    result: Literal["kept", "broken", "declared", "unconfirmed", "refused", "untested"]
     """docs/checking.md explains each. Only `broken` fails the check."""
     detail: str = ""
     """The smallest failing case, or what limited the test."""

@@ -93,6 +93,17 @@ class Subject:
         y_BxLxO, state = self._forward(Mode(), self.weights, inputs, state)
         return _finite(y_BxLxO, inputs), state
 
+    def state_shapes(self, mode: Mode, inputs: Inputs) -> tuple[State, State]:
+        """Of the empty state, and of the state after a call. It compiles nothing."""
+
+        def states(weights: Arrays) -> tuple[State, State]:
+            module = with_arrays(self._modules[mode.dtype], weights)
+            state = module.init_state(_context(mode, inputs), 2, mode.dtype)
+            return state, self._call(mode, weights, inputs, state)[1]
+
+        shapes = jax.eval_shape(states, self.weights)
+        return jax.tree.map(lambda a: (a.shape, a.dtype), shapes)
+
     def _refusal(self, mode: Mode) -> str | None:
         documents = self.documents()
         try:

@@ -84,6 +84,18 @@ def group_attention(
     return from_streams(attended, length)
 
 
+def earlier_in_group(all_ids_BxSxH: Array, ids_BxLxH: Array, span: Span) -> Array:
+    """[B, L, H]: for each query, the earlier queries of its span that are in its group."""
+    slots = all_ids_BxSxH.shape[1]
+    slots_Sx1, start, own = jnp.arange(slots)[:, None], span.start[..., None], span.own[..., None]
+    if ids_BxLxH.shape[1] == 1:
+        earlier_BxSxH = (all_ids_BxSxH == ids_BxLxH) & (start <= slots_Sx1) & (slots_Sx1 < own)
+        return earlier_BxSxH.sum(1, keepdims=True)
+    codes = jnp.sort(all_ids_BxSxH * slots + slots_Sx1, 1, stable=False)
+    search = jax.vmap(jax.vmap(jnp.searchsorted, 1, 1))
+    return search(codes, ids_BxLxH * slots + own) - search(codes, ids_BxLxH * slots + start)
+
+
 def _by_mask(
     queries: Queries, keys: Keys, own: Array, ids: Array, key_ids: Array, limit: Limit, scoring: Any
 ) -> tuple[Attended, Array]:

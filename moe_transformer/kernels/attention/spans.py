@@ -23,6 +23,8 @@ class Span(NamedTuple):
     stop: Array
     own: Array
     """The slot of the query's own token."""
+    halo: tuple[int, int] | None = None
+    """If each query is in the slot of its index: the most that any sees behind it, and ahead."""
 
     def near(self, behind: Array | int, ahead: Array | int) -> "Span":
         """The part that is at most this many slots from the query's own."""
@@ -46,7 +48,7 @@ def span_attention(
     if dense or length == 1 or slots <= scoring.tile:
         attended = masked_attention(queries, keys, queries.sees(jnp.arange(slots)), scoring)
     else:
-        attended = tiled_attention(queries, keys, scoring)
+        attended = tiled_attention(queries, keys, scoring, span.halo)
     return from_streams(attended, length)
 
 

@@ -4,6 +4,7 @@ Query tiles are sorted by how many key tiles they need and run in batches, so th
 is about as long as each of its tiles needs. Q counts batches and P the tiles in one.
 """
 
+import itertools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import cdiv
+from jax.sharding import PartitionSpec
 
 from moe_transformer import sharding
 from moe_transformer.kernels.attention.softmax import (
@@ -36,9 +38,40 @@ class Walk(NamedTuple):
     steps: Array
 
 
-def tiled_attention(queries: Queries, keys: Keys, scoring: Scoring) -> Attended:
-    """For arrays that start [B, G]. Each device walks its own streams."""
-    return sharding.per_shard(partial(_attend, scoring), ("batch", "heads"), queries, keys)
+def tiled_attention(
+    queries: Queries, keys: Keys, scoring: Scoring, halo: tuple[int, int] | None = None
+) -> Attended:
+    """For arrays that start [B, G]. Each device walks its own streams and its share of the queries.
+
+    It gathers their keys, unless no query sees beyond `halo` slots behind and ahead of its own.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    attend = partial(_attend, scoring)
+    if mesh.size <= 1:
+        return attend(queries, keys)
+    cut = sharding.spec(("batch", "heads", "length"), queries.start.shape, mesh)
+    slots, pieces = keys.vectors.shape[2], sharding.shards("length", mesh)
+    key_cut = PartitionSpec(*cut[:2])
+    if halo and cut[2] and slots % pieces == 0 and max(halo) <= slots // pieces:
+        key_cut, attend = cut, partial(_with_halos, attend, cut[2], *halo)
+    specs: Any = {"in_specs": (cut, key_cut), "out_specs": cut}
+    return jax.shard_map(attend, **specs, check_vma=False)(queries, keys)
+
+
+def _with_halos(
+    attend: Any, axes: Any, behind: int, ahead: int, queries: Queries, keys: Keys
+) -> Attended:
+    """Borrows the edges of the neighbouring devices' keys."""
+    slots, onward = keys.vectors.shape[2], list(itertools.pairwise(range(lax.axis_size(axes))))
+
+    def widened(a: Array) -> Array:
+        before = [lax.ppermute(a[:, :, -behind:], axes, onward)] if behind else []
+        after = [lax.ppermute(a[:, :, :ahead], axes, [p[::-1] for p in onward])] if ahead else []
+        return jnp.concatenate([*before, a, *after], 2)
+
+    first = lax.axis_index(axes) * slots - behind
+    queries = queries._replace(start=queries.start - first, stop=queries.stop - first)
+    return attend(queries, jax.tree.map(widened, keys))
 
 
 def plan(start_MxR: Array, stop_MxR: Array, tile: int) -> tuple[Array, Array]:

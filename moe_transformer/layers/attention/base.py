@@ -42,7 +42,7 @@ class Attention(Layer):
                 f"attention.rotary turns pairs of channels, and a head has {self.key_size}. "
                 "Set an even attention.key_size."
             )
-        self.block_sizes = (attention.tile,)
+        self.block_sizes = (*self.block_sizes, attention.tile)
         self.w_q = self._matrix(rngs, (width, self.heads * self.key_size), ("width", "heads"))
         self.w_k = self._matrix(rngs, (width, self.kv_heads * self.key_size), ("width", "heads"))
         self.w_v = self._matrix(rngs, (width, self.kv_heads * self.value_size), ("width", "heads"))
@@ -72,12 +72,12 @@ class Attention(Layer):
         """Each query attends to its span of the keys, at a cost that follows the span's length."""
         return span_attention(q, k, v, span, *self._scoring(context), dense=dense)
 
-    def queries(self, x_BxLxD: Array, positions: Array | None, by: Project = project) -> Array:
+    def queries(self, x_BxLxD: Array, positions: Array, by: Project = project) -> Array:
         q = by(x_BxLxD, self.w_q).reshape(*x_BxLxD.shape[:2], self.heads, -1)
         return self._placed(self.q_norm(q).astype(q.dtype) if self.config.qk_norm else q, positions)
 
     def keys_and_values(
-        self, x_BxLxD: Array, positions: Array | None, by: Project = project
+        self, x_BxLxD: Array, positions: Array, by: Project = project
     ) -> tuple[Array, Array]:
         shape = (*x_BxLxD.shape[:2], self.kv_heads, -1)
         k, v = (by(x_BxLxD, w).reshape(shape) for w in (self.w_k, self.w_v))
@@ -106,8 +106,8 @@ class Attention(Layer):
     def _matrix(self, rngs: nnx.Rngs, shape: tuple[int, int], axes: tuple[str, str]) -> nnx.Param:
         return weight(rngs, shape, axes)
 
-    def _placed(self, a_BxLxHxC: Array, positions: Array | None) -> Array:
-        if positions is None or not self.config.rotary:
+    def _placed(self, a_BxLxHxC: Array, positions: Array) -> Array:
+        if not self.config.rotary:
             return a_BxLxHxC
         return rotate(a_BxLxHxC, positions, self.config.rotary_base)
 

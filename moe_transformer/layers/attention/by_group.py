@@ -3,17 +3,17 @@
 import functools
 from typing import Any, Literal, Self
 
-import jax
 import jax.numpy as jnp
 import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section
+from moe_transformer.config import Count, Experiment, Section, section_name
 from moe_transformer.context import Context
-from moe_transformer.kernels.attention import Attended, Groups, Limit, Span, group_attention, merge
+from moe_transformer.kernels.attention import Attended, Groups, Limit, group_attention, merge
+from moe_transformer.kernels.attention.groups import earlier_in_group
 from moe_transformer.layers.attention.base import Attention
-from moe_transformer.layers.attention.cache import read, remember
+from moe_transformer.layers.attention.cache import remember
 from moe_transformer.layers.layer import State
 
 
@@ -29,10 +29,11 @@ class CapacityConfig(Section):
 
     @pydantic.model_validator(mode="after")
     def _is_used(self) -> Self:
+        name = section_name(type(self))
         if self.keep == "earliest" and not self.capacity:
-            raise ValueError("keep=earliest needs a capacity.")
+            raise ValueError(f"{name}.keep=earliest needs {name}.capacity.")
         if self.query_capacity and self.keep != "earliest":
-            raise ValueError("a query_capacity needs keep=earliest.")
+            raise ValueError(f"{name}.query_capacity needs {name}.keep=earliest.")
         return self
 
 
@@ -47,7 +48,8 @@ class GroupAttention(Attention):
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         super().__init__(config, width, rngs)
-        self._limit_to(CapacityConfig(), shared_first=False)
+        self.limit = Limit()
+        self.query_capacity: int | None = None
 
     def attend_in_groups(
         self,
@@ -64,9 +66,7 @@ class GroupAttention(Attention):
         new = k_BxLxGxC, v_BxLxGxC, key_groups_BxLxGxM, ids if self.query_capacity else None
         (k, v, key_ids, all_ids), span, state = remember(new, context, state)
         if self.query_capacity:
-            ahead = count_before(all_ids[..., None] == jnp.arange(self.num_groups), span)
-            place = jnp.take_along_axis(ahead, ids[..., None], -1)[..., 0]
-            ids = jnp.where(place < self.query_capacity, ids, -1)
+            ids = jnp.where(earlier_in_group(all_ids, ids, span) < self.query_capacity, ids, -1)
         groups = Groups(ids, key_ids, self._group_count(k.shape[1], context))
         q = q_BxLxHxC.repeat(self.rounds, 2)
         attended = group_attention(q, k, v, span, groups, self.limit, *self._scoring(context))
@@ -89,9 +89,3 @@ class GroupAttention(Attention):
 
     def _group_count(self, slots: int, context: Context) -> int:
         return self.num_groups
-
-
-def count_before(marks_BxS: Array, span: Span) -> Array:
-    """[B, L, ...]: the marks in each token's document before the token itself."""
-    counts_BxS = jax.lax.cumsum(marks_BxS.astype(jnp.int32), 1) - marks_BxS
-    return read(counts_BxS, span.own) - read(counts_BxS, span.start)

@@ -26,14 +26,17 @@ def remember(arrays: Any, context: Context, state: State) -> tuple[Any, Span, St
 
 def document_span(context: Context) -> Span:
     """Each token's document within its row: all of it, or in a causal stack all of it so far."""
-    segments, length = context.segments, context.segments.shape[1]
-    own = jnp.broadcast_to(jnp.arange(length), segments.shape)
-    stop = own + 1
-    if not context.causal:
-        is_last = segments != jnp.pad(segments[:, 1:], ((0, 0), (0, 1)))
-        stop = jax.lax.cummin(jnp.where(is_last, stop, length), 1, reverse=True)
+    own = jnp.broadcast_to(jnp.arange(context.segments.shape[1]), context.segments.shape)
+    stop = own + 1 if context.causal else document_ends(context.segments)
     start = jnp.maximum(own - context.positions, 0)
     return Span(start, jnp.where(context.valid, stop, start), own)
+
+
+def document_ends(segments_BxL: Array) -> Array:
+    """For each slot, the slot after its document."""
+    length = segments_BxL.shape[1]
+    is_last = segments_BxL != jnp.pad(segments_BxL[:, 1:], ((0, 0), (0, 1)))
+    return jax.lax.cummin(jnp.where(is_last, jnp.arange(length) + 1, length), 1, reverse=True)
 
 
 def write(cache: Any, arrays: Any, slots_BxL: Array, wanted_BxL: Array) -> Any:

@@ -29,7 +29,7 @@ class ExpertAttentionConfig(RoutedConfig):
 
 @register.layer("expert_attention")
 class ExpertAttention(GroupAttention):
-    """Sends each token to k attention experts, in each of which it sees the others sent there."""
+    """Sends each token to k attention experts, in each of which it sees the tokens sent there."""
 
     sections = (ExpertAttentionConfig, AttentionConfig)
 
@@ -58,7 +58,7 @@ class ExpertAttention(GroupAttention):
         copies = routing.expert_ids.shape[-1]
 
         def by_expert(a: Array, w: nnx.Param) -> Array:
-            return jax.vmap(expert_linear, (0, 0, None))(a, ids_BxN, w[...].astype(a.dtype))
+            return expert_linear(a, ids_BxN, w[...].astype(a.dtype))
 
         x_BxNxD, positions = x.repeat(copies, 1), context.positions.repeat(copies, 1)
         q = self.queries(x_BxNxD, positions, by_expert)
@@ -74,7 +74,10 @@ class ExpertAttention(GroupAttention):
         return y, state, routing_stats(experts, self.router, routing, context)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        return super().init_state(context, max_length * self.experts.expand * self.router.k, dtype)
+        x = jax.ShapeDtypeStruct((*context.positions.shape, self.w_q.shape[1]), jnp.float32)
+        routing = jax.eval_shape(lambda router, x: router(x, context), self.router, x)
+        slots = max_length * self.experts.expand * routing.expert_ids.shape[-1]
+        return super().init_state(context, slots, dtype)
 
     def keys_seen(self, length: int) -> float:
         return length * (self.experts.expand * self.experts.k) ** 2 / self.experts.num_experts

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moe_transformer import sharding
 from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import TrainingError, UserError
@@ -39,7 +41,9 @@ class Global(Attention):
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
     ) -> tuple[Attended, State]:
-        if state is None and (kernel := self._fused_kernel(q_BxLxHxC.dtype)):
+        # A fused kernel takes whole rows, so on the context axis each device would do all the work.
+        is_cut = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
+        if state is None and not is_cut and (kernel := self._fused_kernel(q_BxLxHxC.dtype)):
             arrays = q_BxLxHxC, k_BxLxGxC, v_BxLxGxC, context.segments
             y_BxLxHxC = fused.fused_attention(kernel, *arrays, context.causal)
             # Only a sink reads the log-sum-exp, which these kernels do not differentiate.

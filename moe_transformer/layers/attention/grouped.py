@@ -1,6 +1,7 @@
 """Attention within groups that the layer learns to predict."""
 
 import statistics
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ from jax.lax import stop_gradient
 
 from moe_transformer.config import Count, Experiment
 from moe_transformer.context import Context
+from moe_transformer.kernels.attention import Span
 from moe_transformer.kernels.attention.softmax import FLOOR
-from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention, count_before
+from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention
 from moe_transformer.layers.attention.cache import document_span, read
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State, Stats
@@ -31,6 +33,14 @@ class GroupedConfig(CapacityConfig):
     """How many groups the loss would have a key join."""
     loss_weight: pydantic.NonNegativeFloat = 1e-3
     """The weight of that loss, which alone trains the groups."""
+
+    @pydantic.model_validator(mode="after")
+    def _density_can_be_reached(self) -> Self:
+        if self.density > self.num_groups:
+            raise ValueError(
+                f"grouped.density={self.density} is above grouped.num_groups={self.num_groups}."
+            )
+        return self
 
 
 @register.layer("grouped")
@@ -81,7 +91,7 @@ class Grouped(GroupAttention):
         query_errors = jnp.where(log_total > FLOOR, query_errors, 0)
         kept, whole = joins, document_span(context.replace(causal=False))
         if self.grouped.capacity and self.grouped.keep == "earliest":
-            kept &= count_before(joins, whole) < self.grouped.capacity
+            kept &= _count_before(joins, whole) < self.grouped.capacity
         received = stop_gradient(self._received(*stop_gradient((q, k)), groups, context))
         floor = jnp.log(_SMOOTHING)
         predicted = jnp.logaddexp(floor, jax.nn.logsumexp(jnp.where(kept, raw_k, FLOOR), -1))
@@ -90,7 +100,7 @@ class Grouped(GroupAttention):
         def crowding(biased: Array, asks: Array, target: float) -> Array:
             """Its gradient lowers the scores of a group that too much of a document asks for."""
             last = jnp.maximum(whole.stop - 1, 0)
-            counts = count_before(asks, whole._replace(own=last)) + read(asks, last)
+            counts = _count_before(asks, whole._replace(own=last)) + read(asks, last)
             lengths = jnp.maximum(whole.stop - whole.start, 1)[..., None, None]
             return (biased * (counts * self.num_groups / (target * lengths) - 1)).sum((2, 3))
 
@@ -110,5 +120,11 @@ class Grouped(GroupAttention):
         return jax.grad(total)(jnp.zeros((*k.shape[:3], 1)))[..., 0]
 
     def keys_seen(self, length: int) -> float:
-        share = min(1, self.grouped.density / self.num_groups)
+        share = self.grouped.density / self.num_groups
         return min(length * share, self.grouped.capacity or length)
+
+
+def _count_before(marks_BxS: Array, span: Span) -> Array:
+    """[B, L, ...]: the marks in each token's document before the token itself."""
+    counts_BxS = jax.lax.cumsum(marks_BxS.astype(jnp.int32), 1) - marks_BxS
+    return read(counts_BxS, span.own) - read(counts_BxS, span.start)

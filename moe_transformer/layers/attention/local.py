@@ -48,8 +48,9 @@ def attend_nearby(
     """Position p is in slot p mod size of the `ring`, so a step costs the same at any position."""
     if ring is None:
         span = document_span(context)
+        halo = local.reach - 1, 0 if context.causal else local.around(0)[1]
     else:
-        positions, size = context.positions, ring[0].shape[1]
+        positions, size, halo = context.positions, ring[0].shape[1], None
         oldest_Bx1 = positions[:, :1] - size
         in_order_BxS = (oldest_Bx1 + jnp.arange(size)) % size
         end_Bx1 = positions[:, :1] + context.valid.sum(1, keepdims=True)
@@ -60,7 +61,7 @@ def attend_nearby(
         )
         own = positions - oldest_Bx1
         span = Span(jnp.maximum(own - positions, 0), jnp.where(context.valid, own + 1, 0), own)
-    (k, v), span = kv, span.near(*local.around(context.positions))
+    (k, v), span = kv, span.near(*local.around(context.positions))._replace(halo=halo)
     return layer.attend_over(q, k, v, span, context), ring
 
 
@@ -96,7 +97,7 @@ class Pseudolocal(Attention):
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         super().__init__(config, width, rngs)
         self.local = config[LocalConfig]
-        self.block_sizes = (self.local.window, self.local.reach)
+        self.block_sizes += (self.local.window, self.local.reach)
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
