@@ -49,6 +49,9 @@ def join(
     if _is_loopback(host := _state().coordinator_address.rpartition(":")[0]):
         _keep_gloo_on(host.strip("[]"))
     _keep_stdout_for_python()
+    if jax.default_backend() == "cpu":
+        # On JAX 0.12, a step hangs in gloo's all-reduce once that cache holds it.
+        jax.config.update("jax_enable_compilation_cache", False)
     if not is_leader():
         logging.disable(logging.INFO)
 

@@ -55,7 +55,6 @@ def run_pair(folder, commands, number, at_step, after):
                 "JAX_PLATFORMS": "cpu",
                 "JAX_NUM_CPU_DEVICES": "2",
                 "TPU_SKIP_MDS_QUERY": "1",
-                "JAX_ENABLE_COMPILATION_CACHE": "0",
                 "MOE_CACHE_DIR": str(folder / f"cache{i}"),
             }
             script = Path(__file__).with_name("host.py")
@@ -69,7 +68,7 @@ def run_pair(folder, commands, number, at_step, after):
             stack.callback(process.wait)
             stack.callback(process.kill)
             hosts.append(SimpleNamespace(process=process, listening=set(), ended=None))
-        deadline = time.monotonic() + 600
+        deadline = time.monotonic() + 300
         while not all(host.ended for host in hosts) and time.monotonic() < deadline:
             time.sleep(0.2)
             for host in (host for host in hosts if not host.ended):
