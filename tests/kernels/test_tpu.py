@@ -94,5 +94,10 @@ def test_a_misplaced_wait_would_be_noticed(races, monkeypatch):
         tile._sums.wait()
 
     monkeypatch.setattr(sweep.Tile, "load_sums", load_too_soon)
-    jax.block_until_ready(expert(np.zeros((19, 1), np.int32), random_arrays(19, 1, 2)))
-    assert any(record.races_found for record in races)
+    try:
+        jax.block_until_ready(expert(np.zeros((19, 1), np.int32), random_arrays(19, 1, 2)))
+    except jax.errors.JaxRuntimeError as error:  # JAX 0.12 raises, where 0.10 only records.
+        pltpu.reset_tpu_interpret_mode_state()
+        assert "RACE DETECTED" in str(error)
+    else:
+        assert any(record.races_found for record in races)
