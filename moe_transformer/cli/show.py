@@ -31,8 +31,7 @@ def command(
     if data:
         vocab_size = source(config, data).prepare().tokenizer.vocab_size
     else:
-        tokenizer = register.tokenizer[config.data.tokenizer]
-        vocab_size = config.data.vocab_size if tokenizer.learns else tokenizer().vocab_size
+        vocab_size = config.data.expected_vocab_size()
     size = model_size(abstract_model(config, vocab_size), config.train.seq_len)
     if as_json:
         print(json.dumps({"config": config.to_dict(), **size}))

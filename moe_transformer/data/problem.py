@@ -26,6 +26,11 @@ class DataConfig(Section):
     text_key: str = "text"
     """The field of a JSON Lines row that holds its text."""
 
+    def expected_vocab_size(self) -> int:
+        """Without reading any data, so a learned vocabulary counts as `vocab_size`."""
+        tokenizer = register.tokenizer[self.tokenizer]
+        return self.vocab_size if tokenizer.learns else tokenizer().vocab_size
+
 
 class Dataset(abc.ABC):
     """A problem's splits as batches.

@@ -13,7 +13,6 @@ from moe_transformer.errors import UserError
 from moe_transformer.experiments.collectives import collective_bytes
 from moe_transformer.models import abstract_model, model_size
 from moe_transformer.models.model import resolve
-from moe_transformer.registry import register
 from moe_transformer.sharding import make_mesh
 from moe_transformer.topology import tpu_devices
 from moe_transformer.training.step import Trainer
@@ -46,8 +45,7 @@ def plan(config: Experiment, topology: str, mesh: str | None = None) -> Plan:
             "as in v5p:4x4x4."
         )
     devices = make_mesh(mesh, tpu_devices(topology))
-    tokenizer = register.tokenizer[config.data.tokenizer]
-    vocab_size = config.data.vocab_size if tokenizer.learns else tokenizer().vocab_size
+    vocab_size = config.data.expected_vocab_size()
     trainer = Trainer(config, vocab_size, devices)
     with jax.sharding.use_abstract_mesh(devices.abstract_mesh):
         info = pltpu.get_tpu_info()

@@ -12,16 +12,14 @@ from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.kernels.attention import Attended
 from moe_transformer.layers.attention.full import Global
-from moe_transformer.layers.attention.local import Local, LocalConfig, attend_nearby
+from moe_transformer.layers.attention.local import Banded
 from moe_transformer.layers.layer import State
 from moe_transformer.registry import register
 
 
 @register.layer("glocal")
-class Glocal(Global):
+class Glocal(Banded, Global):
     """The first half of the heads are `global`, and the second half `local`."""
-
-    sections = Local.sections
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         super().__init__(config, width, rngs)
@@ -30,8 +28,6 @@ class Glocal(Global):
             raise UserError(
                 f"glocal halves the heads, and attention.{name}={self.kv_heads} is odd."
             )
-        self.local = config[LocalConfig]
-        self.block_sizes += (self.local.window, self.local.reach)
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
@@ -39,9 +35,7 @@ class Glocal(Global):
         q, k, v = (jnp.split(a, 2, 2) for a in (q_BxLxHxC, k_BxLxGxC, v_BxLxGxC))
         cache, ring = state or (None, None)
         far, cache = super().attend(q[0], k[0], v[0], context, cache)
-        near, ring = attend_nearby(
-            self, self.local, q[1], (k[1], v[1]), context.scope("near"), ring
-        )
+        near, ring = self.attend_nearby(q[1], (k[1], v[1]), context.scope("near"), ring)
         both = jax.tree.map(lambda a, b: jnp.concatenate([a, b], 2), far, near)
         return both, state and (cache, ring)
 

@@ -42,32 +42,8 @@ class LocalConfig(Section):
         return self.around(self.window - 1)[0] + 1
 
 
-def attend_nearby(
-    layer: Attention, local: LocalConfig, q: Array, kv: Any, context: Context, ring: State
-) -> tuple[Attended, State]:
-    """Position p is in slot p mod size of the `ring`, so a step costs the same at any position."""
-    if ring is None:
-        span = document_span(context)
-        halo = local.reach - 1, 0 if context.causal else local.around(0)[1]
-    else:
-        positions, size, halo = context.positions, ring[0].shape[1], None
-        oldest_Bx1 = positions[:, :1] - size
-        in_order_BxS = (oldest_Bx1 + jnp.arange(size)) % size
-        end_Bx1 = positions[:, :1] + context.valid.sum(1, keepdims=True)
-        survives_BxL = context.valid & (positions >= end_Bx1 - size)
-        ring, kv = (
-            write(ring, kv, positions % size, survives_BxL),
-            jax.tree.map(lambda a, b: jnp.concatenate([read(a, in_order_BxS), b], 1), ring, kv),
-        )
-        own = positions - oldest_Bx1
-        span = Span(jnp.maximum(own - positions, 0), jnp.where(context.valid, own + 1, 0), own)
-    (k, v), span = kv, span.near(*local.around(context.positions))._replace(halo=halo)
-    return layer.attend_over(q, k, v, span, context), ring
-
-
-@register.layer("local")
-class Local(Attention):
-    """Each token attends to a sliding window, or to its own block and the one before."""
+class Banded(Attention):
+    """What the kinds that read the `local` section share."""
 
     sections = (LocalConfig, AttentionConfig)
 
@@ -76,10 +52,37 @@ class Local(Attention):
         self.local = config[LocalConfig]
         self.block_sizes += (self.local.window, self.local.reach)
 
+    def attend_nearby(
+        self, q: Array, kv: Any, context: Context, ring: State
+    ) -> tuple[Attended, State]:
+        """Position p is in slot p mod size of the `ring`, so a step costs the same anywhere."""
+        if ring is None:
+            span = document_span(context)
+            halo = self.local.reach - 1, 0 if context.causal else self.local.around(0)[1]
+        else:
+            positions, size, halo = context.positions, ring[0].shape[1], None
+            oldest_Bx1 = positions[:, :1] - size
+            in_order_BxS = (oldest_Bx1 + jnp.arange(size)) % size
+            end_Bx1 = positions[:, :1] + context.valid.sum(1, keepdims=True)
+            survives_BxL = context.valid & (positions >= end_Bx1 - size)
+            ring, kv = (
+                write(ring, kv, positions % size, survives_BxL),
+                jax.tree.map(lambda a, b: jnp.concatenate([read(a, in_order_BxS), b], 1), ring, kv),
+            )
+            own = positions - oldest_Bx1
+            span = Span(jnp.maximum(own - positions, 0), jnp.where(context.valid, own + 1, 0), own)
+        (k, v), span = kv, span.near(*self.local.around(context.positions))._replace(halo=halo)
+        return self.attend_over(q, k, v, span, context), ring
+
+
+@register.layer("local")
+class Local(Banded):
+    """Each token attends to a sliding window, or to its own block and the one before."""
+
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
     ) -> tuple[Attended, State]:
-        return attend_nearby(self, self.local, q_BxLxHxC, (k_BxLxGxC, v_BxLxGxC), context, state)
+        return self.attend_nearby(q_BxLxHxC, (k_BxLxGxC, v_BxLxGxC), context, state)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         return super().init_state(context, min(max_length, self.local.reach), dtype)
@@ -89,15 +92,8 @@ class Local(Attention):
 
 
 @register.layer("pseudolocal")
-class Pseudolocal(Attention):
+class Pseudolocal(Banded):
     """The band of `local` as a mask on all the scores: its oracle, at the cost of `global`."""
-
-    sections = Local.sections
-
-    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
-        super().__init__(config, width, rngs)
-        self.local = config[LocalConfig]
-        self.block_sizes += (self.local.window, self.local.reach)
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
