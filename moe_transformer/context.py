@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
@@ -64,4 +65,8 @@ class Context:
 
 def fold_name(key: Array, name: str) -> Array:
     """Keys follow names, not call order, so adding a layer leaves the others' draws alone."""
-    return jax.random.fold_in(key, zlib.crc32(name.encode()))
+    return jax.random.fold_in(key, name_number(name))
+
+
+def name_number(name: str) -> np.uint32:
+    return np.uint32(zlib.crc32(name.encode()))

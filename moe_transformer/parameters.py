@@ -1,5 +1,6 @@
 """Declaring a weight, and addressing a model's arrays by path, such as `decoder/moe_2/w_in`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -31,8 +32,14 @@ def weight(
     and `lookup` marks a table that is read rather than multiplied: both serve `moe show`.
     """
     std = shape[-2] ** -0.5 if std is None else std
-    value = std * jax.random.normal(rngs.params(), shape, jnp.float32)
+    value = _normal(rngs.params(), std, tuple(shape), tuple(axes))
     return nnx.Param(value, axes=tuple(axes), active=active, lookup=lookup)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _normal(key: Array, std: float, shape: tuple[int, ...], axes: Axes) -> Array:
+    """Made already sharded, and compiled once for each shape, however many layers have it."""
+    return sharding.constrain(std * jax.random.normal(key, shape, jnp.float32), *axes)
 
 
 def project(x: Array, w: nnx.Param) -> Array:

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.layers import Stats
 from moe_transformer.parameters import arrays, variables, with_arrays
 
 MAX_PERIOD = 64
@@ -35,25 +34,30 @@ def find_repeats(blocks: Sequence[Any], least: int) -> Iterator[tuple[range, ...
 
 
 def scan(
-    run: Callable[[Parts, Any, Array], tuple[Array, list[Stats]]],
+    run: Callable[[Parts, Any, Array], tuple[Array, Any]],
     repeats: Sequence[Parts],
-    keys: Sequence[Any],
+    names: Any,
     x_BxLxD: Array,
-) -> tuple[Array, list[list[Stats]]]:
-    """`run(parts, keys, x)` for each repeat in turn. Every layer keeps its own arrays and path."""
+    *,
+    train: bool,
+) -> tuple[Array, list[Any]]:
+    """`run(parts, names, x)` along the first axis of `names`, and the second result of each.
+
+    There are parts for each repeat or, in a folded stack, one set that holds stacked arrays.
+    """
     modules: list[Any] = [nnx.List([nnx.List(block) for block in parts]) for parts in repeats]
+    is_folded, count = len(modules) == 1, len(jax.tree.leaves(names)[0])
 
     def step(x_BxLxD: Array, inputs: Any) -> tuple[Array, Any]:
-        values, keys = inputs
+        values, names = inputs
         parts = with_arrays(modules[0], values)
-        x_BxLxD, stats = run(parts, keys, x_BxLxD)
+        x_BxLxD, stats = run(parts, names, x_BxLxD)
         return x_BxLxD, (stats, arrays(parts, nnx.Not(nnx.Param)))
 
-    inputs = list(zip(map(arrays, modules), keys, strict=True))
-    x_BxLxD, outputs = jax.lax.scan(step, x_BxLxD, jax.tree.map(lambda *a: jnp.stack(a), *inputs))
-    results = [jax.tree.map(lambda a, i=i: a[i], outputs) for i in range(len(modules))]
-    if jax.tree.leaves(keys):  # Only training has keys, and only it updates variables.
-        for module, (_, buffers) in zip(modules, results, strict=True):
+    values = jax.tree.map(lambda *a: a[0] if is_folded else jnp.stack(a), *map(arrays, modules))
+    x_BxLxD, (stats, buffers) = jax.lax.scan(step, x_BxLxD, (values, names))
+    if train:
+        for i, module in enumerate(modules):
             for path, variable in variables(module, nnx.Not(nnx.Param)).items():
-                variable.set_value(buffers[path])
-    return x_BxLxD, [stats for stats, _ in results]
+                variable.set_value(buffers[path] if is_folded else buffers[path][i])
+    return x_BxLxD, [jax.tree.map(lambda a, i=i: a[i], stats) for i in range(count)]

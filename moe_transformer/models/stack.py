@@ -4,15 +4,16 @@ import collections
 import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from moe_transformer.config import Experiment, Section, section_name
-from moe_transformer.context import Context, fold_name
+from moe_transformer.context import Context, fold_name, name_number
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
@@ -20,10 +21,12 @@ from moe_transformer.models import layer_string
 from moe_transformer.models.layer_string import Blocks, LayerSpec
 from moe_transformer.models.repeats import Parts, find_repeats, scan
 from moe_transformer.models.settings import ModelConfig
+from moe_transformer.parameters import arrays
 from moe_transformer.registry import register
 from moe_transformer.routing import Router
 from moe_transformer.sharding import constrain
 
+_M = TypeVar("_M", bound=nnx.Module)
 _SAVED = {"dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
 
@@ -66,6 +69,7 @@ class Stack(Layer):
             blocks.append(tuple(names))
         self.blocks, self.remat = tuple(blocks), model.remat
         self.runs = tuple(find_repeats(parsed, model.scan_repeats))
+        self.folded = False
         if causal and not model.allow_noncausal:
             _require_causal(self)
 
@@ -78,26 +82,27 @@ class Stack(Layer):
         if context.train and self.remat != "none":
             block = nnx.remat(_block, policy=_SAVED[self.remat])
 
-        def run_repeat(parts: Parts, keys: Any, x_BxLxD: Array) -> tuple[Array, list[Stats]]:
-            all_stats = []
-            for modules, own in zip(parts, keys, strict=True):
-                x_BxLxD, _, more = block(tuple(modules), own, x_BxLxD, context, None)
-                all_stats += more
-            return x_BxLxD, all_stats
+        def run_repeat(parts: Parts, names: Any, x: Array, states: Any = None) -> tuple[Array, Any]:
+            results: list[tuple[State, Stats]] = []
+            for modules, own, old in zip(parts, names, states or repeat(None), strict=False):
+                x, new, more = block(tuple(modules), own, x, context, old)
+                results += zip(new, more, strict=True)
+            return x, results
 
-        for run in self.runs:
-            repeats = [[self.blocks[i] for i in indices] for indices in run]
+        for run in self._runs():
+            numbers = [[[*map(name_number, _part_names(n))] for n in blocks] for blocks in run]
+            parts = [[*map(self._parts, blocks)] for blocks in (run[:1] if self.folded else run)]
             if state is None and len(run) > 1:
-                parts = [[self._parts(names) for names in blocks] for blocks in repeats]
-                keys = [[_keys(names, context) for names in blocks] for blocks in repeats]
-                x_BxLxD, results = scan(run_repeat, parts, keys, x_BxLxD)
-                stats |= zip(chain(*chain(*repeats)), chain(*results), strict=True)
-                continue
-            for names in chain(*repeats):
-                inputs = self._parts(names), _keys(names, context), x_BxLxD, context
-                x_BxLxD, states, more = block(*inputs, state and [state[name] for name in names])
-                new_state |= zip(names, states, strict=True)
-                stats |= zip(names, more, strict=True)
+                stacked = jax.tree.map(lambda *n: np.array(n), *numbers)
+                x_BxLxD, results = scan(run_repeat, parts, stacked, x_BxLxD, train=context.train)
+            else:
+                results = []
+                for blocks, *inputs in zip(run, parts, numbers, strict=True):
+                    states = state and [[state[name] for name in names] for names in blocks]
+                    x_BxLxD, result = run_repeat(*inputs, x_BxLxD, states)  # type: ignore
+                    results.append(result)
+            for name, result in zip(chain(*chain(*run)), chain(*results), strict=True):
+                new_state[name], stats[name] = result
         merged = functools.reduce(lambda ours, item: ours.merge(*item), stats.items(), Stats())
         return x_BxLxD, None if state is None else new_state, merged
 
@@ -108,6 +113,10 @@ class Stack(Layer):
             for name in names
         }
 
+    def _runs(self) -> list[list[list[tuple[str, ...]]]]:
+        """For each run, each repeat and each block: the layers' names."""
+        return [[[self.blocks[i] for i in indices] for indices in run] for run in self.runs]
+
     def _parts(self, names: Sequence[str]) -> tuple[nnx.Module, ...]:
         return tuple(getattr(self, name) for name in _part_names(names))
 
@@ -116,14 +125,30 @@ def _part_names(names: Sequence[str]) -> tuple[str, ...]:
     return f"{names[0]}_pre", f"{names[0]}_post", *names
 
 
-def _keys(names: Sequence[str], context: Context) -> list[Array | None]:
-    return [context.scope(name).key for name in _part_names(names)]
+def fold(model: _M) -> tuple[_M, dict[str, list[str]]]:
+    """A copy that keeps the first of each run of repeats, and expects its arrays stacked.
+
+    Also, for each of those arrays, the paths that it stands for. A stack in a layer stays whole.
+    """
+    model, runs = nnx.clone(model), {}
+    for prefix, stack in vars(model).items():
+        if isinstance(stack, Stack):
+            stack.folded = True
+            for run in (run for run in stack._runs() if len(run) > 1):
+                for names in zip(*(chain(*map(_part_names, r)) for r in run), strict=True):
+                    for path in arrays(getattr(stack, names[0])):
+                        paths = [f"{prefix}/{name}/{path}" for name in names]
+                        runs[paths[0]] = paths
+                    for name in names[1:]:
+                        delattr(stack, name)
+    return model, runs
 
 
 def _block(
-    parts: Sequence[Any], keys: Sequence[Any], x_BxLxD: Array, context: Context, states: Any
+    parts: Sequence[Any], names: Sequence[Any], x_BxLxD: Array, context: Context, states: Any
 ) -> tuple[Array, list[State], list[Stats]]:
-    """Layers that read the same input, between their norms."""
+    """Layers that read the same input, between their norms. Each part's name is a number."""
+    keys = [None if context.key is None else jax.random.fold_in(context.key, n) for n in names]
     (pre, post, *layers), (before, after, *own) = parts, (context.replace(key=k) for k in keys)
     x_BxLxD = constrain(x_BxLxD, "batch", "length", None)
     h_BxLxD = pre(x_BxLxD, x_BxLxD, before)

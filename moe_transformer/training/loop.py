@@ -16,7 +16,7 @@ from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.layers import Stats
-from moe_transformer.models import Batch, model_size
+from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, restore, saved_steps
 from moe_transformer.runs.metrics import open_metrics
@@ -65,7 +65,7 @@ def train(
         step=loop.step,
         config=trainer.config,
         tokenizer=dataset.tokenizer,
-        model=trainer.model(loop.state.weights),
+        model=loop.model(),
         mesh=trainer.mesh,
     )
 
@@ -111,8 +111,12 @@ class _Loop:
                     self.save()
             _log.info("step %d is saved in %s", self.step, self.run_dir)
 
+    def model(self) -> Model:
+        self.state = self.trainer.unfolded(self.state)
+        return self.trainer.model(self.state.weights)
+
     def announce(self, stop: int) -> None:
-        size = model_size(self.trainer.model(self.state.weights), self.train.seq_len)
+        size = self.trainer.size()
         mesh = self.trainer.mesh
         _log.info(
             f"{size['params_total']:,} parameters, {size['params_active']:,} active, "
@@ -146,8 +150,7 @@ class _Loop:
             if logs or self.step == first:  # The first step's time is the compiler's.
                 since, tokens = time.perf_counter(), 0.0
             if saves:
-                self.require_finite_loss(batch)
-                self.save()
+                self.save(batch)
             started = time.perf_counter()
             self.evaluate_if_due(stop)
             since += time.perf_counter() - started
@@ -176,15 +179,18 @@ class _Loop:
         )
         self.progress.update(self.step, row["train/loss"], tokens_per_second)
 
-    def save(self) -> None:
+    def save(self, batch: Batch | None = None) -> None:
         # Norms turn huge activations into zeros, so the loss alone can look healthy.
         norm = float(jax.jit(optax.tree.norm)(self.trainer.params(self.state.weights)))
+        if batch:
+            self.require_finite_loss(batch)
         if not math.isfinite(norm):
             raise self.diverged(f"the weights' norm is {norm} after step {self.step}")
         with cluster.together():
             if self.metrics:
                 self.record.write(self.run_dir)
                 self.metrics.sync()
+        self.state = self.trainer.unfolded(self.state)
         self.checkpoints.save(self.step, self.state._asdict())
         self.saved = self.step
 
@@ -197,7 +203,7 @@ class _Loop:
             return
         batches = eval_batches(self.dataset, "validation", self.train, self.trainer.mesh)
         scores = score(
-            self.trainer.model(self.state.weights),
+            self.model(),
             itertools.takewhile(lambda _: not self.signals.agree(), batches),
             self.trainer.mesh,
             self.dataset.num_bytes("validation"),
@@ -218,8 +224,9 @@ class _Loop:
     def require_finite_loss(self, batch: Batch) -> None:
         """A step's loss vouches for the weights before its update, and a save is of those after."""
         last = {name: array[-1] for name, array in self.trainer.spread(batch).items()}
+        model = self.model()
         with jax.set_mesh(self.trainer.mesh):
-            nats = float(batch_totals(self.trainer.model(self.state.weights), last)[0])
+            nats = float(batch_totals(model, last)[0])
         if not math.isfinite(nats):
             raise self.diverged(f"loss is {nats} after step {self.step}")
 

@@ -1,5 +1,6 @@
 """Optimizers. A registered one turns gradients into a direction; the rest is shared."""
 
+from collections.abc import Callable
 from typing import Any
 
 import optax
@@ -22,8 +23,13 @@ def adafactor(config: Experiment) -> optax.GradientTransformation:
     return optax.chain(optax.adafactor(learning_rate=None), optax.scale(-1))
 
 
-def build_optimizer(config: Experiment, schedule: Schedule) -> optax.GradientTransformation:
-    """The stages have names, so a checkpoint's paths survive the addition of another."""
+def build_optimizer(
+    config: Experiment, schedule: Schedule, per_array: Callable[[Any], Any] = lambda stage: stage
+) -> optax.GradientTransformation:
+    """The stages have names, so a checkpoint's paths survive the addition of another.
+
+    `per_array` wraps the stages that depend on where one array ends and the next begins.
+    """
     train = config[TrainConfig]
 
     def matrices(params: dict[str, Any]) -> dict[str, bool]:
@@ -34,7 +40,7 @@ def build_optimizer(config: Experiment, schedule: Schedule) -> optax.GradientTra
             "clip",
             optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
         ),
-        ("direction", register.optimizer[train.optimizer](config)),
-        ("decay", optax.add_decayed_weights(train.weight_decay, matrices)),
+        ("direction", per_array(register.optimizer[train.optimizer](config))),
+        ("decay", per_array(optax.add_decayed_weights(train.weight_decay, matrices))),
         ("rate", optax.scale_by_learning_rate(schedule)),
     )

@@ -15,10 +15,11 @@ from moe_transformer import cluster, sharding
 from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.layers import Stats
-from moe_transformer.models import Batch, Model, abstract_model, build_model
+from moe_transformer.models import Batch, Model, abstract_model, build_model, model_size
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import Arrays, arrays, demands, layout, with_arrays
 from moe_transformer.registry import register
+from moe_transformer.training.folding import Folding, move_in, move_out, stacked_layout
 from moe_transformer.training.losses import token_losses
 from moe_transformer.training.optimizers import build_optimizer
 from moe_transformer.training.settings import TrainConfig
@@ -28,6 +29,10 @@ class TrainState(NamedTuple):
     weights: dict[str, Any]
     """By path: the parameters, and any variables that layers update without a gradient."""
     optimizer: Any
+
+
+class FoldedState(TrainState):
+    """As a step takes and gives it: see `Folding`."""
 
 
 class Trainer:
@@ -43,11 +48,13 @@ class Trainer:
         sharding.require_fit(
             mesh, [sharding.Demand(what, rows, "batch"), length, *demands(self._model)]
         )
+        self._folding = Folding(self._model)
         self._trained = set(arrays(self._model, nnx.Param))
         self._schedule = register.schedule[train.schedule](config)
-        self._optimizer = build_optimizer(config, self._schedule)
+        self._optimizer = build_optimizer(config, self._schedule, self._folding.per_repeat)
         self.layout = self._state_layout()
-        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.layout)
+        self.folded_layout = FoldedState(*self._folding.fold(self.layout, stacked_layout))
+        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.folded_layout)
         self._batch_shape = train.accumulate, rows, train.seq_len
         batch_spec = sharding.spec((None, "batch", "length"), self._batch_shape, mesh)
         self._batch_sharding = NamedSharding(mesh, batch_spec)
@@ -62,20 +69,34 @@ class Trainer:
         """Tries the kernels on this machine's devices, before the first step. Names those used."""
         return choose_kernels(self._model, self.config.model.dtype)
 
-    def init(self) -> TrainState:
+    def size(self) -> dict[str, int]:
+        return model_size(self._model, self.train.seq_len)
+
+    def init(self) -> FoldedState:
         """The state before the first step, created already sharded."""
-
-        def create() -> TrainState:
+        with jax.set_mesh(self.mesh):
             weights = arrays(build_model(self.config, self.vocab_size, self._key("init")))
-            return TrainState(weights, self._optimizer.init(self.params(weights)))
+        places = {path: leaf.sharding for path, leaf in self.layout.weights.items()}
+        weights = self._folding.fold(jax.device_put(weights, places), move_in)
 
-        return jax.jit(create, out_shardings=self._shardings)()
+        def start(weights: Arrays) -> FoldedState:
+            params = self.params(self._folding.unfold(weights, jnp.unstack))
+            return FoldedState(weights, self._folding.fold(self._optimizer.init(params), jnp.stack))
 
-    def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
+        return jax.jit(start, out_shardings=self._shardings, donate_argnums=0)(weights)
+
+    def step(self, state: TrainState, batch: Batch, done: int) -> tuple[FoldedState, Stats]:
         """The step after `done` others. It consumes `state`. `batch` has the `local_rows`."""
+        if not isinstance(state, FoldedState):
+            state = FoldedState(*self._folding.fold(state, move_in))
         batches = self.spread(batch)
         with jax.set_mesh(self.mesh):
             return self.jitted_step(state, batches, done)
+
+    def unfolded(self, state: TrainState) -> TrainState:
+        """With an array for each path, as a checkpoint and `model` need. It consumes `state`."""
+        is_folded = isinstance(state, FoldedState)
+        return TrainState(*self._folding.unfold(state, move_out)) if is_folded else state
 
     @functools.cached_property
     def local_rows(self) -> list[range]:
@@ -111,7 +132,8 @@ class Trainer:
     ) -> tuple[Arrays, Arrays, Stats]:
         """The gradient over stacked micro-batches, the variables without one, and statistics.
 
-        A micro-batch counts by its share of the real targets, in its auxiliary losses too.
+        All are folded. A micro-batch counts by its share of the real targets, in its auxiliary
+        losses too.
         """
         params = self.params(weights)
         buffers = {path: array for path, array in weights.items() if path not in params}
@@ -130,7 +152,7 @@ class Trainer:
     def _objective(
         self, params: Arrays, total: Array, buffers: Arrays, batch: Batch, key: Array
     ) -> tuple[Array, tuple[Arrays, Stats]]:
-        model = self.model(params | buffers)
+        model = with_arrays(self._folding.model, params | buffers)
         x_BxLxD, _, stats = model(batch, key=key)
         nats_BxL, terms = token_losses(
             model.logits(x_BxLxD),
@@ -146,13 +168,13 @@ class Trainer:
         stats = Stats(losses, means | {"loss": loss}, stats.counts)
         return objective, (arrays(model, nnx.Not(nnx.Param)), stats)
 
-    def _step(self, state: TrainState, batches: Batch, done: Array) -> tuple[TrainState, Stats]:
+    def _step(self, state: FoldedState, batches: Batch, done: Array) -> tuple[FoldedState, Stats]:
         key = jax.random.fold_in(self._key("steps"), done)
         grads, buffers, stats = self.gradients(state.weights, batches, key)
         params = self.params(state.weights)
         updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
         more = {"grad_norm": optax.tree.norm(grads), "learning_rate": self._schedule(done)}
-        state = TrainState(optax.apply_updates(params, updates) | buffers, optimizer)
+        state = FoldedState(optax.apply_updates(params, updates) | buffers, optimizer)
         return state, Stats(stats.losses, stats.means | more, stats.counts)
 
     def _key(self, purpose: str) -> Array:

@@ -77,7 +77,7 @@ def compiled_step(settings, mesh):
     batch = trainer.split(pack(*[[[1]]] * trainer.train.batch_size, length=trainer.train.seq_len))
     shapes = jax.eval_shape(lambda: batch)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return trainer.jitted_step.lower(trainer.layout, shapes, 0).compile()
+        return trainer.jitted_step.lower(trainer.folded_layout, shapes, 0).compile()
 
 
 def test_a_whole_training_step_on_four_chips():

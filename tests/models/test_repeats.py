@@ -44,33 +44,40 @@ class Tally(Layer):
         return x, state, Stats()
 
 
-def program(settings):
-    trainer = Trainer(tiny(settings), 11, make_mesh("data=1"))
-    return trainer, jax.jit(trainer.gradients), (trainer.split(BATCH), jax.random.key(0))
-
-
-def test_the_gradients_statistics_and_variables_are_the_same(monkeypatch):
+@pytest.mark.parametrize("optimizer", list(register.optimizer))
+def test_the_state_and_the_statistics_after_two_steps_are_the_same(monkeypatch, optimizer):
     monkeypatch.setitem(register.layer._entries, "tally", Tally)
-    layers = {"model.layers": "timing,(global+tally,moe)*2"}
-    trainer, gradients, rest = program(layers)
-    weights = trainer.init().weights
-    right = gradients(weights, *rest)
-    assert 0 != right[1]["decoder/tally_0/total"] != right[1]["decoder/tally_1/total"] != 0
-    for method in ({"remat": "dots"}, {"scan_repeats": 2, "remat": "full"}):
-        ours = program(layers | {"model": method})[1](weights, *rest)
-        jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6), ours, right)
+    layers = {"model.layers": "timing,(global+tally,moe)*2,ffn*3", "train.optimizer": optimizer}
+
+    def after(method, mesh):
+        trainer = Trainer(tiny(layers | {"model": method, "train.epsilon": 1}), 11, make_mesh(mesh))
+        state = trainer.init()
+        for done in range(2):
+            state, stats = trainer.step(state, BATCH, done)
+            state = trainer.unfolded(state)
+        assert jax.tree.structure(state) == jax.tree.structure(trainer.layout)
+        with jax.set_mesh(trainer.mesh):
+            outputs = jax.jit(lambda model: model(BATCH)[0])(trainer.model(state.weights))
+        return jax.device_get((state, stats, outputs))
+
+    right = after({}, "data=1")
+    weights = right[0].weights
+    assert 0 != weights["decoder/tally_0/total"] != weights["decoder/tally_1/total"] != 0
+    remat, mesh = ("full", "fsdp=2") if optimizer == "adamw" else ("dots", "data=1")
+    ours = after({"scan_repeats": 2, "remat": remat}, mesh)
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-5), ours, right)
 
 
 def lowered(settings):
-    trainer, gradients, rest = program(settings)
-    return gradients.lower(trainer.layout.weights, *rest)
+    trainer = Trainer(tiny(settings), 11, make_mesh("data=1"))
+    return trainer.jitted_step.lower(trainer.folded_layout, trainer.split(BATCH), 0)
 
 
-def test_a_deeper_stack_has_no_more_matmuls_to_compile():
-    def matmuls(depth):
-        return lowered({"model.layers": f"(global,ffn)*{depth}"}).as_text().count("dot_general")
+def test_a_deeper_stack_has_no_more_to_compile():
+    def lines(depth):
+        return lowered({"model.layers": f"(global,ffn)*{depth}"}).as_text().count("\n")
 
-    assert 0 < matmuls(5) == matmuls(12)
+    assert lines(5) == lines(12)
 
 
 def test_rematerialisation_saves_memory():
