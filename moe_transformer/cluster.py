@@ -46,6 +46,11 @@ def join(
             f"--coordinator {coordinator} found no cluster ({error}) "
             "Give --coordinator HOST:PORT, --processes and --process-id."
         ) from None
+    except RuntimeError as error:
+        raise UserError(
+            f"the cluster at --coordinator {coordinator} cannot start: "
+            f"{str(error).splitlines()[0]}. Is an earlier run still using that port?"
+        ) from None
     if _is_loopback(host := _state().coordinator_address.rpartition(":")[0]):
         _keep_gloo_on(host.strip("[]"))
     _keep_stdout_for_python()

@@ -38,25 +38,32 @@ class Demand(NamedTuple):
     axis: str | None
 
 
-def make_mesh(text: str | None = None, devices: Sequence[Any] = ()) -> Mesh:
-    """The mesh for `data=2,expert=4`, where an omitted axis is 1. By default all is `data`."""
+def make_mesh(text: str | None = None, devices: Sequence[Any] = (), *, whole: bool = False) -> Mesh:
+    """The mesh for `data=2,expert=4`, where an omitted axis is 1. By default all is `data`.
+
+    It may leave devices idle, unless `whole`, or they are a cluster's.
+    """
     own, devices = not devices, devices or jax.devices()
+    whole = whole or (own and jax.process_count() > 1)
     sizes = dict.fromkeys(MESH_AXES, 1)
-    for axis, size in parse_assignments((text or f"data={len(devices)}").split(",")).items():
+    parts = (text or f"data={len(devices)}").split(",")
+    if len(given := parse_assignments(parts)) < len(parts):
+        raise UserError(f"--mesh {text} names an axis twice.")
+    for axis, size in given.items():
         if axis not in sizes:
             raise UserError(f"--mesh has no axis {axis}. {suggest(axis, MESH_AXES)}")
         if not (size.isdecimal() and len(size) < 10 and int(size) > 0):
             raise UserError(f"--mesh {axis}={size}: a size is a whole number from 1.")
         sizes[axis] = int(size)
     needed = math.prod(sizes.values())
-    if needed > len(devices) or (own and needed < len(devices) and jax.process_count() > 1):
+    if needed > len(devices) or (whole and needed < len(devices)):
         rest = needed // sizes["data"]
         fit = (
             {"data": len(devices)}
             if len(devices) % rest
             else sizes | {"data": len(devices) // rest}
         )
-        simulate = own and jax.process_count() == 1
+        simulate = own and not whole
         raise UserError(
             f"--mesh {text} needs {needed} devices, and JAX sees {len(devices)}. "
             f"Use --mesh {mesh_text(fit)}"
@@ -64,9 +71,15 @@ def make_mesh(text: str | None = None, devices: Sequence[Any] = ()) -> Mesh:
         )
     auto = (AxisType.Auto,) * len(MESH_AXES)
     # An axis of 8 on a 4x4x4 torus has to take half of a physical one.
-    grid = create_device_mesh(
-        tuple(sizes.values()), devices[:needed], allow_split_physical_axes=True
-    )
+    try:
+        grid = create_device_mesh(
+            tuple(sizes.values()), devices[:needed], allow_split_physical_axes=True
+        )
+    except AssertionError:
+        raise UserError(
+            f"--mesh {text} takes {needed} of {len(devices)} devices, and they do not form a "
+            f"block of the slice. Use them all, as in --mesh data={len(devices)}."
+        ) from None
     return Mesh(grid, MESH_AXES, auto)
 
 
@@ -94,12 +107,18 @@ def require_fit(mesh: Mesh, demands: Sequence[Demand]) -> None:
     for what, size, axis in demands:
         if size % (pieces := shards(axis, mesh)):
             fit = fitting(mesh.shape, demands)
-            spare = mesh.size // math.prod(fit.values())
-            fit = fitting(fit | {"data": fit["data"] * spare}, demands)
+            for name in ("data", "tensor", "context"):  # They take the devices that were freed.
+                spare = mesh.size // math.prod(fit.values())
+                fit = fitting(fit | {name: fit[name] * spare}, demands)
             cut = mesh_text({name: mesh.shape[name] for name in RULES[axis]})
             raise UserError(
                 f"{what} does not divide over --mesh {cut}. "
-                f"Use a multiple of {pieces}, or --mesh {mesh_text(fit)}."
+                f"Use a multiple of {pieces}"
+                + (
+                    f", or --mesh {mesh_text(fit)}."
+                    if math.prod(fit.values()) == mesh.size
+                    else "."
+                )
             )
 
 

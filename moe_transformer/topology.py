@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from typing import Any
+from unittest import mock
 
 from moe_transformer.errors import UserError
 
@@ -11,17 +12,17 @@ def tpu_devices(topology: str) -> list[Any]:
     """The devices of a slice such as `v5e:2x4`. Programs compile for them, and cannot run."""
     if not importlib.util.find_spec("libtpu"):
         raise UserError('compiling for a TPU needs its compiler: pip install ".[tpu]".')
-    # libtpu would ask a cloud metadata server what machine this is, and take a lock on the chips.
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
-    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-    import jax
     from jax.experimental import topologies
 
-    jax.config.update("jax_platforms", "cpu")
+    # libtpu would ask a cloud metadata server what machine this is, and take a lock on the chips.
+    defaults = {
+        "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
     try:
-        return topologies.get_topology_desc(topology, "tpu").devices
+        with mock.patch.dict(os.environ, {**defaults, **os.environ, "TPU_SKIP_MDS_QUERY": "1"}):
+            return topologies.get_topology_desc(topology, "tpu").devices
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"{topology} is not a TPU topology ({str(error).splitlines()[0]}). "

@@ -205,6 +205,7 @@ def estimate(case: Case) -> tuple[int, str]:
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")  # Or else JAX would look for a real TPU.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chip", choices=CHIPS, action="append")
     parser.add_argument("--size", choices=SIZES, action="append")

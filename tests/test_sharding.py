@@ -48,6 +48,8 @@ def test_weights_and_their_moments_are_created_sharded():
     [
         ("data=16", {}, "needs 16 devices, and JAX sees 8"),
         ("experts=2", {}, "Did you mean expert?"),
+        ("data=2,data=4", {}, "names an axis twice"),
+        ("data=2", {"train.batch_size": 1}, "or --mesh tensor=2."),
         ("data=0", {}, "whole number from 1"),
         ("data=3", {}, "8 sequences does not divide over --mesh data=3"),
         ("expert=4", {"moe.num_experts": 6}, "(6) does not divide over --mesh expert=4"),

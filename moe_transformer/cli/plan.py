@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from typing import Annotated
 
 import typer
@@ -18,6 +19,8 @@ def command(
     user_dir: options.UserDir = None,
 ) -> None:
     """Say whether a set fits a TPU slice, by compiling its training step. It needs no TPU."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Or else JAX would look for a real TPU.
+
     from moe_transformer import config as configs
     from moe_transformer.experiments import plan
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from moe_transformer import sharding
+from moe_transformer import cluster, sharding
 from moe_transformer.decoding.cached import extend
 from moe_transformer.decoding.sampling import Sampler
 from moe_transformer.errors import UserError
@@ -50,6 +50,8 @@ def stream(
         if not least <= value < 2**32:
             raise UserError(f"{name} is {value}: use {least} or more, below 2**32.")
     sampler = Sampler(temperature, top_k, top_p)
+    options = {"max_new_tokens": max_new_tokens, "seed": seed, "batch_size": batch_size}
+    cluster.require_same(options | dataclasses.asdict(sampler))
     numbered = enumerate(prompts)
     while chunk := list(itertools.islice(numbered, batch_size)):
         rows = [_start(run, index, prompt, max_new_tokens) for index, prompt in chunk]

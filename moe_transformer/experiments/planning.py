@@ -11,7 +11,6 @@ from jax.experimental.pallas import tpu as pltpu
 from moe_transformer.config import Experiment
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.collectives import collective_bytes
-from moe_transformer.models import abstract_model, model_size
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
 from moe_transformer.topology import tpu_devices
@@ -44,7 +43,7 @@ def plan(config: Experiment, topology: str, mesh: str | None = None) -> Plan:
             f"--topology {topology}: the chips are {', '.join(RING_BYTES_PER_SECOND)}, "
             "as in v5p:4x4x4."
         )
-    devices = make_mesh(mesh, tpu_devices(topology))
+    devices = make_mesh(mesh, tpu_devices(topology), whole=True)
     vocab_size = config.data.expected_vocab_size()
     trainer = Trainer(config, vocab_size, devices)
     with jax.sharding.use_abstract_mesh(devices.abstract_mesh):
@@ -53,7 +52,7 @@ def plan(config: Experiment, topology: str, mesh: str | None = None) -> Plan:
 
     capacity = info.hbm_capacity_bytes * info.num_cores
     train = trainer.train
-    forward = model_size(abstract_model(config, vocab_size), train.seq_len)["flops_per_token"]
+    forward = trainer.size()["flops_per_token"]
     passes = 3 if config.model.remat == "none" else 4
     flops = passes * forward * train.batch_size * train.seq_len
     if moved is None:
@@ -75,7 +74,7 @@ def _compile(trainer: Trainer) -> tuple[int, dict[str, int] | None]:
     batch = dict.fromkeys(names, jax.ShapeDtypeStruct(shape, jnp.int32))
     batch["weights"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     try:
-        program: Any = trainer.jitted_step.lower(trainer.layout, batch, 0).compile()
+        program: Any = trainer.jitted_step.lower(trainer.folded_layout, batch, 0).compile()
     except jax.errors.JaxRuntimeError as error:
         if match := re.search(r"\(([\d.]+)([GT])\) exceeds available HBM", str(error)):
             return round(float(match[1]) * 2 ** {"G": 30, "T": 40}[match[2]]), None

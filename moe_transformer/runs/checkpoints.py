@@ -36,9 +36,15 @@ def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
                 args = ocp.args.Composite(**{item: ocp.args.StandardRestore(layout)})
                 return checkpointer.restore(path, args)[item]
         except Exception as error:  # Orbax reports a damaged file by many types, this one too.
+            if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
+                raise UserError(
+                    f"the checkpoint of step {step} does not fit in memory on this mesh. "
+                    "Cut it over more devices, as with --mesh fsdp=N or expert=N."
+                ) from error
+            cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
             raise UserError(
-                f"the checkpoint {path} cannot be read: a file in it is missing or damaged. "
-                "Choose an earlier one with --step, or move this one away to resume from there."
+                f"the checkpoint {path} cannot be read ({cause}). If a file in it is missing or "
+                "damaged, choose an earlier one with --step, or move this one away to resume."
             ) from error
     shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
     raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")

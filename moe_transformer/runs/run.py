@@ -43,7 +43,8 @@ def load(
 ) -> Run:
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
     run_dir = run_path(run_dir)
-    stored = Experiment(read_record(run_dir).config)
+    with cluster.together():
+        stored = Experiment(read_record(run_dir).config)
     config = stored.override(settings or {})
     if changed := {"data.tokenizer", "data.vocab_size"} & stored.differences(config).keys():
         raise UserError(f"{min(changed)} cannot change: a run keeps the tokenizer that it learned.")
@@ -53,7 +54,8 @@ def load(
     if step is not None and step not in steps:
         raise UserError(f"{run_dir} has no checkpoint of step {step}. It has: {str(steps)[1:-1]}.")
     step = steps[-1] if step is None else step
-    tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    with cluster.together():
+        tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     devices = make_mesh(mesh)
     cluster.require_same(
         {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}

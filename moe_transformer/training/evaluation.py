@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from moe_transformer import sharding
+from moe_transformer import cluster, sharding
 from moe_transformer.data import Dataset
 from moe_transformer.errors import TrainingError
 from moe_transformer.models import Batch, Model
@@ -37,10 +37,14 @@ def evaluate(
     record = read_record(run.directory)
     is_own = data is None and problem in (None, record.problem)
     path = stored_data(record) if is_own else Path(data) if data else None
-    source = register.problem[problem or record.problem](run.config, path)
-    dataset = source.prepare(run.tokenizer)
-    batches = eval_batches(dataset, split, run.config[TrainConfig], run.mesh)
-    if is_own and dataset.fingerprint().get(split) != record.fingerprint.get(split):
+    with cluster.together():
+        dataset = register.problem[problem or record.problem](run.config, path).prepare(
+            run.tokenizer
+        )
+        batches = eval_batches(dataset, split, run.config[TrainConfig], run.mesh)
+        fingerprint = dataset.fingerprint().get(split)
+    cluster.require_same({"--split": split, "--problem": problem, "the data": fingerprint})
+    if is_own and fingerprint != record.fingerprint.get(split):
         _log.warning("the %s split has changed since this run was trained.", split)
     return score(run.model, batches, run.mesh, dataset.num_bytes(split))
 

@@ -1,4 +1,5 @@
 import json
+import os
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,9 @@ def step_collectives(settings, mesh):
     trainer = Trainer(tiny(settings), 11, make_mesh(mesh))
     batch = pack(*[[[1]]] * trainer.train.batch_size, length=trainer.train.seq_len)
     with jax.set_mesh(trainer.mesh):
-        program = trainer.jitted_step.lower(trainer.layout, trainer.split(batch), 0).compile()
+        program = trainer.jitted_step.lower(
+            trainer.folded_layout, trainer.split(batch), 0
+        ).compile()
     return list(collectives(program.as_text()))
 
 
@@ -89,9 +92,17 @@ def test_slices_without_a_ragged_all_to_all_or_a_side_of_8(topology, kind):
 def test_a_set_that_does_not_fit_says_by_how_much():
     pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux on x86-64 only")
     sizes = {"model.layers": "ffn*4", "model.hidden_size": 4096, "ffn.hidden_size": 32768}
-    result = plan(tiny(sizes | {"model.dropout": 0}), "v5e:2x2", "data=1")
+    result = plan(tiny(sizes | {"model.dropout": 0}), "v5e:2x2")
     assert not result.fits
     assert result.bytes_per_device >= 4 * 3 * 4096 * 32768 * 12 > result.capacity_bytes
+
+
+def test_a_plan_uses_the_whole_slice_and_leaves_the_environment_alone():
+    pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux on x86-64 only")
+    before = dict(os.environ)
+    with pytest.raises(UserError, match="Use --mesh data=2,expert=4"):
+        plan(tiny(), "v5e:2x4", "expert=4")
+    assert dict(os.environ) == before
 
 
 def test_an_unknown_chip_is_refused():

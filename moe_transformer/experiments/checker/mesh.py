@@ -16,12 +16,14 @@ MESHES = (("expert", "context", "data"), ("tensor", "fsdp", "expert"))
 def mesh_blind(subject: Subject) -> str:
     if not (axes := jax.local_device_count().bit_length() - 1):
         raise Untested("it needs several devices: set JAX_NUM_CPU_DEVICES=8")
-    documents, mode = subject.documents(), subject.training
+    documents = subject.documents()
     shape = ROWS, documents.row_length * (1 + documents.row_length % 2)
     inputs = documents.lay_out(documents.ragged(), shape)
-    alone = subject.gradients(mode, inputs)
     texts = []
-    for names in MESHES:
+    # The mesh that cuts the sequence gets the mode in which a token also looks ahead.
+    modes = subject.modes[-1]._replace(train=True), subject.training
+    for names, mode in zip(MESHES, modes, strict=True):
+        alone = subject.gradients(mode, inputs)
         sizes = sharding.fitting(dict.fromkeys(names[:axes], 2), demands(subject.module))
         texts.append(text := sharding.mesh_text(sizes))
         mesh = sharding.make_mesh(text, jax.local_devices())

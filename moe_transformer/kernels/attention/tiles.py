@@ -90,7 +90,9 @@ def _attend(scoring: Scoring, queries: Queries, keys: Keys) -> Attended:
     base_M = jnp.arange(tiles) // (tiles // streams) * (len(keys.vectors) // streams)
     walk = Walk(base_M, *plan(queries.start, queries.stop, scoring.tile))
 
-    scores = CPU_SCORES if jax.default_backend() == "cpu" else ACCELERATOR_SCORES
+    device = jax.sharding.get_abstract_mesh().abstract_device  # A plan's is not this machine's.
+    is_cpu = (device.device_kind if device else jax.default_backend()) == "cpu"
+    scores = CPU_SCORES if is_cpu else ACCELERATOR_SCORES
     batches = cdiv(tiles * rows * scoring.tile, scores)
     order_M = jnp.argsort(-walk.steps)
 
