@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
 
@@ -146,3 +147,28 @@ def per_shard(f: Callable[..., Any], axes: Axes, *arrays: Any, whole: Sequence[A
     cut = spec(axes, jax.tree.leaves(arrays)[0].shape[: len(axes)], mesh)
     specs = (cut,) * len(arrays) + (PartitionSpec(),) * len(whole)
     return jax.shard_map(f, in_specs=specs, out_specs=cut, check_vma=False)(*arrays, *whole)
+
+
+def with_halos(a: jax.Array, axis: int, mesh_axes: Any, behind: int, ahead: int) -> jax.Array:
+    """Inside `shard_map`: a device's piece, between the edges of the pieces before and after it.
+
+    `mesh_axes` cut `axis`, or are None. Beyond the first and last pieces there are zeros.
+    """
+    size, pieces = a.shape[axis], jax.lax.axis_size(mesh_axes) if mesh_axes else 1
+
+    def borrowed(hops: int, start: int, stop: int) -> jax.Array:
+        edge = jax.lax.slice_in_dim(a, start, stop, axis=axis)
+        pairs = [(i + hops, i) for i in range(pieces) if 0 <= i + hops < pieces]
+        return jax.lax.ppermute(edge, mesh_axes, pairs)
+
+    left, right = (min(halo, (pieces - 1) * size) for halo in (behind, ahead))
+    before = [borrowed(-1 - n // size, max(size + n - left, 0), size) for n in range(0, left, size)]
+    after = [borrowed(1 + n // size, 0, min(right - n, size)) for n in range(0, right, size)]
+    zeros = [(behind - left, ahead - right) if i == axis else (0, 0) for i in range(a.ndim)]
+    return jnp.pad(jnp.concatenate([*reversed(before), a, *after], axis), zeros)
+
+
+def on_cpu() -> bool:
+    """Whether the program being traced is for a CPU. A plan's device is not this machine's."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.device_kind if device else jax.default_backend()) == "cpu"

@@ -1,7 +1,13 @@
 """The layer contract, and the built-in layers."""
 
 from moe_transformer.context import Context
-from moe_transformer.layers import attention, ffn, moe, positions  # noqa: F401 (they register)
+from moe_transformer.layers import (  # noqa: F401 (they register)
+    attention,
+    convolution,
+    ffn,
+    moe,
+    positions,
+)
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.parameters import project, weight
 

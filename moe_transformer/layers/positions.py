@@ -1,4 +1,4 @@
-"""Three ways to tell a model where a token stands."""
+"""Ways to tell a model where a token stands."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,11 +22,27 @@ class Timing(Layer):
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        width = x_BxLxD.shape[-1]
-        angles = context.positions[..., None] * np.geomspace(1, 1e-4, width // 2, dtype=np.float32)
-        odd_channel = jnp.zeros((*context.positions.shape, width % 2))
-        signal_BxLxD = jnp.concatenate([jnp.sin(angles), jnp.cos(angles), odd_channel], -1)
+        places_BxLxR, width = self.places(context), x_BxLxD.shape[-1]
+        axes = places_BxLxR.shape[-1]
+        if width < 2 * axes:
+            raise UserError(f"a timing signal needs model.hidden_size of {2 * axes} or more.")
+        frequencies = np.geomspace(1, 1e-4, width // (2 * axes), dtype=np.float32)
+        angles = places_BxLxR[..., None] * frequencies
+        waves = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
+        left_over = (0, 0), (0, 0), (0, width % (2 * axes))
+        signal_BxLxD = jnp.pad(waves.reshape(*angles.shape[:2], -1), left_over)
         return x_BxLxD + signal_BxLxD.astype(x_BxLxD.dtype), state, Stats()
+
+    def places(self, context: Context) -> Array:
+        return context.positions[..., None]
+
+
+@register.layer("timing_nd")
+class TimingND(Timing):
+    """Adds `timing` for each axis of an image, in a share of the channels. Text has one axis."""
+
+    def places(self, context: Context) -> Array:
+        return super().places(context) if context.coordinates is None else context.coordinates
 
 
 @register.section("pos_emb")

@@ -3,7 +3,7 @@ import numpy as np
 from flax import nnx
 
 from moe_transformer import Experiment
-from moe_transformer.layers.positions import Timing, rotate
+from moe_transformer.layers.positions import Timing, TimingND, rotate
 from tests.reference.vectors import whole
 
 
@@ -19,3 +19,9 @@ def test_timing_with_one_wavelength_is_finite():
     x = jnp.zeros((1, 2, 2))
     y = Timing(Experiment(), 2, nnx.Rngs(0))(x, whole(x))[0]
     np.testing.assert_allclose(y[0], [[0, 1], [np.sin(1), np.cos(1)]], atol=1e-6)
+
+
+def test_timing_nd_of_text_is_timing():
+    x = jnp.zeros((1, 5, 7))
+    line, grid = (kind(Experiment(), 7, nnx.Rngs(0))(x, whole(x))[0] for kind in (Timing, TimingND))
+    np.testing.assert_array_equal(grid, line)

@@ -4,7 +4,6 @@ Query tiles are sorted by how many key tiles they need and run in batches, so th
 is about as long as each of its tiles needs. Q counts batches and P the tiles in one.
 """
 
-import itertools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,14 +61,8 @@ def _with_halos(
     attend: Any, axes: Any, behind: int, ahead: int, queries: Queries, keys: Keys
 ) -> Attended:
     """Borrows the edges of the neighbouring devices' keys."""
-    slots, onward = keys.vectors.shape[2], list(itertools.pairwise(range(lax.axis_size(axes))))
-
-    def widened(a: Array) -> Array:
-        before = [lax.ppermute(a[:, :, -behind:], axes, onward)] if behind else []
-        after = [lax.ppermute(a[:, :, :ahead], axes, [p[::-1] for p in onward])] if ahead else []
-        return jnp.concatenate([*before, a, *after], 2)
-
-    first = lax.axis_index(axes) * slots - behind
+    widened = partial(sharding.with_halos, axis=2, mesh_axes=axes, behind=behind, ahead=ahead)
+    first = lax.axis_index(axes) * keys.vectors.shape[2] - behind
     queries = queries._replace(start=queries.start - first, stop=queries.stop - first)
     return attend(queries, jax.tree.map(widened, keys))
 
@@ -90,9 +83,7 @@ def _attend(scoring: Scoring, queries: Queries, keys: Keys) -> Attended:
     base_M = jnp.arange(tiles) // (tiles // streams) * (len(keys.vectors) // streams)
     walk = Walk(base_M, *plan(queries.start, queries.stop, scoring.tile))
 
-    device = jax.sharding.get_abstract_mesh().abstract_device  # A plan's is not this machine's.
-    is_cpu = (device.device_kind if device else jax.default_backend()) == "cpu"
-    scores = CPU_SCORES if is_cpu else ACCELERATOR_SCORES
+    scores = CPU_SCORES if sharding.on_cpu() else ACCELERATOR_SCORES
     batches = cdiv(tiles * rows * scoring.tile, scores)
     order_M = jnp.argsort(-walk.steps)
 
