@@ -1,3 +1,13 @@
 """The built-in problems. They use only the public API, as a user's plug-in does."""
 
-from . import python_stdlib, text_file  # noqa: F401 (importing registers them)
+from . import (  # noqa: F401 (importing registers them)
+    generated,
+    images,
+    mixture,
+    parallel_text,
+    python_stdlib,
+    text_classification,
+    text_file,
+    tfds,
+    unscramble,
+)

@@ -9,12 +9,14 @@ from pathlib import Path
 from moe_transformer import UserError, register
 from moe_transformer.data import DataConfig, TextProblem, read_text
 
-from ._json_lines import is_json_lines, read_field
-from ._split_files import split_files
+from ._json_lines import is_json_lines
+from ._split_files import data_path, split_files
+from ._tables import read_rows
 
 _log = logging.getLogger(__name__)
 
 _Document = Iterable[str]
+_SUFFIXES = ".txt", ".jsonl", ".gz"
 
 
 @register.problem
@@ -35,17 +37,9 @@ class TextFile(TextProblem):
 
     @functools.cached_property
     def _files(self) -> dict[str, list[Path]]:
-        if self.path is None:
-            raise UserError(
-                "text_file needs --data: a text or JSON Lines file, or a folder of them."
-            )
-        if not self.path.exists():
-            raise UserError(f"--data {self.path} does not exist. Check the path.")
-        if self.path.is_dir():
-            return split_files(self.path, (".txt", ".jsonl", ".gz"))
-        if not self.path.is_file():
-            raise UserError(f"--data {self.path} can be read only once. Save it to a file first.")
-        return {"train": [self.path]}
+        path = data_path(self.path, "text_file", "a text or JSON Lines file, or a folder of them")
+        wanted = f"{', '.join(_SUFFIXES)} files. Rename yours, or name one as --data"
+        return split_files(path, lambda file: file.suffix.lower() in _SUFFIXES, wanted)
 
     @property
     def _holds_out(self) -> bool:
@@ -75,7 +69,8 @@ class TextFile(TextProblem):
         key = self.config[DataConfig].text_key
         for file in self._files[split]:
             if is_json_lines(file):
-                yield from ([text] for text in _not_empty(read_field(file, key), file))
+                texts = (row.text(key, "data.text_key") for row in read_rows(file))
+                yield from ([text] for text in _not_empty(filter(None, texts), file))
             else:
                 yield _not_empty(read_text(file), file)
 

@@ -1,9 +1,9 @@
-import gzip
 import json
 
 import pytest
 
 from moe_transformer import Experiment, UserError, register
+from tests.problems.files import write
 
 
 def problem(path, config=None):
@@ -14,14 +14,6 @@ def read(path, config=None):
     data = problem(path, config)
     texts = {s: ["".join(document) for document in data.documents(s)] for s in data.splits()}
     return {split: [text for text in documents if text] for split, documents in texts.items()}
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        data = text.encode()
-        (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-    return folder
 
 
 def rows(texts, key="text"):
@@ -69,6 +61,7 @@ def test_json_lines_are_split_by_rows(tmp_path):
             {"train": ["abcdefghi"], "validation": ["j"], "test": ["t"]},
         ),
         ({"test.txt": "t"}, {"test": ["t"]}),
+        ({"test.txt": "t", "test.txt.gz": "t"}, {"test": ["t"]}),
     ],
 )
 def test_a_folder_is_split_by_name(tmp_path, files, expected):

@@ -1,0 +1,125 @@
+"""Reads the rows of a CSV, TSV or JSON Lines file."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe_transformer import UserError
+from moe_transformer.data import read_lines
+
+from ._json_lines import is_json_lines, read_objects
+from ._split_files import split_of, suffix
+
+_MAX_CELL_CHARACTERS = 2**24
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+
+
+class Row(NamedTuple):
+    where: str
+    fields: dict[str, Any]
+
+    def matching(self, key: str) -> list[str]:
+        """The field of this name, or else those that differ from it only by case."""
+        if key in self.fields:
+            return [key]
+        return [name for name in self.fields if name.casefold() == key.casefold()]
+
+    def value(self, key: str, setting: str) -> Any:
+        if len(names := self.matching(key)) != 1:
+            raise self.lacks(key, setting)
+        return self.fields[names[0]]
+
+    def text(self, key: str, setting: str) -> str:
+        text = self.value(key, setting)
+        if not isinstance(text, str):
+            raise UserError(f'{self.where}: "{key}" is {json.dumps(text)[:40]}, not a string.')
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"{self.where} has a lone surrogate, \\u{ord(text[error.start]):x}, which is half "
+                "of a character. Remove it or complete the pair."
+            ) from None
+        return text
+
+    def lacks(self, key: str, setting: str) -> UserError:
+        names = ", ".join(name[:40] for name in list(self.fields)[:10]) or "none"
+        return UserError(
+            f'{self.where} has no field "{key}". Its fields are: {names}. Name one by --set '
+            f"{setting}=NAME. A table's first line is its header: remove any title above that, or "
+            "if it has no header, give the columns' numbers from 1."
+        )
+
+
+def is_table(file: Path, folder: Path) -> bool:
+    """A .json file must name a split: most that lie beside data only describe it."""
+    if suffix(file) == ".json":
+        return bool(split_of(file, folder))
+    return suffix(file) in (".csv", ".tsv", ".jsonl", ".ndjson")
+
+
+def read_rows(file: Path, has_header: bool = True) -> Iterator[Row]:
+    """The rows that are not blank. With no header, the columns are named 1, 2 and so on."""
+    if is_json_lines(file):
+        yield from itertools.starmap(Row, read_objects(file))
+        return
+    names: list[str] = []
+    for number, cells in _csv_cells(file) if suffix(file) == ".csv" else _tsv_cells(file):
+        where, trimmed = f"{file}, line {number}", [cell.strip() for cell in cells]
+        if not any(trimmed):
+            continue
+        if not names:
+            width = max(place for place, cell in enumerate(trimmed, 1) if cell)
+            numbers = [str(place + 1) for place in range(width)]
+            names, first = _header(trimmed[:width], where) if has_header else numbers, number
+        if has_header and trimmed[: len(names)] == names:  # It recurs where files were joined.
+            continue
+        if any(names[len(cells) :]) or any(trimmed[len(names) :]):
+            raise UserError(
+                f"{where} has {len(cells)} column(s), and line {first} has {len(names)}. Put "
+                "nothing above the table, and no separator in a cell unless it is quoted in a CSV."
+            )
+        yield Row(where, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+
+
+def _header(names: list[str], where: str) -> list[str]:
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise UserError(f'{where} is read as a header, and has "{name[:40]}" twice.')
+    return names
+
+
+def _tsv_cells(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Corpora do not quote, so quotation marks are text unless doubled, or around every cell."""
+    texts = (c for line in read_lines(file) for c in line.split("\t") if c and not c.isdecimal())
+    all_quoted = all(map(_QUOTED.fullmatch, texts))
+
+    def unquoted(cell: str) -> str:
+        is_quoted = _QUOTED.fullmatch(cell) and (all_quoted or '""' in cell[1:-1])
+        return cell[1:-1].replace('""', '"') if is_quoted else cell
+
+    for number, line in enumerate(read_lines(file), 1):
+        yield number, [unquoted(cell) for cell in line.split("\t")]
+
+
+def _csv_cells(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each record and its first line. The separator is the one that the first line has most."""
+    csv.field_size_limit(_MAX_CELL_CHARACTERS)
+    first = re.sub(r'"[^"]*"', "", next(filter(str.strip, read_lines(file)), ""))
+    lines = (line + "\n" for line in read_lines(file))
+    separator = max(",;\t|", key=first.count)
+    reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
+    try:
+        for cells in reader:
+            if number > 1 or first.strip() != f"sep={separator}".strip():  # Excel's hint.
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{file}, line {number} is not valid CSV ({error}). Close every quoted cell, and "
+            'write a quotation mark inside one as "".'
+        ) from None

@@ -1,0 +1,176 @@
+"""Translation, or any other text to text, on the user's own files."""
+
+import functools
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import pydantic
+
+from moe_transformer import Experiment, Section, UserError, register
+from moe_transformer.data import ExampleProblem, read_lines
+
+from ._blanks import Blanks
+from ._json_lines import is_json_lines
+from ._split_files import data_path, split_files, visible_files
+from ._tables import is_table, read_rows
+
+_log = logging.getLogger(__name__)
+
+_Pair = tuple[str, str]
+_USUAL = ("source", "target"), ("src", "tgt"), ("src", "trg"), ("input", "target"), ("en", "de")
+_SETTINGS = "parallel_text.source", "parallel_text.target"
+_HOW = "--set parallel_text.source=NAME --set parallel_text.target=NAME"
+
+
+@register.section("parallel_text")
+class ParallelTextConfig(Section):
+    """Which file or column is which. Unset: source and target, src and tgt, or en and de."""
+
+    source: str | None = None
+    """A word in the input files' names, such as `en`, or a column's name or number."""
+    target: str | None = None
+    """The same for the outputs."""
+
+    @pydantic.model_validator(mode="after")
+    def _differ(self) -> Self:
+        if self.source and self.source.lower() == (self.target or "").lower():
+            raise ValueError(f"{' and '.join(_SETTINGS)} are both {self.source}")
+        return self
+
+    def candidates(self) -> tuple[_Pair, ...]:
+        if self.source and self.target:
+            return ((self.source, self.target),)
+        if self.source or self.target:
+            raise UserError(f"set both {' and '.join(_SETTINGS)}, or neither.")
+        return _USUAL
+
+
+@register.problem
+class ParallelText(ExampleProblem):
+    """Pairs of texts from --data: two aligned files a split (train.en, train.de), or TSV."""
+
+    sections = (ParallelTextConfig,)
+    metrics = ("bleu",)
+
+    def __init__(self, config: Experiment, path: Path | None = None) -> None:
+        super().__init__(config, path)
+        self._blanks = Blanks()
+
+    def splits(self) -> tuple[str, ...]:
+        return tuple(self._parts)
+
+    def examples(self, split: str) -> Iterator[_Pair]:
+        for part in self._parts[split]:
+            yield from self._blanks.counted(part(), part.args[0])
+
+    @functools.cached_property
+    def _parts(self) -> dict[str, list[functools.partial[Iterator[_Pair]]]]:
+        """For each split, a reader for each table and each two aligned files."""
+        path = data_path(self.path, "parallel_text", "a folder of aligned files, or a TSV file")
+        candidates = self.config[ParallelTextConfig].candidates()
+        sides = _Sides.choose(path, candidates)
+        wanted = f"tables, and no files named for {' and '.join(sides.words)}. Name yours by {_HOW}"
+        splits = split_files(path, lambda f: is_table(f, path) or sides.has(f), wanted)
+        parts = {}
+        for split, files in splits.items():
+            tables = [file for file in files if file == path or is_table(file, path)]
+            aligned = sides.paired([file for file in files if file not in tables])
+            parts[split] = [
+                *(functools.partial(_table, file, _columns(file, candidates)) for file in tables),
+                *(functools.partial(_aligned, *pair) for pair in aligned),
+            ]
+            if len({part.args[0].parent for part in parts[split]}) > 1:
+                _log.warning("The %s split joins files from several folders in %s.", split, path)
+        return parts
+
+
+class _Sides:
+    """Tells source files from target files by the last of two words that their path has."""
+
+    def __init__(self, folder: Path, words: _Pair) -> None:
+        self._folder, self.words = folder, words
+        a, b = map(re.escape, sorted(words, key=len, reverse=True))  # pt-BR comes before pt.
+        # The en-de of train.en-de.en names the corpus, not a side.
+        self._pattern = re.compile(rf"(?<![^\W_])(?:{a}-{b}|{b}-{a}|({a}|{b}))(?![^\W_])", re.I)
+
+    @classmethod
+    def choose(cls, path: Path, candidates: tuple[_Pair, ...]) -> "_Sides":
+        """The first candidate that has files on both sides, or else on one."""
+        files = list(visible_files(path)) if path.is_dir() else []
+        return max(
+            (cls(path, words) for words in candidates),
+            key=lambda sides: len({sides._side(file)[0] for file in files if sides.has(file)}),
+        )
+
+    def has(self, file: Path) -> bool:
+        return bool(self._side(file)[1])
+
+    def paired(self, files: list[Path]) -> list[tuple[Path, Path]]:
+        pairs: dict[str, dict[int, Path]] = {}
+        for file in files:
+            side, rest = self._side(file)
+            if (other := pairs.setdefault(rest, {}).setdefault(side, file)) != file:
+                raise UserError(f"{other} and {file} look like copies. Keep one of them.")
+        for pair in pairs.values():
+            if len(pair) == 1:
+                [(side, file)] = pair.items()
+                raise UserError(
+                    f"{file} has no partner: a file named like it, with {self.words[1 - side]} "
+                    f"for {self.words[side]}. Add it, or name the two sides by {_HOW}."
+                )
+        return [(pair[0], pair[1]) for pair in pairs.values()]
+
+    def _side(self, file: Path) -> tuple[int, str]:
+        """0 or 1, and the name that it shares with its partner: "" if it is on neither side."""
+        name = str(file.relative_to(self._folder)).lower().removesuffix(".gz")
+        if not (found := [match for match in self._pattern.finditer(name) if match[1]]):
+            return 0, ""
+        start, stop = found[-1].span()
+        return int(name[start:stop] == self.words[1].lower()), f"{name[:start]}*{name[stop:]}"
+
+
+def _aligned(source: Path, target: Path) -> Iterator[_Pair]:
+    """A line that is blank in both files is no pair."""
+    ends = {source: 0, target: 0}
+    pairs = itertools.zip_longest(read_lines(source), read_lines(target), fillvalue="")
+    for number, pair in enumerate(pairs, 1):
+        written = [file for file, line in zip(ends, pair, strict=True) if line.strip()]
+        ends |= dict.fromkeys(written, number)
+        if written:
+            yield pair
+    short, long = sorted(ends, key=ends.__getitem__)
+    if ends[short] != ends[long]:
+        raise UserError(
+            f"{long}, line {ends[short] + 1:,} has no partner: it has {ends[long]:,} lines and "
+            f"{short} has {ends[short]:,}. Look for a missing line, or a stray line break or "
+            "carriage return, in or before that one."
+        )
+
+
+def _columns(file: Path, candidates: tuple[_Pair, ...]) -> _Pair:
+    """The names or numbers of a table's source and target columns."""
+    if not (first := next(read_rows(file, has_header=False), None)) or len(candidates) == 1:
+        return candidates[0]
+    cells = first.fields if is_json_lines(file) else first.fields.values()
+    names = {name.strip().lower() for name in cells}
+    for words in candidates:
+        if names.issuperset(words):
+            return words
+    if is_json_lines(file) or len(first.fields) != 2:
+        raise UserError(
+            f"{first.where} has {len(first.fields)} field(s), and none of the usual names. Choose "
+            f"two by {_HOW}, with numbers from 1 for a table that has no header. A TSV has tabs "
+            "between its columns, and no title. For aligned files, give --data their folder."
+        )
+    _log.warning("%s is read as a pair. If it is a header, add %s.", first.where, _HOW)
+    return "1", "2"
+
+
+def _table(file: Path, columns: _Pair) -> Iterator[_Pair]:
+    for row in read_rows(file, has_header=not all(map(str.isdecimal, columns))):
+        source, target = map(row.text, columns, _SETTINGS)
+        yield source, target

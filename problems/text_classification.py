@@ -1,0 +1,78 @@
+"""A class for each text in the user's own tables."""
+
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from moe_transformer import Experiment, Section, UserError, register
+from moe_transformer.data import DataConfig
+
+from ._blanks import Blanks
+from ._classification import Classification, class_name
+from ._split_files import data_path, split_files
+from ._tables import Row, is_table, read_rows
+
+_SETTING = "text_classification.label_key"
+
+
+@register.section("text_classification")
+class TextClassificationConfig(Section):
+    """Where a row has its class. Its text is in `data.text_key`."""
+
+    label_key: str | None = None
+    """A field's name or a column's number. Unset, `label`, or the only field besides the text."""
+
+
+@register.problem
+class TextClassification(Classification):
+    """Texts and their classes from --data: CSV or JSON Lines, a file or a folder of splits."""
+
+    sections = (TextClassificationConfig,)
+
+    def __init__(self, config: Experiment, path: Path | None = None) -> None:
+        super().__init__(config, path)
+        self._blanks = Blanks()
+
+    def splits(self) -> tuple[str, ...]:
+        return tuple(self._files)
+
+    def labelled(self, split: str) -> Iterator[tuple[str, str]]:
+        for file in self._files[split]:
+            yield from self._blanks.counted(self._read(file), file)
+
+    def _read(self, file: Path) -> Iterator[tuple[str, str]]:
+        text_key = self.config[DataConfig].text_key
+        label_key = self.config[TextClassificationConfig].label_key
+        has_header = not (text_key.isdecimal() and (label_key or "1").isdecimal())
+        for row in read_rows(file, has_header):
+            text = row.text(text_key, "data.text_key")
+            label_key = label_key or _usual_label_key(row, text_key)
+            if label_key.casefold() == text_key.casefold():
+                raise UserError(f"data.text_key and {_SETTING} are both {text_key}.")
+            yield text, _label(row, label_key)
+
+    @functools.cached_property
+    def _files(self) -> dict[str, list[Path]]:
+        wanted = "a CSV or JSON Lines file, or a folder of them"
+        path = data_path(self.path, "text_classification", wanted)
+        return split_files(path, lambda file: is_table(file, path), ".csv, .tsv or .jsonl files")
+
+
+def _usual_label_key(row: Row, text_key: str) -> str:
+    others = [name for name in row.fields if name not in row.matching(text_key)]
+    return others[0] if len(others) == 1 else "label"
+
+
+def _label(row: Row, key: str) -> str:
+    value = row.value(key, _SETTING)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, int):
+        return json.dumps(value)
+    if isinstance(value, str) and value.strip():
+        return class_name(row.text(key, _SETTING))
+    raise UserError(
+        f'{row.where}: "{key}" is {json.dumps(value)[:40]}, not one class. Give it a name or a '
+        "whole number, or leave the row out."
+    )
