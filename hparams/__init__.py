@@ -1,3 +1,11 @@
 """The built-in hparam sets. They use the public API only, as a `--user-dir` would."""
 
-from . import attention_lm, published  # noqa: F401 (it registers)
+from . import (  # noqa: F401 (they register)
+    attention_lm,
+    bodies,
+    classic_aligned,
+    classic_image,
+    classic_lm,
+    classic_transformer,
+    published,
+)
