@@ -9,7 +9,7 @@ from moe_transformer.registry import load_user_dir, register
 
 if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
-    from moe_transformer.decoding import generate
+    from moe_transformer.decoding import generate, score
     from moe_transformer.experiments import check
     from moe_transformer.runs import load
     from moe_transformer.training import evaluate, train
@@ -26,6 +26,7 @@ __all__ = [
     "load",
     "load_user_dir",
     "register",
+    "score",
     "train",
 ]
 
@@ -35,6 +36,7 @@ _HOMES = {
     "Section": "config",
     "hparams": "config",
     "generate": "decoding",
+    "score": "decoding",
     "check": "experiments",
     "load": "runs",
     "evaluate": "training",

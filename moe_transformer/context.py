@@ -35,6 +35,8 @@ class Context:
     """[B, L]: which task or target language each token serves."""
     image_shape: tuple[int, ...] | None = _static(None)
     """The shape of the image that a document flattens."""
+    coordinates: Array | None = None
+    """[B, L, R]: each token's place on the R axes of that image."""
     memory: Array | None = None
     """[B, S, D]: the encoder's output."""
     memory_segments: Array | None = None

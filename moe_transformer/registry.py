@@ -75,6 +75,7 @@ class register:
     optimizer = Registry("optimizer")
     schedule = Registry("schedule")
     tokenizer = Registry("tokenizer")
+    metric = Registry("metric")
     section = Registry("config section")
 
 

@@ -39,4 +39,9 @@ Coordinator = Annotated[
 Processes = Annotated[int | None, typer.Option(metavar="N", help="The cluster's size.")]
 ProcessId = Annotated[int | None, typer.Option(metavar="I", help="This process, from 0.")]
 Step = Annotated[int | None, typer.Option(help="Which checkpoint. By default the newest.")]
+Task = Annotated[str | None, typer.Option(metavar="NAME", help="Which part of a mixture.")]
+LengthPenalty = Annotated[
+    float, typer.Option(help="How much a beam search favours long outputs. 0 is not at all.")
+]
+BatchSize = Annotated[int, typer.Option(help="Prompts to work on at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 Document = str | Iterable[str]
 
 _BLOCK_CHARACTERS = 4096
-_SAMPLE_BYTES = 4_000_000
+SAMPLE_BYTES = 4_000_000
 _END = ""
 """Follows each document's blocks, none of which is empty."""
 
@@ -29,12 +29,18 @@ class Summary:
         self._hash = hashlib.sha256()
         self.documents = 0
         self.bytes = 0
+        self.words = 0
+        """Each line's end is one, as in WikiText."""
+        self._last = "\n"
 
     def add(self, block: str) -> None:
         data = to_utf8(block, f"document {self.documents + 1} of {self._name}")
         self._hash.update(data or b"\xff")  # UTF-8 never has this byte.
         self.documents += block == _END
         self.bytes += len(data)
+        text = block or "\n" * (self._last != "\n")
+        self.words += len((self._last + text).split()) - len(self._last.split()) + text.count("\n")
+        self._last = text[-1:] or "\n"
 
     def __str__(self) -> str:
         documents = f"{self.documents:,} document{'s' * (self.documents != 1)}"
@@ -59,8 +65,8 @@ class Corpus:
         return summary
 
     def sample(self) -> Iterator[str]:
-        """About `_SAMPLE_BYTES` of the text, spread evenly over it."""
-        share, seen, taken = _SAMPLE_BYTES / self.summary.bytes, 0, 0
+        """About `SAMPLE_BYTES` of the text, spread evenly over it."""
+        share, seen, taken = SAMPLE_BYTES / self.summary.bytes, 0, 0
         for block in filter(None, self._checked_blocks()):
             size = len(block.encode())
             if taken <= seen * share:
@@ -100,7 +106,7 @@ class Corpus:
             raise UserError(f"{self._name} is one string, not documents. Put it in a list.")
         for document in documents:
             block = None
-            for block in _cut(self._pieces(document)):
+            for block in cut(self._pieces(document)):
                 yield block
             if block:
                 yield _END
@@ -117,7 +123,7 @@ class Corpus:
             yield piece
 
 
-def _cut(pieces: Iterable[str]) -> Iterator[str]:
+def cut(pieces: Iterable[str]) -> Iterator[str]:
     """Blocks that depend on the text alone, and not on the pieces that it came in.
 
     A block ends before a run of spaces where it can, because no subword crosses that point.

@@ -17,11 +17,21 @@ def shuffled_rows(
 ) -> Batch:
     """Each epoch turns the stream, as a ring, by a new amount, cuts it and shuffles the rows."""
     rows = rows_per_epoch(stream_N, seq_len)
-    examples_B = np.arange(examples.start, examples.stop, examples.step).astype(np.uint64)
-    epoch_B, slot_B = np.divmod(examples_B, np.uint64(rows))
-    key_B = _mix(_mix(np.array([seed % 2**64], np.uint64)) + epoch_B)
+    _, key_B = _slots_and_keys(examples, rows, seed)
     turn_B = (key_B % np.uint64(len(stream_N) - 1)).astype(np.int64)
-    return _cut(stream_N, end_id, _permute(slot_B, rows, key_B), turn_B, seq_len)
+    return _cut(stream_N, end_id, shuffled(examples, rows, seed), turn_B, seq_len)
+
+
+def shuffled(places: range, size: int, seed: int) -> np.ndarray:
+    """What stands at these places in an endless run of fresh shuffles of range(size)."""
+    slot_B, key_B = _slots_and_keys(places, size, seed)
+    return _permute(slot_B, size, key_B)
+
+
+def _slots_and_keys(places: range, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    places_B = np.arange(places.start, places.stop, places.step).astype(np.uint64)
+    epoch_B, slot_B = np.divmod(places_B, np.uint64(size))
+    return slot_B, _mix(_mix(np.array([seed % 2**64], np.uint64)) + epoch_B)
 
 
 def ordered_rows(

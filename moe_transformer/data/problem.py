@@ -1,15 +1,17 @@
 """What training and evaluation ask of any kind of data."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 
 from moe_transformer.config import Count, Experiment, Section, name_in
 from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.errors import UserError
 from moe_transformer.registry import register
+from moe_transformer.tasks import Task
 
 SPLITS = ("train", "validation", "test")
 Batch = dict[str, np.ndarray]
@@ -32,20 +34,32 @@ class DataConfig(Section):
         return self.vocab_size if tokenizer.learns else tokenizer().vocab_size
 
 
+class Counts(NamedTuple):
+    """Of the targets that an evaluation scores."""
+
+    bytes: int
+    words: int
+    overlong: int = 0
+    """The examples that it leaves out."""
+
+
 class Dataset(abc.ABC):
-    """A problem's splits as batches.
+    """A problem's splits as batches, whose arrays docs/data.md lists."""
 
-    A batch has int32 [B, L] arrays "tokens" (the model's inputs), "targets", "segments" (0 is
-    padding; a row's documents count from 1) and "positions" (from 0 in each segment), and float32
-    "weights" (1 on real targets). Asking for a split that is not in `splits` is a UserError.
-    """
-
+    name: str
+    """How a message speaks of it."""
     tokenizer: Tokenizer
     splits: tuple[str, ...]
+    tasks: tuple[Task, ...] = (Task(),)
+    metrics: tuple[str, ...] = ()
 
     @abc.abstractmethod
     def fingerprint(self) -> dict[str, str]:
         """For each split, a readable line that changes when, and only when, its content does."""
+
+    @abc.abstractmethod
+    def sample(self) -> Iterator[str]:
+        """Some of the training split's text, from which a vocabulary is learned."""
 
     @abc.abstractmethod
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
@@ -60,17 +74,61 @@ class Dataset(abc.ABC):
         """Batches of one shape, the last one padded, that hold every target exactly once."""
 
     @abc.abstractmethod
-    def num_bytes(self, split: str) -> int:
-        """The size of the split's text in UTF-8, for bits per byte."""
+    def counts(self, split: str, seq_len: int) -> Counts: ...
+
+    def pairs(self, split: str, seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The encoded inputs and targets of those batches, for the `metrics`."""
+        raise NotImplementedError
+
+    def parts(self) -> Sequence["Dataset"]:
+        """One for each task."""
+        return [self]
+
+    def require_split(self, split: str) -> None:
+        if split not in self.splits:
+            raise UserError(f"{self.name} has no {split} split. It has: {', '.join(self.splits)}.")
 
 
 class Problem(abc.ABC):
     """A source of data, named by `@register.problem`. `path` is `--data`."""
 
+    sections: ClassVar[tuple[type[Section], ...]] = ()
+    """The config sections that it reads, besides `data`."""
+    metrics: tuple[str, ...] = ()
+    """Registered metrics of the decoded outputs, which `moe eval` adds to the loss."""
+
     def __init__(self, config: Experiment, path: Path | None = None) -> None:
         self.config = config
         self.path = None if path is None else Path(path)
 
+    @property
+    def name(self) -> str:
+        return str(self.path or type(self).__name__)
+
+    def tasks(self) -> tuple[Task, ...]:
+        return (Task(),)
+
     @abc.abstractmethod
-    def prepare(self, tokenizer: Tokenizer | None = None) -> Dataset:
-        """The data under a run's `tokenizer`, or else under a new one that the config describes."""
+    def prepare(
+        self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
+    ) -> Dataset:
+        """The data under a run's `tokenizer` and `tasks`, or else under new ones."""
+
+    def fitting(self, tasks: Sequence[Task] | None) -> Sequence[Task]:
+        """The one of a run's `tasks` that this problem serves. With none, its own."""
+        own = self.tasks()[0]
+        same = [task for task in tasks or [own] if task.kinds == own.kinds]
+        if len(same) != 1:
+            raise UserError(
+                f"{self.name} is {own.kinds}, and the run's tasks are: "
+                + ", ".join(f"{task.name} ({task.kinds})" for task in tasks or ())
+                + (". Name the one that it serves, in a mixture." if same else ".")
+            )
+        return same
+
+    def checked_splits(self, splits: Sequence[str]) -> list[str]:
+        if not splits or set(splits) - set(SPLITS):
+            raise UserError(
+                f"{self.name} has the splits {splits}. Choose from: {', '.join(SPLITS)}."
+            )
+        return [split for split in SPLITS if split in splits]

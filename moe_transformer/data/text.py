@@ -2,20 +2,16 @@
 
 import abc
 import functools
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from moe_transformer.data import packing
-from moe_transformer.data.cache import cached
 from moe_transformer.data.corpus import Corpus, Document
-from moe_transformer.data.problem import SPLITS, Batch, DataConfig, Dataset, Problem
+from moe_transformer.data.problem import Batch, Counts, DataConfig, Dataset, Problem
 from moe_transformer.data.tokenizer import Tokenizer
-from moe_transformer.errors import UserError
-from moe_transformer.registry import register
-
-_log = logging.getLogger(__name__)
+from moe_transformer.data.vocabulary import learn
+from moe_transformer.tasks import Task
 
 
 class TextProblem(Problem):
@@ -29,27 +25,26 @@ class TextProblem(Problem):
     def documents(self, split: str) -> Iterable[Document]:
         """The same documents at every call: each a str, or an iterable of str to stream it."""
 
-    def prepare(self, tokenizer: Tokenizer | None = None) -> Dataset:
-        source, splits = str(self.path or type(self).__name__), self.splits()
-        if not splits or set(splits) - set(SPLITS):
-            raise UserError(f"{source} has the splits {splits}. Choose from: {', '.join(SPLITS)}.")
+    def prepare(
+        self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
+    ) -> Dataset:
         corpora = {
-            s: Corpus(f"the {s} split of {source}", functools.partial(self.documents, s))
-            for s in SPLITS
-            if s in splits
+            s: Corpus(f"the {s} split of {self.name}", functools.partial(self.documents, s))
+            for s in self.checked_splits(self.splits())
         }
-        return _TextDataset(source, corpora, tokenizer or self.config[DataConfig])
+        dataset = _TextDataset(self.name, corpora, self.fitting(tasks)[0])
+        dataset.tokenizer = tokenizer or learn(self.config[DataConfig], dataset)
+        return dataset
 
 
 class _TextDataset(Dataset):
-    def __init__(
-        self, source: str, corpora: dict[str, Corpus], tokenizer: Tokenizer | DataConfig
-    ) -> None:
-        self._source = source
+    def __init__(self, name: str, corpora: dict[str, Corpus], task: Task) -> None:
+        self.name, self.splits, self.tasks = name, tuple(corpora), (task,)
         self._corpora = corpora
         self._streams: dict[str, np.ndarray] = {}
-        self.splits = tuple(corpora)
-        self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else self._learn(tokenizer)
+
+    def sample(self) -> Iterator[str]:
+        return self._corpus("train").sample()
 
     def fingerprint(self) -> dict[str, str]:
         return {split: str(corpus.summary) for split, corpus in self._corpora.items()}
@@ -64,37 +59,15 @@ class _TextDataset(Dataset):
     def eval_batches(self, split: str, batch_size: int, seq_len: int) -> Iterator[Batch]:
         return packing.ordered_rows(self._stream(split), self.tokenizer.end_id, batch_size, seq_len)
 
-    def num_bytes(self, split: str) -> int:
-        return self._corpus(split).summary.bytes
+    def counts(self, split: str, seq_len: int) -> Counts:
+        summary = self._corpus(split).summary
+        return Counts(summary.bytes, summary.words)
 
     def _corpus(self, split: str) -> Corpus:
-        if split not in self._corpora:
-            raise UserError(
-                f"{self._source} has no {split} split. It has: {', '.join(self.splits)}."
-            )
+        self.require_split(split)
         return self._corpora[split]
 
     def _stream(self, split: str) -> np.ndarray:
         if split not in self._streams:
             self._streams[split] = self._corpus(split).tokens(self.tokenizer)
         return self._streams[split]
-
-    def _learn(self, config: DataConfig) -> Tokenizer:
-        kind = register.tokenizer[config.tokenizer]
-        if not kind.learns:
-            return kind()
-        corpus = self._corpus("train")
-
-        def build() -> Iterator[bytes]:
-            _log.info("Learning a %s vocabulary from %s.", config.tokenizer, self._source)
-            yield kind.train(corpus.sample(), config.vocab_size)
-
-        key = (str(corpus.summary), config.tokenizer, config.vocab_size)
-        tokenizer = kind(cached("tokenizer", key, build).tobytes())
-        if tokenizer.vocab_size < config.vocab_size:
-            _log.warning(
-                "data.vocab_size=%d is too large for this corpus: the vocabulary shrinks to %d.",
-                config.vocab_size,
-                tokenizer.vocab_size,
-            )
-        return tokenizer

@@ -1,5 +1,6 @@
-"""Cached, batched text generation. See docs/decoding.md."""
+"""Cached, batched generation, beam search and scoring. See docs/decoding.md."""
 
 from moe_transformer.decoding.generation import generate, stream
+from moe_transformer.decoding.scoring import score
 
-__all__ = ["generate", "stream"]
+__all__ = ["generate", "score", "stream"]

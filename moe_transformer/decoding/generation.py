@@ -1,4 +1,4 @@
-"""Continues text: tokenising, batching, and going on past the context length."""
+"""A run's answer to each prompt: a continuation, a translation, a class or an image."""
 
 import dataclasses
 import itertools
@@ -6,114 +6,79 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
 
-from moe_transformer import cluster, sharding
-from moe_transformer.decoding.cached import extend
-from moe_transformer.decoding.sampling import Sampler
+from moe_transformer import cluster
+from moe_transformer.data.rows import NOTHING, Piece
+from moe_transformer.decoding.framing import Frame, choose_task
+from moe_transformer.decoding.options import Options
+from moe_transformer.decoding.outputs import outputs
 from moe_transformer.errors import UserError
 from moe_transformer.runs import Run
+from moe_transformer.tasks import Image, Text
 
 _log = logging.getLogger(__name__)
 
 
-def generate(run: Run, prompts: Iterable[str], **options: Any) -> list[str]:
-    """The continuation of each prompt. The options are those of `stream`."""
-    return [text for _, text in stream(run, prompts, **options)]
+def generate(run: Run, prompts: Iterable[Any], **options: Any) -> list[Any]:
+    """The output for each prompt. The options are those of `stream`."""
+    return [output for _, output in stream(run, prompts, **options)]
 
 
 def stream(
     run: Run,
-    prompts: Iterable[str],
+    prompts: Iterable[Any],
     *,
-    max_new_tokens: int = 128,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int = 0,
-    batch_size: int = 16,
-) -> Iterator[tuple[str, str]]:
-    """Each prompt with its continuation, in order, reading `batch_size` prompts at a time.
+    task: str | None = None,
+    complete: np.ndarray | None = None,
+    keep: float = 0.5,
+    **options: Any,
+) -> Iterator[tuple[Any, Any]]:
+    """Each prompt with its output, in order, reading `batch_size` prompts at a time.
 
-    A prompt begins a document, and its continuation stops early if the model ends that document.
-    The random draws follow from `seed` and the prompt's index, whatever the batch size.
+    A prompt is the task's input or, if it has none, the text to continue. A blank input gives "".
+    An image that is generated starts with the share `keep` of the image `complete`.
+    The other `options` are those of `moe decode`: see docs/decoding.md.
     """
     if isinstance(prompts, str):
         raise UserError("prompts is a list of strings: put a single one in brackets.")
-    for name, value, least in (
-        ("max-new-tokens", max_new_tokens, 0),
-        ("batch-size", batch_size, 1),
-        ("seed", seed, 0),
-    ):
-        if not least <= value < 2**32:
-            raise UserError(f"{name} is {value}: use {least} or more, below 2**32.")
-    sampler = Sampler(temperature, top_k, top_p)
-    options = {"max_new_tokens": max_new_tokens, "seed": seed, "batch_size": batch_size}
-    cluster.require_same(options | dataclasses.asdict(sampler))
+    frame, chosen = Frame(run, choose_task(run, task)), Options(**options)
+    chosen.sampler(frame.task)
+    start = NOTHING if complete is None else _image_start(frame, complete, keep)
+    cluster.require_same({"--task": task, "--keep": len(start), **dataclasses.asdict(chosen)})
     numbered = enumerate(prompts)
-    while chunk := list(itertools.islice(numbered, batch_size)):
-        rows = [_start(run, index, prompt, max_new_tokens) for index, prompt in chunk]
-        while any(row.left for row in rows):
-            _extend(run, rows, sampler, seed)
-        for (_, prompt), row in zip(chunk, rows, strict=True):
-            yield prompt, run.tokenizer.decode(row.new)
+    while chunk := list(itertools.islice(numbered, chosen.batch_size)):
+        pieces = [_piece(frame, prompt, start, f"prompt {i + 1:,}") for i, prompt in chunk]
+        results = outputs(frame, pieces, chunk[0][0], chosen)
+        for (_, prompt), piece, ids in zip(chunk, pieces, results, strict=True):
+            yield prompt, frame.value([*start, *ids]) if piece else ""
 
 
-@dataclasses.dataclass
-class _Row:
-    index: int
-    context: list[int]
-    left: int
-    new: list[int] = dataclasses.field(default_factory=list)
+def _image_start(frame: Frame, image: np.ndarray, keep: float) -> np.ndarray:
+    if not isinstance(frame.task.targets, Image):
+        raise UserError(f"only an image can be completed, and this task is {frame.task.kinds}.")
+    if not 0 <= keep < 1:
+        raise UserError(f"keep is {keep}: use a share from 0, and below 1.")
+    whole = frame.ids(image, frame.task.targets, "the image to complete").ravel()
+    return whole[frame.rows.order][: int(keep * len(whole))]
 
 
-def _start(run: Run, index: int, prompt: str, max_new_tokens: int) -> _Row:
-    tokens, window = run.tokenizer.encode(prompt), run.config.train.seq_len
-    if len(tokens) > window:
+def _piece(frame: Frame, prompt: Any, start: np.ndarray, where: str) -> Piece | None:
+    task, is_blank = frame.task, isinstance(prompt, str) and not prompt.strip()
+    if task.inputs is None and task.targets == Text():
+        return _continued(frame, frame.ids(prompt, Text(), where), where)
+    if task.inputs is None and not (is_blank or prompt is None):
+        raise UserError(f"this run draws images from nothing, so {where} must be empty.")
+    if task.inputs and is_blank:
+        return None
+    inputs = frame.ids(prompt, task.inputs, where) if task.inputs else NOTHING
+    return frame.fitted(frame.rows.piece(inputs, start)._replace(targets=NOTHING), where)
+
+
+def _continued(frame: Frame, tokens: np.ndarray, where: str) -> Piece:
+    if len(tokens) > (window := frame.rows.length):
         _log.warning(
-            f"prompt {index + 1} has {len(tokens):,} tokens, and the model sees the last "
+            f"{where} has {len(tokens):,} tokens, and the model sees the last "
             f"{window:,} (train.seq_len)."
         )
-    return _Row(index, [run.tokenizer.end_id, *tokens[-window:].tolist()][-window:], max_new_tokens)
-
-
-def _extend(run: Run, rows: list[_Row], sampler: Sampler, seed: int) -> None:
-    """Fills each row's context up to the training length, and then keeps its later half.
-
-    A model is only good at the positions that it was trained on.
-    """
-    window, end_id = run.config.train.seq_len, run.tokenizer.end_id
-    pieces = sharding.shards("batch", run.mesh)
-    lengths_B, budgets_B, indices_B, done_B = np.zeros((4, -(-len(rows) // pieces) * pieces), int)
-    for b, row in enumerate(rows):
-        if row.left:
-            lengths_B[b], indices_B[b], done_B[b] = len(row.context), row.index, len(row.new)
-            budgets_B[b] = min(row.left, window - len(row.context) + 1)
-    prompts_BxL = np.zeros((len(lengths_B), _bucket(lengths_B.max(), window)), np.int32)
-    for b, row in enumerate(rows):
-        prompts_BxL[b, : lengths_B[b]] = row.context[: lengths_B[b]]
-    fold = jax.random.fold_in
-    keys_B = jax.vmap(lambda i, n: fold(fold(jax.random.key(seed), i), n))(indices_B, done_B)
-    with jax.set_mesh(run.mesh):
-        new_BxS = extend(
-            run.model,
-            prompts_BxL,
-            lengths_B,
-            budgets_B,
-            keys_B,
-            sampler=sampler,
-            end_id=end_id,
-            max_length=_bucket((lengths_B + budgets_B).max(), window),
-        )
-    for row, new_S in zip(rows, process_allgather(new_BxS, tiled=True), strict=False):
-        new = new_S[new_S >= 0].tolist()
-        row.left = 0 if end_id in new else row.left - len(new)
-        row.new += new
-        row.context = (row.context + new)[-max(window // 2, 1) :]
-
-
-def _bucket(length: int, window: int) -> int:
-    """Each shape is compiled anew, so lengths are rounded up to a power of two from 128."""
-    return min(window, max(128, 1 << int(length - 1).bit_length()))
+    return Piece(NOTHING, frame.rows.piece(NOTHING, tokens).tokens[-window:], NOTHING)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -27,17 +28,15 @@ class Stats:
     counts: dict[str, Array] = dataclasses.field(default_factory=dict)
     """[E] int32 tokens per expert, logged as their load, its entropy and the dead experts."""
 
+    def __or__(self, other: "Stats") -> "Stats":
+        return Stats(
+            self.losses | other.losses, self.means | other.means, self.counts | other.counts
+        )
+
     def merge(self, name: str, other: "Stats") -> "Stats":
         """These statistics, and those of `other` under `name/`."""
-
-        def join(ours: dict[str, Array], theirs: dict[str, Array]) -> dict[str, Array]:
-            return ours | {f"{name}/{key}": value for key, value in theirs.items()}
-
-        return Stats(
-            join(self.losses, other.losses),
-            join(self.means, other.means),
-            join(self.counts, other.counts),
-        )
+        groups = other.losses, other.means, other.counts
+        return self | Stats(*({f"{name}/{k}": v for k, v in group.items()} for group in groups))
 
 
 class Layer(nnx.Module):
@@ -54,6 +53,8 @@ class Layer(nnx.Module):
     """Whether the stack wraps the layer in `model.preprocess` and `model.postprocess`."""
     wraps: ClassVar[bool] = False
     """Whether it is written `name(layers)`. The stack then sets `inner` to those layers."""
+    reads_memory: ClassVar[bool] = False
+    """Whether it needs `context.memory`. In decoding, only `init_state` is given that."""
     block_sizes: tuple[int, ...] = ()
     """Its windows, blocks, factors, capacities and tiles, in tokens. `moe check` crosses each."""
     breaks: Mapping[str, str] = {}
@@ -79,6 +80,11 @@ class Layer(nnx.Module):
     def mixing_flops(self, length: int) -> float:
         """Forward FLOPs per token in a document of `length`, other than products with weights."""
         return 0
+
+    @classmethod
+    def image_order(cls, config: Experiment, height: int, width: int) -> np.ndarray | None:
+        """If it needs a grid in an order of its own: the row-by-row index at each position."""
+        return None
 
     @classmethod
     def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:

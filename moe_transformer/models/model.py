@@ -1,28 +1,41 @@
 """What training and decoding ask of a model body, and how one is built from a config."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 import jax
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from moe_transformer.config import Experiment, Section, section_name
+from moe_transformer.context import Context
+from moe_transformer.errors import UserError
 from moe_transformer.layers import Layer, State, Stats
-from moe_transformer.models import layer_string
+from moe_transformer.layers.norms import NormConfig, Process
+from moe_transformer.models.layer_string import parse
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.models.stack import stack_sections
+from moe_transformer.models.stack import Stack, layer_kinds, stack_sections
 from moe_transformer.registry import register
+from moe_transformer.tasks import Task
 
 Batch = Mapping[str, Any]
-"""[B, L] arrays: `tokens`, `positions` and `segments`; for a loss, `targets` and `weights` too."""
+"""The arrays that docs/data.md lists and, where a model has several tasks, the `task`."""
+Wiring = Literal["separate", "prepend", "aligned"]
 
 
 class Model(nnx.Module):
-    """A wiring of modalities and stacks."""
+    """A wiring of modalities and stacks, for one or more tasks."""
 
-    def __init__(self, config: Experiment, vocab_size: int, rngs: nnx.Rngs):
-        pass
+    accepts: ClassVar[tuple[str, ...]] = ("nothing to text",)
+    """The `Task.kinds` that it can learn."""
+    sections: ClassVar[tuple[type[Section], ...]] = ()
+    """The config sections that the body reads, besides `model`."""
+    causal: bool = True
+    """Whether an output depends only on the tokens up to its own."""
+
+    def __init__(self, config: Experiment, vocab_size: int, tasks: Sequence[Task], rngs: nnx.Rngs):
+        self.config, self.tasks = config[ModelConfig], tuple(tasks)
 
     def __call__(
         self, batch: Batch, state: State = None, *, key: Array | None = None
@@ -30,28 +43,107 @@ class Model(nnx.Module):
         """The last hidden vectors `[B, L, D]`. A `key` turns on training's noise and dropout."""
         raise NotImplementedError
 
-    def logits(self, x_BxLxD: Array) -> Array:
+    def logits(self, x_BxLxD: Array, task: Task | None = None) -> Array:
         """Apart from the call, so that a prefill pays for one position's logits only."""
         raise NotImplementedError
 
     def init_state(self, batch: Batch, max_length: int) -> State:
-        """The decode state before any token."""
+        """The decode state before any token. It holds whatever an encoder makes of the inputs."""
         raise NotImplementedError
+
+    def add_stack(
+        self, name: str, config: Experiment, rngs: nnx.Rngs, layers: str, *, causal: bool = True
+    ) -> None:
+        """Sets the attribute `name`, and `name_out` for the norm that follows."""
+        width, norm = self.config.hidden_size, config[NormConfig]
+        setattr(self, name, Stack(config, width, rngs, layers, causal=causal))
+        out = Process(self.config.preprocess, norm, self.config.dropout, width, rngs)
+        setattr(self, f"{name}_out", out)
+
+    def run_stack(
+        self, name: str, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        x_BxLxD = context.dropout(x_BxLxD, self.config.dropout, f"{name}_in")
+        x_BxLxD, state, stats = getattr(self, name)(x_BxLxD, context.scope(name), state)
+        x_BxLxD = getattr(self, f"{name}_out")(x_BxLxD, x_BxLxD, context.scope(f"{name}_out"))
+        return x_BxLxD, state, Stats().merge(name, stats)
+
+    def context(self, batch: Batch, key: Array | None, **fields: Any) -> Context:
+        """That of the batch's tokens, but for `fields`."""
+        fields = {name: batch.get(name) for name in ("positions", "segments", "tokens")} | fields
+        number = self.tasks.index(batch.get("task", self.tasks[0]))
+        tasks_BxL = jax.numpy.full(fields["positions"].shape, number)
+        return Context(train=key is not None, key=key, tasks=tasks_BxL, **fields)
+
+    @classmethod
+    def usual_task(cls, config: Experiment) -> Task:
+        """What it is built for when no problem is given, as in `moe show`."""
+        return Task()
+
+    @classmethod
+    def wiring(cls, config: Experiment) -> Wiring:
+        """Whether inputs come apart from the tokens, before them, or in their place."""
+        return "separate"
+
+    @classmethod
+    def pixel_order(cls, config: Experiment, task: Task) -> np.ndarray:
+        """The order in which it generates a target image's intensities."""
+        height, width, channels = task.targets.shape  # type: ignore[union-attr]
+        return grid_order(config, config[ModelConfig].layers, height, width * channels)
 
     @classmethod
     def sections_used(cls, config: Experiment) -> Iterable[type[Section]]:
         """The sections that the body and its layers read."""
-        return stack_sections(config, layer_string.parse(config[ModelConfig].layers))
+        yield from cls.sections
+        for layers in filter(None, (config.model.layers, config.model.encoder_layers)):
+            yield from stack_sections(config, parse(layers))
 
 
-def build_model(config: Experiment, vocab_size: int, seed: int | Array = 0) -> Model:
-    """The model of `config`, freshly initialised."""
-    return register.model[config[ModelConfig].name](config, vocab_size, nnx.Rngs(seed))
+def grid_order(config: Experiment, layers: str, height: int, width: int) -> np.ndarray:
+    """The row-by-row index at each position of a stack that reads a grid."""
+    asked = (
+        kind.image_order(own, height, width) for kind, own in layer_kinds(config, parse(layers))
+    )
+    first, *others = [order for order in asked if order is not None] or [np.arange(height * width)]
+    if any((order != first).any() for order in others):
+        raise UserError(
+            f"the layers of {layers} read an image in different orders. Use one block shape."
+        )
+    return first
 
 
-def abstract_model(config: Experiment, vocab_size: int) -> Model:
+def reads_memory(config: Experiment, layers: str) -> bool:
+    return any(kind.reads_memory for kind, _ in layer_kinds(config, parse(layers)))
+
+
+def body(config: Experiment) -> type[Model]:
+    return register.model[config[ModelConfig].name]
+
+
+def require_fit(config: Experiment, tasks: Sequence[Task], problem: str) -> None:
+    accepts = body(config).accepts
+    for task in tasks:
+        if task.kinds not in accepts:
+            others = [name for name in register.model if task.kinds in register.model[name].accepts]
+            raise UserError(
+                f"the model {config.model.name} does not fit the problem {problem}, which "
+                f"{f'has the part {task.name}, ' if len(tasks) > 1 else 'is '}{task.kinds}. "
+                f"It learns {', '.join(accepts)}. "
+                + (f"Use a set of {' or '.join(others)}." if others else "No model learns that.")
+            )
+
+
+def build_model(
+    config: Experiment, vocab_size: int, seed: int | Array = 0, tasks: Sequence[Task] = ()
+) -> Model:
+    """The model of `config`, freshly initialised, for `tasks` or else the body's usual one."""
+    kind = body(config)
+    return kind(config, vocab_size, tasks or [kind.usual_task(config)], nnx.Rngs(seed))
+
+
+def abstract_model(config: Experiment, vocab_size: int, tasks: Sequence[Task] = ()) -> Model:
     """The model with shapes in place of arrays. It allocates nothing, and checks the config."""
-    return jax.eval_shape(lambda: build_model(config, vocab_size))
+    return jax.eval_shape(lambda: build_model(config, vocab_size, 0, tasks))
 
 
 def choose_kernels(model: Model, dtype: str) -> list[str]:
@@ -60,7 +152,7 @@ def choose_kernels(model: Model, dtype: str) -> list[str]:
     return sorted({name for layer in layers if (name := layer.choose_kernel(dtype))})
 
 
-def resolve(config: Experiment) -> Experiment:
+def resolve(config: Experiment, sections: Iterable[type[Section]] = ()) -> Experiment:
     """`config` with every setting that it uses spelled out, so a new default cannot change it."""
-    used = register.model[config[ModelConfig].name].sections_used(config)
-    return config.including({"model", "moe", "data", "train", *map(section_name, set(used))})
+    used = {*body(config).sections_used(config), *sections}
+    return config.including({"model", "moe", "data", "train", *map(section_name, used)})

@@ -33,7 +33,9 @@ class ModelConfig(Section):
     name: Annotated[str, name_in(register.model)] = "attention_lm_moe"
     """The body. See `moe list models`."""
     layers: LayerString = "global,ffn,global,moe"
-    """The layer string."""
+    """The layer string: the decoder's, where there are two stacks."""
+    encoder_layers: LayerString | None = None
+    """The encoder's layer string, in a body that has one."""
     hidden_size: Count = 128
     """The width of the residual stream."""
     preprocess: Annotated[str, _steps_from("nd")] = "n"

@@ -161,9 +161,15 @@ def _block(
 def stack_sections(config: Experiment, blocks: Blocks) -> Iterator[type[Section]]:
     """Every section that a stack of these blocks reads."""
     yield NormConfig
+    for kind, own in layer_kinds(config, blocks):
+        yield from kind.sections_used(own)
+
+
+def layer_kinds(config: Experiment, blocks: Blocks) -> Iterator[tuple[type[Layer], Experiment]]:
+    """Each distinct layer's class and config, those inside others too."""
     for spec in {spec: None for specs in blocks for spec in specs}:
-        yield from register.layer[spec.name].sections_used(_own_config(spec, config))
-        yield from stack_sections(config, spec.inner)
+        yield register.layer[spec.name], _own_config(spec, config)
+        yield from layer_kinds(config, spec.inner)
 
 
 def declared_breaks(module: nnx.Module) -> Iterator[tuple[str, str, str]]:

@@ -1,4 +1,4 @@
-"""The modality of token ids: embeddings in, logits out."""
+"""The modality of token ids and of class labels: embeddings in, logits out."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,14 +13,23 @@ VOCAB_MULTIPLE = 128
 
 
 class Symbols(nnx.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int, rngs: nnx.Rngs):
+    """Reads `size` ids and scores them or, if that is given, a separate set of `outputs`."""
+
+    def __init__(self, config: ModelConfig, size: int, rngs: nnx.Rngs, outputs: int | None = None):
         self.config = config
-        self.vocab_size = vocab_size
-        shape = (-(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, config.hidden_size)
-        axes, std = ("vocab", "width"), 0.5 * config.hidden_size**-0.5
-        self.embedding = weight(rngs, shape, axes, std=std, lookup=not config.tie_embeddings)
-        if not config.tie_embeddings:
-            self.unembedding = weight(rngs, shape, axes, std=std)
+        self.is_tied = config.tie_embeddings and outputs is None
+        self.outputs = size if outputs is None else outputs
+
+        def table(rows: int, lookup: bool) -> nnx.Param:
+            shape = (-(-rows // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, config.hidden_size)
+            return weight(
+                rngs, shape, ("vocab", "width"), std=0.5 * shape[1] ** -0.5, lookup=lookup
+            )
+
+        if size:
+            self.embedding = table(size, lookup=not self.is_tied)
+        if self.outputs and not self.is_tied:
+            self.unembedding = table(self.outputs, lookup=False)
 
     def embed(self, ids_BxL: Array) -> Array:
         scale = self.config.hidden_size**0.5 if self.config.scale_embeddings else 1
@@ -31,8 +40,8 @@ class Symbols(nnx.Module):
 
     def logits(self, x_BxLxD: Array) -> Array:
         """Float32 logits of the real vocabulary, without the rows that pad it."""
-        w_VxD = (self.embedding if self.config.tie_embeddings else self.unembedding)[...]
+        w_VxD = (self.embedding if self.is_tied else self.unembedding)[...]
         logits_BxLxV = jnp.einsum(
             "bld,vd->blv", x_BxLxD, w_VxD.astype(x_BxLxD.dtype), preferred_element_type=jnp.float32
         )
-        return constrain(logits_BxLxV, "batch", "length", "vocab")[..., : self.vocab_size]
+        return constrain(logits_BxLxV, "batch", "length", "vocab")[..., : self.outputs]

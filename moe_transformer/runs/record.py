@@ -11,6 +11,7 @@ import pydantic
 
 from moe_transformer.data.cache import write_atomically
 from moe_transformer.errors import UserError
+from moe_transformer.tasks import Task
 
 FORMAT_VERSION = 1
 RECORD_FILE = "config.json"
@@ -26,9 +27,14 @@ class Record(pydantic.BaseModel, frozen=True):
     data: str | None
     """The absolute `--data` path that the run last trained on."""
     fingerprint: dict[str, str]
+    tasks: list[dict[str, Any]]
+    """What the model was built for: each task's name, modalities, classes and image shapes."""
     config: dict[str, dict[str, Any]]
     history: list[dict[str, Any]]
     """From each `step` on: the `commit`, the library `versions`, and the settings `changed`."""
+
+    def model_tasks(self) -> tuple[Task, ...]:
+        return tuple(map(Task.from_dict, self.tasks))
 
     def write(self, run_dir: Path) -> None:
         write_atomically(run_dir / RECORD_FILE, [self.model_dump_json(indent=2).encode(), b"\n"])

@@ -44,7 +44,8 @@ def load(
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
     run_dir = run_path(run_dir)
     with cluster.together():
-        stored = Experiment(read_record(run_dir).config)
+        record = read_record(run_dir)
+        stored = Experiment(record.config)
     config = stored.override(settings or {})
     if changed := {"data.tokenizer", "data.vocab_size"} & stored.differences(config).keys():
         raise UserError(f"{min(changed)} cannot change: a run keeps the tokenizer that it learned.")
@@ -60,7 +61,7 @@ def load(
     cluster.require_same(
         {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}
     )
-    model = abstract_model(config, tokenizer.vocab_size)
+    model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
     choose_kernels(model, config.model.dtype)
     model = with_arrays(model, restore(run_dir, step, "weights", layout(model, devices)))
     return Run(

@@ -1,7 +1,6 @@
 """The training loop: steps, logs, checkpoints and evaluations, in an order that survives a kill."""
 
 import contextlib
-import itertools
 import logging
 import math
 import time
@@ -16,19 +15,19 @@ from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.layers import Stats
-from moe_transformer.models import Batch, Model
+from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, restore, saved_steps
 from moe_transformer.runs.metrics import open_metrics
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.evaluation import batch_totals, eval_batches, score
+from moe_transformer.training.evaluation import batch_totals, validate
 from moe_transformer.training.opening import open_run
 from moe_transformer.training.progress import Progress
 from moe_transformer.training.signals import deferred_stop
 from moe_transformer.training.step import Trainer, TrainState
-from moe_transformer.training.summary import summarise
+from moe_transformer.training.summary import headline, summarise
 
 _log = logging.getLogger(__name__)
 
@@ -60,14 +59,7 @@ def train(
                 f"a step does not fit in memory ({str(error).splitlines()[0]}). Raise "
                 "train.accumulate, lower train.seq_len, or use a smaller model or a larger mesh."
             ) from None
-    return Run(
-        directory=run_dir,
-        step=loop.step,
-        config=trainer.config,
-        tokenizer=dataset.tokenizer,
-        model=loop.model(),
-        mesh=trainer.mesh,
-    )
+    return loop.as_run()
 
 
 class _Loop:
@@ -103,17 +95,23 @@ class _Loop:
             with CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints:
                 self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
                 if self.step < stop:
-                    tokens = self.train.batch_size * self.train.seq_len
-                    with Progress(self.step, stop, tokens) as self.progress:
+                    with Progress(self.step, stop) as self.progress:
                         self.advance(stop)
                 if self.step > self.saved:
                     _log.info("saving before the stop")
                     self.save()
             _log.info("step %d is saved in %s", self.step, self.run_dir)
 
-    def model(self) -> Model:
+    def as_run(self) -> Run:
         self.state = self.trainer.unfolded(self.state)
-        return self.trainer.model(self.state.weights)
+        return Run(
+            directory=self.run_dir,
+            step=self.step,
+            config=self.trainer.config,
+            tokenizer=self.dataset.tokenizer,
+            model=self.trainer.model(self.state.weights),
+            mesh=self.trainer.mesh,
+        )
 
     def announce(self, stop: int) -> None:
         size = self.trainer.size()
@@ -131,12 +129,15 @@ class _Loop:
     def advance(self, stop: int) -> None:
         first, since, tokens = self.step + 1, time.perf_counter(), 0.0
         unchecked: list[tuple[int, Stats]] = []
+        latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
         while self.step < stop and not self.signals:
             batch = self.batch(self.step)
             self.state, stats = self.trainer.step(self.state, batch, self.step)
             self.step += 1
             tokens += float(batch["weights"].sum())
             unchecked.append((self.step, stats))
+            if "task" in batch:
+                latest[batch["task"].name] = stats
             logs = self.step == 1 or self.is_due(self.train.log_every, stop)
             logs |= self.is_due(self.train.eval_every, stop)
             saves = self.is_due(self.train.checkpoint_every, stop)
@@ -145,7 +146,8 @@ class _Loop:
                 self.require_finite_stats(*unchecked.pop(0))
             if logs:
                 tokens = sum(cluster.gather(tokens)) / self.copies
-                self.log(stats, tokens / (time.perf_counter() - since))
+                self.log(stats, latest, tokens / (time.perf_counter() - since))
+                latest = {}
                 self.signals.agree()
             if logs or self.step == first:  # The first step's time is the compiler's.
                 since, tokens = time.perf_counter(), 0.0
@@ -169,10 +171,10 @@ class _Loop:
     def is_due(self, every: int, stop: int) -> bool:
         return self.step in (stop, self.train.steps) or (every > 0 and self.step % every == 0)
 
-    def log(self, stats: Stats, tokens_per_second: float) -> None:
+    def log(self, stats: Stats, parts: dict[str, Stats], tokens_per_second: float) -> None:
         if not self.metrics:
             return
-        row = summarise(jax.device_get(stats))
+        row = summarise(*jax.device_get((stats, parts)))
         epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
         self.metrics.write(
             {"step": self.step, "epochs": epochs, "tokens_per_second": tokens_per_second, **row}
@@ -201,19 +203,10 @@ class _Loop:
         last = self.metrics.last if self.metrics else {}
         if cluster.from_leader("eval/loss" in last and last["step"] == self.step):
             return
-        batches = eval_batches(self.dataset, "validation", self.train, self.trainer.mesh)
-        scores = score(
-            self.model(),
-            itertools.takewhile(lambda _: not self.signals.agree(), batches),
-            self.trainer.mesh,
-            self.dataset.num_bytes("validation"),
-        )
+        scores = validate(self.as_run(), self.dataset, self.signals.agree)
         if self.metrics and not self.signals:
             self.metrics.write({"step": self.step} | {f"eval/{k}": v for k, v in scores.items()})
-            _log.info(
-                f"step {self.step}  validation loss {scores['loss']:.4f}  "
-                f"{scores['bits_per_byte']:.4f} bits/byte"
-            )
+            _log.info(f"step {self.step}  validation {headline(scores)}")
 
     def require_finite_stats(self, step: int, stats: Stats) -> None:
         values = {"loss": stats.means["loss"], **stats.losses, "gradient": stats.means["grad_norm"]}
@@ -223,8 +216,8 @@ class _Loop:
 
     def require_finite_loss(self, batch: Batch) -> None:
         """A step's loss vouches for the weights before its update, and a save is of those after."""
-        last = {name: array[-1] for name, array in self.trainer.spread(batch).items()}
-        model = self.model()
+        last = jax.tree.map(lambda array: array[-1], self.trainer.spread(batch))
+        model = self.as_run().model
         with jax.set_mesh(self.trainer.mesh):
             nats = float(batch_totals(model, last)[0])
         if not math.isfinite(nats):

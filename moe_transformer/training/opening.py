@@ -12,7 +12,7 @@ from moe_transformer import cluster
 from moe_transformer.config import Experiment, flatten, is_method
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.errors import UserError
-from moe_transformer.models.model import resolve
+from moe_transformer.models.model import require_fit, resolve
 from moe_transformer.registry import register
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import LOCK_FILE, locked
@@ -51,7 +51,8 @@ def open_run(
                 record = Record(**fields)
                 dataset = _follow(run_dir, config, record, data)
         cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
-        yield Trainer(config, dataset.tokenizer.vocab_size, mesh), dataset, record
+        config, vocab_size = Experiment(record.config), dataset.tokenizer.vocab_size
+        yield Trainer(config, vocab_size, mesh, record.model_tasks()), dataset, record
 
 
 def _lead(
@@ -77,14 +78,18 @@ def _lead(
     else:
         stored = None  # With no checkpoint there is nothing to lose by starting afresh.
     problem = problem or DEFAULT_PROBLEM
-    # Any mistake in the config shows before the data is read.
-    Trainer(config, 1, mesh).choose_kernels()
-    dataset = register.problem[problem](config, data).prepare(tokenizer)
-    dataset.train_batch(range(1), config.train.seq_len, 0)  # And one in the data shows now.
+    config = resolve(config, register.problem[problem].sections)
+    source = register.problem[problem](config, data)
+    tasks = stored.model_tasks() if stored else source.tasks()
+    # Any mistake in the config shows before the data is tokenised.
+    require_fit(config, tasks, problem)
+    Trainer(config, 1, mesh, tasks).choose_kernels()
+    dataset = _started(source.prepare(tokenizer, tasks), config)
     record = Record(
         problem=problem,
         data=str(data.resolve()) if data else None,
         fingerprint=dataset.fingerprint(),
+        tasks=[task.to_dict() for task in tasks],
         config=config.to_dict(),
         history=_history(run_dir, stored, config),
     )
@@ -110,8 +115,14 @@ def _follow(run_dir: Path, config: Experiment, record: Record, data: Path | None
             "Use a --run-dir on a shared file system, or in gs://."
         )
     source = register.problem[record.problem](config, data or stored_data(record))
-    dataset = source.prepare(Tokenizer.load(run_dir / TOKENIZER_FOLDER))
-    dataset.train_batch(range(1), config.train.seq_len, 0)  # Tokenises now, not in a step.
+    tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    return _started(source.prepare(tokenizer, record.model_tasks()), config)
+
+
+def _started(dataset: Dataset, config: Experiment) -> Dataset:
+    """Makes a row of each part, so that a mistake in the data shows now and not in a step."""
+    for part in dataset.parts():
+        part.train_batch(range(1), config.train.seq_len, config.train.seed)
     return dataset
 
 

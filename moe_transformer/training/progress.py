@@ -2,6 +2,7 @@
 
 import datetime
 import sys
+import time
 from typing import Self
 
 import rich.console
@@ -11,8 +12,9 @@ from moe_transformer import cluster
 
 
 class Progress:
-    def __init__(self, start: int, stop: int, tokens_per_step: int) -> None:
-        self._start, self._stop, self._tokens_per_step = start, stop, tokens_per_step
+    def __init__(self, start: int, stop: int) -> None:
+        self._stop = stop
+        self._last: tuple[int, float] | None = None
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=20),
             rich.progress.TextColumn("{task.description}"),
@@ -23,10 +25,11 @@ class Progress:
         self._is_terminal = sys.stderr.isatty() and cluster.is_leader()
 
     def update(self, step: int, loss: float, tokens_per_second: float) -> None:
-        seconds = round((self._stop - step) * self._tokens_per_step / tokens_per_second)
         text = f"step {step}/{self._stop}  loss {loss:.4f}"
-        if step > self._start + 1:  # The first step's time is the compiler's.
-            left = datetime.timedelta(seconds=seconds)
+        last, self._last = self._last, (step, now := time.monotonic())
+        if last:  # The first interval's time is the compiler's.
+            seconds = (self._stop - step) * (now - last[1]) / (step - last[0])
+            left = datetime.timedelta(seconds=round(seconds))
             text += f"  {tokens_per_second:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=text)
         if not self._is_terminal:

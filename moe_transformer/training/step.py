@@ -1,6 +1,7 @@
 """The training state, and the one jitted step that advances it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from moe_transformer.models import Batch, Model, abstract_model, build_model, mo
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import Arrays, arrays, demands, layout, with_arrays
 from moe_transformer.registry import register
+from moe_transformer.tasks import Task
 from moe_transformer.training.folding import Folding, move_in, move_out, stacked_layout
 from moe_transformer.training.losses import token_losses
 from moe_transformer.training.optimizers import build_optimizer
@@ -38,12 +40,15 @@ class FoldedState(TrainState):
 class Trainer:
     """Everything about training that is arithmetic. Making one checks the config and the mesh."""
 
-    def __init__(self, config: Experiment, vocab_size: int, mesh: Mesh) -> None:
+    def __init__(
+        self, config: Experiment, vocab_size: int, mesh: Mesh, tasks: Sequence[Task] = ()
+    ) -> None:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
         self.train = train = config[TrainConfig]
         rows = train.batch_size // train.accumulate
         what = f"a micro-batch of train.batch_size / train.accumulate = {rows} sequences"
-        self._model = abstract_model(config, vocab_size)
+        self._model = abstract_model(config, vocab_size, tasks)
+        self.tasks = self._model.tasks
         length = sharding.Demand(f"train.seq_len={train.seq_len}", train.seq_len, "length")
         sharding.require_fit(
             mesh, [sharding.Demand(what, rows, "batch"), length, *demands(self._model)]
@@ -55,8 +60,8 @@ class Trainer:
         self.layout = self._state_layout()
         self.folded_layout = FoldedState(*self._folding.fold(self.layout, stacked_layout))
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.folded_layout)
-        self._batch_shape = train.accumulate, rows, train.seq_len
-        batch_spec = sharding.spec((None, "batch", "length"), self._batch_shape, mesh)
+        self._batch_shape = train.accumulate, rows
+        batch_spec = sharding.spec((None, "batch"), self._batch_shape, mesh)
         self._batch_sharding = NamedSharding(mesh, batch_spec)
         self.jitted_step = jax.jit(
             self._step,
@@ -75,7 +80,8 @@ class Trainer:
     def init(self) -> FoldedState:
         """The state before the first step, created already sharded."""
         with jax.set_mesh(self.mesh):
-            weights = arrays(build_model(self.config, self.vocab_size, self._key("init")))
+            key = self._key("init")
+            weights = arrays(build_model(self.config, self.vocab_size, key, self.tasks))
         places = {path: leaf.sharding for path, leaf in self.layout.weights.items()}
         weights = self._folding.fold(jax.device_put(weights, places), move_in)
 
@@ -101,12 +107,11 @@ class Trainer:
     @functools.cached_property
     def local_rows(self) -> list[range]:
         """The rows of a step's batch that this process's devices hold, in order."""
-        accumulate, rows, _ = self._batch_shape
-        held_AxB = np.zeros((accumulate, rows), bool)
+        held_AxB = np.zeros(self._batch_shape, bool)
         for index in self._batch_sharding.addressable_devices_indices_map(
             self._batch_shape
         ).values():
-            held_AxB[index[:2]] = True  # type: ignore[index]
+            held_AxB[index] = True
         edges = np.flatnonzero(np.diff(held_AxB.ravel(), prepend=False, append=False))
         return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
@@ -114,15 +119,15 @@ class Trainer:
         """The whole step's stacked micro-batches, of which each process gives its own rows."""
         if cluster.size() == 1:
             return self.split(batch)
-        return {
-            name: jax.make_array_from_process_local_data(
-                self._batch_sharding, array, (*self._batch_shape[:2], *array.shape[2:])
-            )
-            for name, array in self.split(batch).items()
-        }
+        return jax.tree.map(
+            lambda a: jax.make_array_from_process_local_data(
+                self._batch_sharding, a, (*self._batch_shape, *a.shape[2:])
+            ),
+            self.split(batch),
+        )
 
     def split(self, batch: Batch) -> Batch:
-        return {k: a.reshape(self.train.accumulate, -1, *a.shape[1:]) for k, a in batch.items()}
+        return jax.tree.map(lambda a: a.reshape(self.train.accumulate, -1, *a.shape[1:]), batch)
 
     def model(self, weights: Arrays) -> Model:
         return with_arrays(self._model, weights)
@@ -155,7 +160,7 @@ class Trainer:
         model = with_arrays(self._folding.model, params | buffers)
         x_BxLxD, _, stats = model(batch, key=key)
         nats_BxL, terms = token_losses(
-            model.logits(x_BxLxD),
+            model.logits(x_BxLxD, batch.get("task")),
             batch["targets"],
             label_smoothing=self.train.label_smoothing,
             z_loss=self.train.z_loss,

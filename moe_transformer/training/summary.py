@@ -1,13 +1,31 @@
-"""Turns one step's statistics into the keys of metrics.jsonl."""
+"""Turns statistics into the keys of metrics.jsonl, and scores into a line of progress."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from moe_transformer.layers import Stats
 
+_HEADLINES = ("bits_per_byte", "bits_per_dim", "accuracy")
 
-def summarise(stats: Stats) -> dict[str, Any]:
+
+def summarise(stats: Stats, parts: Mapping[str, Stats]) -> dict[str, Any]:
+    """Of one step. In a mixture, the loss is the mean of its `parts`' latest ones."""
+    row = _row(stats)
+    for name, own in parts.items():
+        row |= {f"{name}/{key}": value for key, value in _row(own).items()}
+    if parts:
+        row["loss"] = float(np.mean([own.means["loss"] for own in parts.values()]))
+    return {f"train/{name}": value for name, value in row.items()}
+
+
+def headline(scores: Mapping[str, float]) -> str:
+    shown = ["loss", *(key for key in scores if key.rpartition("/")[2] in _HEADLINES)]
+    return "  ".join(f"{key} {scores[key]:.4f}" for key in shown)
+
+
+def _row(stats: Stats) -> dict[str, Any]:
     row = {name: np.asarray(value).tolist() for name, value in stats.means.items()}
     row["aux_loss"] = sum(map(float, stats.losses.values()), 0.0)
     row |= {f"aux/{name}": float(value) for name, value in stats.losses.items()}
@@ -18,4 +36,4 @@ def summarise(stats: Stats) -> dict[str, Any]:
         row[f"{name}/load"] = load_E.round(6).tolist()
         row[f"{name}/entropy"] = float(np.sum(used * np.log(1 / used)))
         row[f"{name}/dead"] = len(load_E) - len(used)
-    return {f"train/{name}": value for name, value in row.items()}
+    return row

@@ -22,6 +22,8 @@ from moe_transformer.registry import register
 class Cross(Attention):
     """Each token attends to its document's part of the encoder's memory, with no rotation."""
 
+    reads_memory = True
+
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         super().__init__(config.override({"attention.rotary": False}), width, rngs)
 

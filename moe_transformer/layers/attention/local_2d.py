@@ -5,6 +5,7 @@ import math
 from typing import Annotated
 
 import jax.numpy as jnp
+import numpy as np
 import pydantic
 from flax import nnx
 from jax import Array
@@ -93,6 +94,11 @@ class Local2D(GroupAttention):
         own = row // local.block_height * columns + column // local.block_width
         groups = own.repeat(self.heads, 2), key_groups.repeat(self.kv_heads, 2)
         return self.attend_in_groups(q_BxLxHxC, k_BxLxGxC, v_BxLxGxC, *groups, context, state)
+
+    @classmethod
+    def image_order(cls, config: Experiment, height: int, width: int) -> np.ndarray:
+        local, (row, column) = config[Local2DConfig], np.divmod(np.arange(height * width), width)
+        return np.lexsort((column // local.block_width, row // local.block_height))
 
     def keys_seen(self, length: int) -> float:
         local = self.local

@@ -1,0 +1,125 @@
+"""Lays examples out in rows, as a model body wants them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moe_transformer.config import Experiment
+from moe_transformer.data.problem import Batch
+from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.models.model import body
+from moe_transformer.models.pixels import START
+from moe_transformer.tasks import Image, Label, Modality, Task, Text
+
+NOTHING = np.zeros(0, np.int32)
+
+
+class Piece(NamedTuple):
+    """One segment of a row."""
+
+    inputs: np.ndarray
+    """What an encoder reads. An image is one slot."""
+    tokens: np.ndarray
+    targets: np.ndarray
+    """Those of the last tokens, or for an aligned example the first."""
+
+
+Row = Sequence[Piece]
+
+
+def encode(value: Any, modality: Modality | None, tokenizer: Tokenizer) -> np.ndarray:
+    if isinstance(modality, Label):
+        if value not in modality.names:
+            hint = suggest(value, modality.names)
+            raise UserError(f"{value!r} is not one of this run's classes. {hint}")
+        return np.array([modality.names.index(value)], np.int32)
+    if isinstance(modality, Image):
+        return value[None]
+    return tokenizer.encode(value) if modality else NOTHING
+
+
+class Rows:
+    def __init__(self, config: Experiment, task: Task, end_id: int, seq_len: int) -> None:
+        self.task, self._end = task, np.array([end_id], np.int32)
+        self.wiring = body(config).wiring(config) if task.inputs else "separate"
+        self.input_length = 0
+        if task.inputs and self.wiring == "separate":
+            self.input_length = seq_len if task.inputs == Text() else 1
+        self.length = seq_len
+        if isinstance(task.targets, Label):
+            self.length = max(self.input_length // 2, 1)
+        if isinstance(task.targets, Image):
+            self.length, self.order = task.targets.size, body(config).pixel_order(config, task)
+
+    def piece(self, inputs: np.ndarray, targets: np.ndarray = NOTHING) -> Piece:
+        """Of encoded values. With the first few targets, or none, its tokens are a prompt."""
+        if self.task.inputs == Text():
+            inputs = np.concatenate([inputs, self._end])
+        if isinstance(self.task.targets, Label):
+            return Piece(inputs, np.zeros(1, np.int32), targets)
+        if isinstance(self.task.targets, Image):
+            targets = targets.ravel()[self.order] if targets.ndim > 1 else targets
+            return Piece(inputs, np.concatenate([[START], targets])[: self.length], targets)
+        if self.wiring == "aligned":
+            return Piece(NOTHING, inputs, targets)
+        before, inputs = (inputs, NOTHING) if self.wiring == "prepend" else (self._end, inputs)
+        return Piece(inputs, np.concatenate([before, targets]), np.append(targets, self._end))
+
+    def fits(self, piece: Piece) -> bool:
+        return len(piece.inputs) <= self.input_length and len(piece.tokens) <= self.length
+
+    def require_aligned(self, inputs: np.ndarray, targets: np.ndarray, where: str) -> None:
+        if self.wiring == "aligned" and len(inputs) != len(targets):
+            raise UserError(
+                f"{where} has {len(inputs)} input and {len(targets)} target tokens, and this model "
+                "gives one output for each input. Use transformer_moe for such data."
+            )
+
+    def pieces(self, inputs: np.ndarray, targets: np.ndarray, where: str) -> list[Piece]:
+        """None for an example that is too long. A document with no input is cut instead."""
+        self.require_aligned(inputs, targets, where)
+        piece = self.piece(inputs, targets)
+        if self.task.inputs:
+            return [piece] if self.fits(piece) else []
+        cuts = (slice(i, i + self.length) for i in range(0, len(piece.tokens), self.length))
+        return [Piece(NOTHING, piece.tokens[cut], piece.targets[cut]) for cut in cuts]
+
+    def pack(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
+        """Longest first, each into the first row that has room."""
+        rows: list[list[Piece]] = []
+        inputs_R, tokens_R = (np.full(len(pieces), n) for n in (self.input_length, self.length))
+        for piece in sorted(pieces, key=lambda p: -len(p.inputs) - len(p.tokens)):
+            inputs, tokens, some = len(piece.inputs), len(piece.tokens), slice(len(rows) + 1)
+            at = ((inputs_R[some] >= inputs) & (tokens_R[some] >= tokens)).argmax()
+            if at == len(rows):
+                rows.append([])
+            rows[at].append(piece)
+            inputs_R[at] -= inputs
+            tokens_R[at] -= tokens
+        return rows
+
+    def collate(self, rows: Sequence[Row], length: int | None = None) -> Batch:
+        names = "tokens", "targets", "segments", "positions", "weights"
+        batch = {name: np.zeros((len(rows), length or self.length), np.int32) for name in names}
+        if self.input_length:
+            shape = len(rows), self.input_length
+            batch |= {k: np.zeros(shape, np.int32) for k in ("input_segments", "input_positions")}
+            image = self.task.inputs.shape if isinstance(self.task.inputs, Image) else ()
+            batch["inputs"] = np.zeros((*shape, *image), np.uint8 if image else np.int32)
+        for b, row in enumerate(rows):
+            stop = input_stop = 0
+            for segment, (inputs, tokens, targets) in enumerate(row, 1):
+                start, stop = stop, stop + len(tokens)
+                batch["tokens"][b, start:stop] = tokens
+                batch["segments"][b, start:stop] = segment
+                batch["positions"][b, start:stop] = np.arange(len(tokens))
+                first = start if self.wiring == "aligned" else stop - len(targets)
+                batch["targets"][b, first : first + len(targets)] = targets
+                batch["weights"][b, first : first + len(targets)] = 1
+                if self.input_length:
+                    at = b, slice(input_stop, input_stop := input_stop + len(inputs))
+                    batch["inputs"][at], batch["input_segments"][at] = inputs, segment
+                    batch["input_positions"][at] = np.arange(len(inputs))
+        return batch | {"weights": batch["weights"].astype(np.float32)}

@@ -1,0 +1,57 @@
+"""Turns a user's values into one of a run's tasks' batches, and its ids back into values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moe_transformer import sharding
+from moe_transformer.data.rows import Piece, Rows, encode
+from moe_transformer.data.sources import require_valid
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.models import Batch
+from moe_transformer.runs import Run
+from moe_transformer.tasks import Image, Label, Modality, Task
+
+
+def choose_task(run: Run, name: str | None) -> Task:
+    tasks = {task.name: task for task in run.model.tasks}
+    if name is None and len(tasks) > 1:
+        raise UserError(f"this run has several tasks. Choose one by --task: {', '.join(tasks)}.")
+    if name is not None and name not in tasks:
+        raise UserError(f"this run has no task {name}. {suggest(name, tasks)}")
+    return tasks[name or next(iter(tasks))]
+
+
+class Frame:
+    def __init__(self, run: Run, task: Task) -> None:
+        self.run, self.task = run, task
+        self.rows = Rows(run.config, task, run.tokenizer.end_id, run.config.train.seq_len)
+
+    def ids(self, value: Any, modality: Modality | None, where: str) -> np.ndarray:
+        require_valid(value, modality, where)
+        return encode(value, modality, self.run.tokenizer)
+
+    def value(self, ids: Sequence[int]) -> Any:
+        """The target that these ids spell."""
+        targets = self.task.targets
+        if isinstance(targets, Label):
+            return targets.names[ids[0]]
+        if isinstance(targets, Image):
+            return np.array(ids, np.uint8)[self.rows.order.argsort()].reshape(targets.shape)
+        return self.run.tokenizer.decode(ids)
+
+    def fitted(self, piece: Piece, where: str) -> Piece:
+        if not self.rows.fits(piece):
+            needed = max(len(piece.inputs), len(piece.tokens))
+            raise UserError(
+                f"{where} takes {needed:,} tokens, and train.seq_len is "
+                f"{self.run.config.train.seq_len:,}. Shorten it, or --set train.seq_len={needed}."
+            )
+        return piece
+
+    def batch(self, pieces: Sequence[Piece | None], length: int | None = None) -> Batch:
+        """A row for each piece, and empty ones up to a number that divides over the mesh."""
+        spare = -len(pieces) % sharding.shards("batch", self.run.mesh)
+        rows = [[piece] if piece else [] for piece in (*pieces, *[None] * spare)]
+        return {**self.rows.collate(rows, length), "task": self.task}

@@ -1,0 +1,57 @@
+"""How likely a run finds targets that are given to it."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.multihost_utils import process_allgather
+
+from moe_transformer import cluster
+from moe_transformer.data.rows import NOTHING, Piece
+from moe_transformer.decoding.framing import Frame, choose_task
+from moe_transformer.decoding.options import Options
+from moe_transformer.models import Batch, Model
+from moe_transformer.runs import Run
+from moe_transformer.tasks import Text
+
+
+class Score(NamedTuple):
+    log_prob: float
+    """Of the whole target, in nats."""
+    tokens: int
+
+
+def score(
+    run: Run, pairs: Iterable[tuple[Any, Any]], *, task: str | None = None, batch_size: int = 16
+) -> Iterator[Score]:
+    """For each `(prompt, target)`, in order. A language model's target continues its prompt."""
+    frame, numbered = Frame(run, choose_task(run, task)), enumerate(pairs, 1)
+    cluster.require_same(
+        {"--task": task, "--batch-size": Options(batch_size=batch_size).batch_size}
+    )
+    while chunk := list(itertools.islice(numbered, batch_size)):
+        pieces = [_piece(frame, *pair, f"pair {number:,}") for number, pair in chunk]
+        with jax.set_mesh(run.mesh):
+            sums_B = process_allgather(_log_probs(run.model, frame.batch(pieces)), tiled=True)
+        yield from (Score(float(s), len(p.targets)) for s, p in zip(sums_B, pieces, strict=False))
+
+
+def _piece(frame: Frame, prompt: Any, target: Any, where: str) -> Piece:
+    task, targets = frame.task, frame.ids(target, frame.task.targets, where)
+    if task.inputs is None and task.targets == Text():
+        whole = frame.rows.piece(NOTHING, np.append(frame.ids(prompt, Text(), where), targets))
+        return frame.fitted(Piece(NOTHING, whole.tokens[:-1], targets), where)
+    inputs = frame.ids(prompt if task.inputs else prompt or None, task.inputs, where)
+    frame.rows.require_aligned(inputs, targets, where)
+    return frame.fitted(frame.rows.piece(inputs, targets), where)
+
+
+@jax.jit
+def _log_probs(model: Model, batch: Batch) -> Array:
+    log_p_BxLxV = jax.nn.log_softmax(model.logits(model(batch)[0], batch["task"]))
+    log_p_BxL = jnp.take_along_axis(log_p_BxLxV, batch["targets"][..., None], -1)[..., 0]
+    return (log_p_BxL * batch["weights"]).sum(1)
