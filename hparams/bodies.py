@@ -89,7 +89,7 @@ def multimodel_laptop() -> Experiment:
                 "hidden_size": 96,
                 "dropout": 0.1,
             },
-            "conv_block.filter_size": 96,
+            "conv_block": {"filter_size": 96, "dropout": 0.1},
             "moe.hidden_sizes": 96,
             "image_input.channels": 32,
             "data": {"tokenizer": "sentencepiece", "vocab_size": 2048},

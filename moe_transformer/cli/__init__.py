@@ -6,7 +6,7 @@ import sys
 import typer
 
 from moe_transformer import cluster
-from moe_transformer.cli import check, decode, evaluate, listing, plan, show, train
+from moe_transformer.cli import check, decode, evaluate, listing, plan, score, show, train
 from moe_transformer.errors import TrainingError, UserError
 
 _app = typer.Typer(
@@ -23,6 +23,7 @@ _app.command("plan")(plan.command)
 _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)
+_app.command("score")(score.command)
 
 
 class _Notices(logging.Handler):

@@ -3,35 +3,44 @@
 import contextlib
 import itertools
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import typer
 
 from moe_transformer import cluster
-from moe_transformer.cli import options
+from moe_transformer.cli import options, values
 from moe_transformer.errors import UserError
-
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def command(
     run_dir: options.RunDir,
-    prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
-    from_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A prompt a line. - is standard input.")
+    prompt: options.Prompt = None,
+    from_file: options.FromFile = None,
+    task: options.Task = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="By default 128 for a continuation, and else what fits.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 128,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
+    temperature: Annotated[
+        float | None,
+        typer.Option(help="0 is greedy. By default 1 for continuations and images, and else 0."),
+    ] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")] = None,
     top_p: Annotated[
         float | None, typer.Option(help="Sample from the likeliest tokens that add up to p.")
     ] = None,
+    beam: Annotated[int, typer.Option(help="Search with a beam of this size.")] = 1,
+    length_penalty: options.LengthPenalty = 0.6,
+    samples: Annotated[int, typer.Option(min=1, help="Outputs for each prompt.")] = 1,
     seed: Annotated[int, typer.Option(help="The same seed gives the same samples.")] = 0,
-    batch_size: Annotated[int, typer.Option(help="Prompts to decode at once.")] = 16,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where images go.")] = Path("samples"),
+    complete: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An image whose start is kept.")
+    ] = None,
+    keep: Annotated[float, typer.Option(help="The share of --complete that is kept.")] = 0.5,
+    batch_size: options.BatchSize = 16,
     step: options.Step = None,
     settings: options.Settings = None,
     mesh: options.Mesh = None,
@@ -41,53 +50,64 @@ def command(
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
-    """Continue a prompt, the lines of a file or of standard input, or what you type."""
+    """Answer a prompt, the lines of a file or of standard input, or what you type."""
     if prompt is not None and from_file is not None:
         raise UserError("give --prompt or --from-file, not both.")
     cluster.join(coordinator, processes, process_id)
 
     from moe_transformer import load
     from moe_transformer.config import parse_assignments
+    from moe_transformer.data import Image, Text, read_image
     from moe_transformer.decoding import stream
+    from moe_transformer.decoding.framing import choose_task
 
-    prompts: Iterable[str]
+    prompts: Iterable[str] = [] if prompt is None else [prompt]
     with cluster.together():
-        if not cluster.is_leader():
-            prompts = []
-        elif prompt is not None:
-            prompts = [prompt]
-        elif from_file and from_file != Path("-"):
-            prompts = _lines(from_file, str(from_file))
-        elif sys.stdin.isatty():
-            prompts, batch_size = _typed(), 1
-        else:
-            prompts = _lines(sys.stdin.buffer, "standard input")
+        if from_file and cluster.is_leader():
+            prompts = values.lines(from_file)
     run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
-    for given, text in stream(
+    chosen = choose_task(run, task)
+    draws = isinstance(chosen.targets, Image)
+    with cluster.together():
+        start = read_image(complete, getattr(chosen.targets, "shape", None)) if complete else None
+        if draws and cluster.is_leader():
+            out.mkdir(parents=True, exist_ok=True)
+        if prompt is None and not from_file and cluster.is_leader():
+            if draws and chosen.inputs is None:
+                prompts = [""]
+            elif sys.stdin.isatty():
+                prompts, batch_size = _typed(), samples
+            else:
+                prompts = values.lines(values.STANDARD_INPUT)
+    asked, shown = itertools.tee(
+        line for line in cluster.each_from_leader(prompts) for _ in range(samples)
+    )
+    outputs = stream(
         run,
-        cluster.each_from_leader(prompts),
+        (values.value(line, chosen.inputs) for line in asked),
+        task=task,
+        complete=start,
+        keep=keep,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        beam=beam,
+        length_penalty=length_penalty,
         seed=seed,
         batch_size=cluster.from_leader(batch_size),
-    ):
-        output = json.dumps({"prompt": given, "text": text}) if as_json else given + text
-        if sys.stdout.isatty():  # A sample must not steer the terminal.
-            output = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], output)
-        if cluster.is_leader():
-            print(output, flush=True)
-
-
-def _lines(source: Path | BinaryIO, name: str) -> Iterator[str]:
-    """Reads the first line at once, so that a bad file shows before the model is loaded."""
-    from moe_transformer.data import read_lines
-
-    lines = read_lines(source)
-    if (first := next(lines, None)) is None:
-        raise UserError(f"{name} is empty: it has no prompt.")
-    return itertools.chain([first], lines)
+    )
+    numbers = itertools.count()
+    for (_, output), line in zip(outputs, shown, strict=True):
+        if not cluster.is_leader():
+            continue
+        text = output if isinstance(output, str) else values.save(output, out, numbers)
+        if as_json:
+            values.show(json.dumps({"prompt": line, "text": text}))
+        elif chosen.inputs is None and chosen.targets == Text():
+            values.show(line + text)
+        else:  # An answer stays on its input's line.
+            values.show(text.replace("\r", "\\r").replace("\n", "\\n"))
 
 
 def _typed() -> Iterator[str]:

@@ -39,6 +39,13 @@ Coordinator = Annotated[
 Processes = Annotated[int | None, typer.Option(metavar="N", help="The cluster's size.")]
 ProcessId = Annotated[int | None, typer.Option(metavar="I", help="This process, from 0.")]
 Step = Annotated[int | None, typer.Option(help="Which checkpoint. By default the newest.")]
+Prompt = Annotated[
+    str | None,
+    typer.Option(help="The text to continue, or the input: a text, a class or an image's path."),
+]
+FromFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A prompt a line. - is standard input.")
+]
 Task = Annotated[str | None, typer.Option(metavar="NAME", help="Which part of a mixture.")]
 LengthPenalty = Annotated[
     float, typer.Option(help="How much a beam search favours long outputs. 0 is not at all.")

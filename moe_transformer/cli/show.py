@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
+from moe_transformer.errors import UserError
 
 
 def command(
@@ -19,20 +20,23 @@ def command(
     """Print a set's settings, parameters and FLOPs, without building the model.
 
     A learned vocabulary counts as data.vocab_size, unless --data is there to learn it from.
+    Without --problem, classes and image sizes are the body's usual ones.
     """
     from moe_transformer import config as configs
     from moe_transformer.models import abstract_model, model_size
-    from moe_transformer.models.model import resolve
+    from moe_transformer.models.model import require_fit, resolve
     from moe_transformer.registry import register
-    from moe_transformer.training.opening import DEFAULT_PROBLEM
 
     config = resolve(configs.hparams(hparams).override(configs.parse_assignments(settings or ())))
-    source = register.problem[problem or DEFAULT_PROBLEM]
-    if data:
-        vocab_size = source(config, data).prepare().tokenizer.vocab_size
-    else:
-        vocab_size = config.data.expected_vocab_size()
-    size = model_size(abstract_model(config, vocab_size), config.train.seq_len)
+    vocab_size, tasks = config.data.expected_vocab_size(), ()
+    if problem:
+        config = resolve(config, register.problem[problem].sections)
+        source = register.problem[problem](config, data)
+        require_fit(config, tasks := source.tasks(), problem)
+        vocab_size = source.prepare().tokenizer.vocab_size if data else vocab_size
+    elif data:
+        raise UserError("--data needs --problem, which says how to read it.")
+    size = model_size(abstract_model(config, vocab_size, tasks), config.train.seq_len)
     if as_json:
         print(json.dumps({"config": config.to_dict(), **size}))
         return

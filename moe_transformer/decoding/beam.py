@@ -67,7 +67,7 @@ def beam_search(
     none = Beams(jnp.full((rows, size), -jnp.inf), jnp.full((rows, size, max_length), -1))
     first = none._replace(scores_BxK=none.scores_BxK.at[:, 0].set(0))
     copies = jax.tree.map(lambda a: jnp.repeat(a, size, 0), (logits_BxV, state))
-    start = jnp.int32(0), budgets_B > 0, first, none, *copies
+    start: Any = jnp.int32(0), budgets_B > 0, first, none, *copies
     _, _, live, ended, *_ = jax.lax.while_loop(lambda carry: carry[1].any(), step, start)
     return _where(ended.scores_BxK[:, 0] > -jnp.inf, ended, live)
 

@@ -36,7 +36,7 @@ class Options:
             raise UserError("a beam search draws nothing: it takes no temperature, top-k or top-p.")
 
     def sampler(self, task: Task) -> Sampler:
-        """Unless told otherwise, it draws continuations and images, and answers the rest greedily."""
+        """By default it draws continuations and images, and answers the rest greedily."""
         draws = task.inputs is None or isinstance(task.targets, Image) or self._truncates
         temperature = float(draws) if self.temperature is None else self.temperature
         return Sampler(temperature, self.top_k, self.top_p)

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer.config import Experiment
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.collectives import collective_bytes
+from moe_transformer.models import Batch
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
 from moe_transformer.topology import tpu_devices
@@ -46,15 +46,16 @@ def plan(config: Experiment, topology: str, mesh: str | None = None) -> Plan:
     devices = make_mesh(mesh, tpu_devices(topology), whole=True)
     vocab_size = config.data.expected_vocab_size()
     trainer = Trainer(config, vocab_size, devices)
+    batch = trainer.abstract_batch(trainer.tasks[0])
     with jax.sharding.use_abstract_mesh(devices.abstract_mesh):
         info = pltpu.get_tpu_info()
-        needed, moved = _compile(trainer)
+        needed, moved = _compile(trainer, batch)
 
     capacity = info.hbm_capacity_bytes * info.num_cores
     train = trainer.train
     forward = trainer.size()["flops_per_token"]
     passes = 3 if config.model.remat == "none" else 4
-    flops = passes * forward * train.batch_size * train.seq_len
+    flops = passes * forward * batch["tokens"].size
     if moved is None:
         return Plan(devices.size, False, needed, capacity, flops, {}, {})
     seconds = {
@@ -66,13 +67,8 @@ def plan(config: Experiment, topology: str, mesh: str | None = None) -> Plan:
     return Plan(devices.size, True, needed, capacity, flops, moved, seconds)
 
 
-def _compile(trainer: Trainer) -> tuple[int, dict[str, int] | None]:
+def _compile(trainer: Trainer, batch: Batch) -> tuple[int, dict[str, int] | None]:
     """A device's bytes of memory and, if the step fits, of each collective."""
-    train = trainer.train
-    shape = train.accumulate, train.batch_size // train.accumulate, train.seq_len
-    names = "tokens", "targets", "positions", "segments"
-    batch = dict.fromkeys(names, jax.ShapeDtypeStruct(shape, jnp.int32))
-    batch["weights"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     try:
         program: Any = trainer.jitted_step.lower(trainer.folded_layout, batch, 0).compile()
     except jax.errors.JaxRuntimeError as error:

@@ -18,7 +18,8 @@ from moe_transformer.tasks import Task, Text
 @register.section("attention_lm")
 class AttentionLMConfig(Section):
     inputs: Literal["prepend", "aligned"] = "prepend"
-    """Whether a problem's input comes before its target, or gives one target at each token."""
+    """Whether a problem's input comes before its target, or is read whole, with no causal mask, to
+    give one target at each of its tokens."""
 
 
 @register.section("aligned")
@@ -58,6 +59,18 @@ class AttentionLM(OneStack):
 
     accepts = ("nothing to text", "text to text")
     sections = (AttentionLMConfig,)
+
+    def __init__(self, config: Experiment, vocab_size: int, tasks: Sequence[Task], rngs: nnx.Rngs):
+        self.causal = self.wiring(config) != "aligned"
+        if not (self.causal or all(task.inputs for task in tasks)):
+            raise UserError(
+                "attention_lm.inputs=aligned needs a problem with inputs, such as unscramble."
+            )
+        super().__init__(config, vocab_size, tasks, rngs)
+
+    @classmethod
+    def usual_task(cls, config: Experiment) -> Task:
+        return Task(Text()) if cls.wiring(config) == "aligned" else Task()
 
     @classmethod
     def wiring(cls, config: Experiment) -> Wiring:

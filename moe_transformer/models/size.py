@@ -11,8 +11,9 @@ def model_size(model: Model, length: int) -> dict[str, int]:
     """`params_total`; `params_active`, with the embeddings; and forward `flops_per_token`.
 
     A multiply-add is 2 FLOPs. Only matmuls count, and a training step costs three times as many.
+    `length` is that of a text. An image that is generated has its own.
     """
-    total, active = 0, 0.0
+    total, active, length = 0, 0.0, getattr(model.tasks[0].targets, "size", length)
     flops = sum(m.mixing_flops(length) for _, m in nnx.iter_graph(model) if isinstance(m, Layer))
     for param in variables(model, nnx.Param).values():
         array, metadata = param.get_value(), param.get_metadata()

@@ -4,7 +4,7 @@ Each has only the parts that its tasks need. Tasks share the stacks and the text
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -28,6 +28,8 @@ class TwoStacks(Model):
 
     encoder: Any
     decoder: Any
+    inputs: nnx.Dict
+    heads: nnx.Dict
 
     def __init__(self, config: Experiment, vocab_size: int, tasks: Sequence[Task], rngs: nnx.Rngs):
         super().__init__(config, vocab_size, tasks, rngs)
@@ -61,7 +63,8 @@ class TwoStacks(Model):
     def __call__(
         self, batch: Batch, state: State = None, *, key: Array | None = None
     ) -> tuple[Array, State, Stats]:
-        task, memory, stats = batch.get("task", self.tasks[0]), {}, Stats()
+        task, stats = batch.get("task", self.tasks[0]), Stats()
+        memory: dict[str, Any] = {}
         if state is None and _is_encoded(task):
             memory, stats = self._encode(batch, task, key)
         if not _is_decoded(task):
@@ -142,7 +145,7 @@ def _pooled(segments_BxL: Array, memory: Array, memory_segments: Array) -> Array
 class Transformer(TwoStacks):
     """An encoder and a decoder from text to text, each with its own layer string."""
 
-    accepts = ("text to text",)
+    accepts: ClassVar[tuple[str, ...]] = ("text to text",)
 
     @classmethod
     def usual_task(cls, config: Experiment) -> Task:
@@ -151,7 +154,7 @@ class Transformer(TwoStacks):
 
 @register.model("multimodel")
 class MultiModel(Transformer):
-    """One encoder for text and images, under class heads and a text decoder (Kaiser et al., 2017)."""
+    """One encoder for text and images, under class heads and a decoder (Kaiser et al., 2017)."""
 
     accepts = ("text to text", "text to label", "image to label", "image to text")
     sections = (ImageInputConfig,)

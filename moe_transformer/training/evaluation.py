@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -123,7 +124,9 @@ def _in_own_units(task: Task, nats: float, tokens: float, counts: Counts) -> Sco
 def _decoded(run: Run, part: Dataset, split: str, options: Options) -> Scores:
     if not (metrics := {name: register.metric[name] for name in part.metrics}):
         return {}
-    frame, found, wanted = Frame(run, part.tasks[0]), [], []
+    frame = Frame(run, part.tasks[0])
+    found: list[Any] = []
+    wanted: list[Any] = []
     pairs = part.pairs(split, run.config.train.seq_len)
     while chunk := list(itertools.islice(pairs, _rows(run))):
         prompts = [frame.rows.piece(inputs)._replace(targets=NOTHING) for inputs, _ in chunk]

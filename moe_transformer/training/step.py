@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from moe_transformer import cluster, sharding
 from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
+from moe_transformer.data.rows import Rows
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model, abstract_model, build_model, model_size
 from moe_transformer.models.model import choose_kernels
@@ -125,6 +126,12 @@ class Trainer:
             ),
             self.split(batch),
         )
+
+    def abstract_batch(self, task: Task) -> Batch:
+        """The shapes of a step's stacked micro-batches."""
+        row = Rows(self.config, task, 0, self.train.seq_len).collate([[]])
+        shapes = {k: ((*self._batch_shape, *a.shape[1:]), a.dtype) for k, a in row.items()}
+        return {"task": task} | {k: jax.ShapeDtypeStruct(*shape) for k, shape in shapes.items()}
 
     def split(self, batch: Batch) -> Batch:
         return jax.tree.map(lambda a: a.reshape(self.train.accumulate, -1, *a.shape[1:]), batch)

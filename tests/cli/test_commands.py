@@ -74,4 +74,4 @@ def test_decode_reads_a_prompt_a_file_a_pipe_and_a_keyboard(moe, trained, tmp_pa
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     assert decoded() == expected
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
-    assert moe(*command) == (2, "", "error: standard input is empty: it has no prompt.\n")
+    assert moe(*command) == (2, "", "error: standard input is empty: it has no line.\n")

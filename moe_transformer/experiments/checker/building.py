@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -16,6 +18,7 @@ from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models import Batch, Stack, build_model, layer_string
 from moe_transformer.parameters import Arrays, is_param, variables
 from moe_transformer.registry import register
+from moe_transformer.tasks import Label
 
 _WIDTH = 32
 _INNER = "global"
@@ -23,7 +26,10 @@ _INNER = "global"
 
 
 class WholeModel(Layer):
-    """A model under the layer contract: the context's tokens in, logits out."""
+    """A model on its body's usual task, under the layer contract: tokens in, logits out.
+
+    A document's input is made from its memory, which follows it wherever it is moved.
+    """
 
     def __init__(self, config: Experiment):
         self.model = build_model(config, VOCAB_SIZE)
@@ -31,15 +37,29 @@ class WholeModel(Layer):
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        x_BxLxD, state, stats = self.model(_batch(context), state, key=context.key)
-        return self.model.logits(x_BxLxD), state, stats
+        if context.causal != self.model.causal:
+            raise UserError(f"this model is {'' if self.model.causal else 'not '}causal.")
+        x_BxLxD, state, stats = self.model(self._batch(context), state, key=context.key)
+        return self.model.logits(x_BxLxD)[..., :VOCAB_SIZE], state, stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        return self.model.init_state(_batch(context), max_length)
+        return self.model.init_state(self._batch(context), max_length)
 
-
-def _batch(context: Context) -> Batch:
-    return {"tokens": context.tokens, "positions": context.positions, "segments": context.segments}
+    def _batch(self, context: Context) -> Batch:
+        assert context.memory is not None and context.memory_segments is not None
+        segments_BxS = context.memory_segments
+        ids_BxS = context.memory.argmax(-1) % VOCAB_SIZE
+        slots_S = jnp.arange(segments_BxS.shape[1])
+        firsts_BxS = jnp.diff(segments_BxS, prepend=0) != 0
+        starts_BxS = jax.lax.cummax(jnp.where(firsts_BxS, slots_S, 0), 1)
+        if isinstance(self.model.tasks[0].inputs, Label):  # One class serves a whole row.
+            ids_BxS = jnp.ones((len(ids_BxS), 1), int)
+        return {
+            **{name: getattr(context, name) for name in ("tokens", "positions", "segments")},
+            "inputs": ids_BxS,
+            "input_segments": segments_BxS,
+            "input_positions": (slots_S - starts_BxS) * (segments_BxS > 0),
+        }
 
 
 def configure(

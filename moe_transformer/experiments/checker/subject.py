@@ -12,7 +12,7 @@ from jax import Array
 from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
-from moe_transformer.experiments.checker.building import build, random_weights
+from moe_transformer.experiments.checker.building import WholeModel, build, random_weights
 from moe_transformer.experiments.checker.compiling import quick_jit
 from moe_transformer.experiments.checker.documents import VOCAB_SIZE, Documents, Inputs
 from moe_transformer.experiments.checker.failures import Broken
@@ -65,8 +65,8 @@ class Subject:
         self._forward, self._backward = quick_jit(self._call), quick_jit(self._differentiate)
         self._start = quick_jit(self._init_state)
 
-        # A model's body settles its own causality.
-        asked = [Mode()] if whole_model else [Mode(), Mode(causal=False)]
+        is_causal_model = isinstance(self.module, WholeModel) and self.module.model.causal
+        asked = [Mode()] if is_causal_model else [Mode(), Mode(causal=False)]
         self.refusals = {mode: words for mode in asked if (words := self._refusal(mode))}
         self.modes = [mode for mode in asked if mode not in self.refusals]
         """The modes of evaluation that it accepts, the causal one first."""

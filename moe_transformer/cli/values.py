@@ -1,0 +1,50 @@
+"""A task's values as a command line has them: a line of text, a class's name, an image's path."""
+
+import itertools
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moe_transformer.errors import UserError
+
+if TYPE_CHECKING:
+    from moe_transformer.tasks import Modality
+
+STANDARD_INPUT = Path("-")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def lines(file: Path) -> Iterator[str]:
+    """Reads the first line at once, so that a bad file shows before the model is loaded."""
+    from moe_transformer.data import read_lines
+
+    is_piped = file == STANDARD_INPUT
+    found = read_lines(sys.stdin.buffer if is_piped else file)
+    if (first := next(found, None)) is None:
+        raise UserError(f"{'standard input' if is_piped else file} is empty: it has no line.")
+    return itertools.chain([first], found)
+
+
+def value(line: str, modality: "Modality | None") -> Any:
+    from moe_transformer.data import Image, Label, read_image
+
+    if isinstance(modality, Image) and line.strip():
+        return read_image(Path(line.strip()), modality.shape)
+    return line.strip() if isinstance(modality, Label) else line
+
+
+def save(image: Any, folder: Path, numbers: Iterator[int]) -> str:
+    """Writes a PNG under the next of `numbers` that no file has, and returns its path."""
+    from moe_transformer.data import write_png
+
+    path = next(itertools.filterfalse(Path.exists, (folder / f"{n:05}.png" for n in numbers)))
+    write_png(path, image)
+    return str(path)
+
+
+def show(line: str) -> None:
+    if sys.stdout.isatty():  # A sample must not steer the terminal.
+        line = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], line)
+    print(line, flush=True)
