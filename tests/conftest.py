@@ -1,3 +1,4 @@
+import functools
 import importlib.metadata
 import os
 import shutil
@@ -22,6 +23,7 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 
 import moe_transformer as moe  # noqa: E402
+from tests.bodies import train_body  # noqa: E402
 from tests.tiny import tiny  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -47,3 +49,9 @@ def trained(tmp_path_factory, corpus):
     """A finished run, which no test may change."""
     folder = tmp_path_factory.mktemp("trained") / "run"
     return moe.train(tiny(), folder, problem="text_file", data=corpus, mesh="data=1")
+
+
+@pytest.fixture(scope="session")
+def bodies(tmp_path_factory):
+    """From a name in tests/bodies.py to its finished run, which no test may change."""
+    return functools.cache(lambda name: train_body(name, tmp_path_factory.mktemp(name) / "run"))

@@ -55,7 +55,7 @@ def test_an_epoch_and_an_evaluation_have_every_token_once(documents, seq_len, se
     dataset = prepare(documents)
     stream = [END, *(token for text in documents for token in (*text.encode(), END))]
     assert targets(dataset) == stream[1:]
-    assert dataset.num_bytes("train") == len("".join(documents).encode())
+    assert dataset.counts("train", 8).bytes == len("".join(documents).encode())
 
     rows = -(-(len(stream) - 1) // seq_len)
     assert dataset.epochs(3 * rows, seq_len) == 3

@@ -3,6 +3,7 @@
 import pytest
 
 from moe_transformer import check, register
+from tests.bodies import body_config
 from tests.tiny import tiny
 
 SMALL = {
@@ -78,3 +79,11 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_keeps_the_promises(name):
     require_clean(check(hparams=tiny(SMALL | MODELS[name])))
+
+
+@pytest.mark.parametrize("name", ["aligned", "transformer_moe", "image_transformer"])
+def test_the_other_bodies_keep_them(name):
+    report = check(hparams=body_config(name).override(SMALL))
+    report.assert_ok()
+    refused = {promise for promise, found in report.promises.items() if found.result != "kept"}
+    assert refused == ({"causal", "cached_equals_full"} if name == "aligned" else set())

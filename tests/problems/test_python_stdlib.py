@@ -9,7 +9,7 @@ def problem(path=None):
 
 def test_there_are_megabytes_of_source_and_a_small_validation_split():
     dataset = problem().prepare()
-    train, validation = dataset.num_bytes("train"), dataset.num_bytes("validation")
+    train, validation = dataset.counts("train", 8).bytes, dataset.counts("validation", 8).bytes
     assert 6e6 < train < 14e6
     assert 0.01 < validation / train < 0.05
 
