@@ -45,7 +45,7 @@ def test_one_multimodel_learns_three_problems_and_reports_each(bodies):
     )
     assert moe.generate(run, map(picture, SIDES), task="sides") == list(SIDES)
     assert moe.generate(run, ["c", "cab"], task="lengths") == ["short", "long"]
-    rows = read_metrics(run.directory)
+    rows = list(read_metrics(run.directory))
     steps = [sum(f"train/{part}/loss" in row for row in rows) for part in ("shout", "sides")]
     assert steps == [120, 60]
     with pytest.raises(moe.UserError, match="--task: shout, lengths, sides"):
