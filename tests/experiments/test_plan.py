@@ -66,7 +66,7 @@ def test_published_shapes_have_the_published_sizes(name, vocab_size, total, acti
 
 
 def test_a_plan_for_four_chips(capsys):
-    pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux on x86-64 only")
+    pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed")
     settings = ["model.layers=moe", "moe.hidden_sizes=1024", "model.hidden_size=128"]
     command = ["plan", "--hparams=attention_lm_moe_debug", "--topology=v5e:2x2", "--json"]
     with pytest.raises(SystemExit, match="0"):
@@ -82,7 +82,7 @@ def test_a_plan_for_four_chips(capsys):
 
 @pytest.mark.parametrize(("topology", "kind"), [("v5e:4x8", "all-to-all"), ("v5p:4x4x4", "ragged")])
 def test_slices_without_a_ragged_all_to_all_or_a_side_of_8(topology, kind):
-    pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux on x86-64 only")
+    pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed")
     settings = {"model.layers": "moe", "moe.num_experts": 8, "train.batch_size": 64}
     mesh = f"data={8 if kind == 'ragged' else 4},expert=8"
     moved = plan(tiny(settings | {"moe.backend": "reference"}), topology, mesh).collective_bytes
@@ -90,7 +90,7 @@ def test_slices_without_a_ragged_all_to_all_or_a_side_of_8(topology, kind):
 
 
 def test_a_set_that_does_not_fit_says_by_how_much():
-    pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux on x86-64 only")
+    pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed")
     sizes = {"model.layers": "ffn*4", "model.hidden_size": 4096, "ffn.hidden_size": 32768}
     result = plan(tiny(sizes | {"model.dropout": 0}), "v5e:2x2")
     assert not result.fits
@@ -98,7 +98,7 @@ def test_a_set_that_does_not_fit_says_by_how_much():
 
 
 def test_a_plan_uses_the_whole_slice_and_leaves_the_environment_alone():
-    pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux on x86-64 only")
+    pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed")
     before = dict(os.environ)
     with pytest.raises(UserError, match="Use --mesh data=2,expert=4"):
         plan(tiny(), "v5e:2x4", "expert=4")

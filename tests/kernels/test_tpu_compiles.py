@@ -12,7 +12,7 @@ from moe_transformer.training.step import Trainer
 from tests.kernels.test_experts import with_gradients
 from tests.tiny import pack, tiny
 
-pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux on x86-64 only")
+pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed")
 
 CHIPS = ["v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"]
 # Tokens, width, hidden, local experts, k. More tokens than fill a tile change only the grid.
