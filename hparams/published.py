@@ -34,11 +34,17 @@ def mixtral_8x7b() -> Experiment:
 
 @register.hparams
 def olmoe_1b_7b() -> Experiment:
-    """The shape of OLMoE-1B-7B (Muennighoff et al., 2024), but with a QK norm for each head."""
+    """The shape of OLMoE-1B-7B (Muennighoff et al., 2024)."""
     return mixtral_8x7b().override(
         {
             "model": {"layers": "(global,moe)*16", "hidden_size": 2048},
-            "attention": {"num_heads": 16, "num_kv_heads": 16, "rotary_base": 1e4, "qk_norm": True},
+            "attention": {
+                "num_heads": 16,
+                "num_kv_heads": 16,
+                "rotary_base": 1e4,
+                "qk_norm": True,
+                "qk_norm_scope": "all_heads",
+            },
             "moe": {"num_experts": 64, "k": 8, "hidden_sizes": 1024},
             "top_k.normalize": False,
             "data.vocab_size": 50304,

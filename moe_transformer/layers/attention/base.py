@@ -49,7 +49,8 @@ class Attention(Layer):
         self.w_o = self._matrix(rngs, (self.heads * self.value_size, width), ("heads", "width"))
         if attention.qk_norm:
             norm = NormConfig(epsilon=config[NormConfig].epsilon)
-            self.q_norm, self.k_norm = (norm.build(self.key_size, rngs) for _ in range(2))
+            spans = (self.heads, self.kv_heads) if attention.qk_norm_scope != "head" else (1, 1)
+            self.q_norm, self.k_norm = (norm.build(n * self.key_size, rngs) for n in spans)
         if attention.sink == "learned":
             self.sink = nnx.Param(jnp.zeros(self.heads))
 
@@ -74,14 +75,14 @@ class Attention(Layer):
 
     def queries(self, x_BxLxD: Array, positions: Array, by: Project = project) -> Array:
         q = by(x_BxLxD, self.w_q).reshape(*x_BxLxD.shape[:2], self.heads, -1)
-        return self._placed(self.q_norm(q).astype(q.dtype) if self.config.qk_norm else q, positions)
+        return self._placed(_normed(q, self.q_norm) if self.config.qk_norm else q, positions)
 
     def keys_and_values(
         self, x_BxLxD: Array, positions: Array, by: Project = project
     ) -> tuple[Array, Array]:
         shape = (*x_BxLxD.shape[:2], self.kv_heads, -1)
         k, v = (by(x_BxLxD, w).reshape(shape) for w in (self.w_k, self.w_v))
-        k = self.k_norm(k).astype(k.dtype) if self.config.qk_norm else k
+        k = _normed(k, self.k_norm) if self.config.qk_norm else k
         return self._placed(k, positions), v
 
     def output(self, attended: Attended, dtype: Any, by: Project = project) -> Array:
@@ -115,3 +116,9 @@ class Attention(Layer):
         rate = self.config.dropout if context.train else 0.0
         key = context.random_key("dropout") if rate else None
         return Scoring(self.config.tile, self.config.softcap, rate), key
+
+
+def _normed(a_BxLxHxC: Array, norm: nnx.RMSNorm | nnx.LayerNorm) -> Array:
+    """Over one head or over all, whichever is as wide as the norm."""
+    groups = a_BxLxHxC.reshape(*a_BxLxHxC.shape[:2], -1, norm.num_features)
+    return norm(groups).reshape(a_BxLxHxC.shape).astype(a_BxLxHxC.dtype)

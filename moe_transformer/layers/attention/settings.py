@@ -23,7 +23,9 @@ class AttentionConfig(Section):
     rotary_base: pydantic.PositiveFloat = 10_000.0
     """The longest rotary wavelength, over 2π."""
     qk_norm: bool = False
-    """Whether each query and key head is RMS-normalised, before it is rotated."""
+    """Whether queries and keys are RMS-normalised, before they are rotated."""
+    qk_norm_scope: Literal["head", "all_heads"] = "head"
+    """Whether that norm is of each head apart, with one scale for all, or of all heads at once."""
     softcap: pydantic.PositiveFloat | None = None
     """A bound c on the logits, which become c · tanh(logit / c)."""
     sink: Literal["zero", "learned"] | None = None
