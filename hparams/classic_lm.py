@@ -4,6 +4,14 @@ from moe_transformer import Experiment, register
 
 from .classic_base import EXPERT_ATTENTION, POST_NORM, PRE_NORM, attention_experts, batch, classic
 
+_FRUGAL = {
+    **PRE_NORM,
+    "model.dropout": 0.0,
+    "model.remat": "full",
+    "attention.mode": "blockwise",
+    "moe.diet": True,
+}
+
 
 def _four(attention: list[str], ffn: str = "sepconv_ffn") -> str:
     """Four layers with these kinds of attention. The third has experts in place of its FFN."""
@@ -67,6 +75,32 @@ def attention_lm_moe_large() -> Experiment:
 
 
 @register.hparams
+def attention_lm_moe_large_diet() -> Experiment:
+    """The large model with diet experts."""
+    return attention_lm_moe_large().override({"moe.diet": True})
+
+
+@register.hparams
+def attention_lm_moe_memory_efficient() -> Experiment:
+    """The large model with diet experts, in which every layer is recomputed."""
+    return attention_lm_moe_large().override({"attention.num_heads": 8, **_FRUGAL})
+
+
+@register.hparams
+def attention_lm_moe_32b_diet() -> Experiment:
+    """1,024 diet experts of width 16,384: 32 * 2^30 weights."""
+    return attention_lm_moe_large_diet().override(
+        {"moe": {"num_experts": 1024, "hidden_sizes": 16384}}
+    )
+
+
+@register.hparams
+def attention_lm_moe_24b_diet() -> Experiment:
+    """1,024 diet experts of width 12,288, at half the batch."""
+    return attention_lm_moe_32b_diet().override({"moe.hidden_sizes": 12288, **batch(4096, 256)})
+
+
+@register.hparams
 def attention_lm_moe_translation() -> Experiment:
     """Six layers of experts, which read the source before its translation."""
     return attention_lm_moe_base().override(
@@ -93,6 +127,13 @@ def attention_lm_moe_base_long_seq() -> Experiment:
     return attention_lm_moe_base().override(
         {"model.layers": _four(["global"] * 4), "sepconv_ffn.hidden_size": 2048, **batch(8192)}
     )
+
+
+@register.hparams
+def attention_lm_moe_base_memeff() -> Experiment:
+    """Long sequences, with plain FFNs and diet experts, in which every layer is recomputed."""
+    layers = _four(["global"] * 4, "ffn")
+    return attention_lm_moe_base_long_seq().override({"model.layers": layers, **_FRUGAL})
 
 
 @register.hparams

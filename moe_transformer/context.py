@@ -29,6 +29,8 @@ class Context:
     """Whether noise and dropout are on."""
     key: Array | None = None
     """The random key of this step and layer. Training has one."""
+    ends_step: Array | bool = True
+    """Whether this micro-batch is the last of its optimizer step."""
     tokens: Array | None = None
     """[B, L]: the input ids."""
     tasks: Array | None = None

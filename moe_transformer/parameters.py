@@ -25,21 +25,27 @@ def weight(
     std: float | None = None,
     active: float = 1.0,
     lookup: bool = False,
+    diet: bool = False,
 ) -> nnx.Param:
     """A float32 matrix `[..., in, out]` of normal values, by default with variance 1 / in.
 
     `axes` are the logical axes that shard it. `active` is the share of it that one token uses,
     and `lookup` marks a table that is read rather than multiplied: both serve `moe show`.
+    A `diet` one is `[experts, in, out]`, and is stored and trained in bfloat16.
     """
     std = shape[-2] ** -0.5 if std is None else std
-    value = _normal(rngs.params(), std, tuple(shape), tuple(axes))
-    return nnx.Param(value, axes=tuple(axes), active=active, lookup=lookup)
+    value = _normal(
+        rngs.params(), std, tuple(shape), tuple(axes), "bfloat16" if diet else "float32"
+    )
+    return nnx.Param(value, axes=tuple(axes), active=active, lookup=lookup, diet=diet)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _normal(key: Array, std: float, shape: tuple[int, ...], axes: Axes) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _normal(key: Array, std: float, shape: tuple[int, ...], axes: Axes, dtype: str) -> Array:
     """Made already sharded, and compiled once for each shape, however many layers have it."""
-    return sharding.constrain(std * jax.random.normal(key, shape, jnp.float32), *axes)
+    return sharding.constrain(
+        (std * jax.random.normal(key, shape, jnp.float32)).astype(dtype), *axes
+    )
 
 
 def project(x: Array, w: nnx.Param) -> Array:
@@ -49,6 +55,11 @@ def project(x: Array, w: nnx.Param) -> Array:
 
 def is_param(node: Any) -> bool:
     return isinstance(node, nnx.Param)
+
+
+def is_diet(_: Any, variable: nnx.Variable) -> bool:
+    """An NNX filter."""
+    return variable.get_metadata().get("diet", False)
 
 
 def variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:

@@ -71,6 +71,7 @@ class register:
     model = Registry("model")
     layer = Registry("layer")
     router = Registry("router")
+    expert = Registry("expert type")
     balance_loss = Registry("balance loss")
     optimizer = Registry("optimizer")
     schedule = Registry("schedule")

@@ -4,11 +4,14 @@ from moe_transformer.context import Context
 from moe_transformer.layers import (  # noqa: F401 (they register)
     attention,
     convolution,
+    depths,
     ffn,
     moe,
     positions,
+    soft_moe,
 )
+from moe_transformer.layers.experts import Expert
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.parameters import project, weight
 
-__all__ = ["Context", "Layer", "State", "Stats", "project", "weight"]
+__all__ = ["Context", "Expert", "Layer", "State", "Stats", "project", "weight"]

@@ -44,15 +44,17 @@ def run_experts(
 
     def whole_width(p: nnx.Param, w: Array) -> Array:
         """Cast first, as that halves what is sent. The transpose is a reduce-scatter."""
-        axis = p.axes.index("width")
-        if not (over := spec(p)[axis]):
+        if "width" not in p.axes or not (over := spec(p)[axis := p.axes.index("width")]):
             return w
         return jax.lax.all_gather(w.astype(x_BxLxD.dtype), over, axis=axis, tiled=True)
 
-    experts, hidden, _ = spec(params["w_out"])
+    leaves = jax.tree.leaves(params, is_leaf=is_param)
+    cuts = {axis: over for p in leaves for axis, over in zip(p.axes, spec(p), strict=True)}
+    experts, hidden = cuts["experts"], cuts.get("hidden")
 
     def shard(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
-        peers = Peers(experts, len(weights["w_out"]), slack, has_ragged_all_to_all(mesh))
+        own = len(jax.tree.leaves(weights)[0])
+        peers = Peers(experts, own, slack, has_ragged_all_to_all(mesh))
         run = partial(exchanged, local, peers) if experts else local
         y = flat(run, x, ids, gates, each(whole_width, weights))
         return jax.lax.psum(y, hidden) if hidden else y

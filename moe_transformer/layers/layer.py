@@ -59,6 +59,8 @@ class Layer(nnx.Module):
     """Its windows, blocks, factors, capacities and tiles, in tokens. `moe check` crosses each."""
     breaks: Mapping[str, str] = {}
     """The promises that it breaks by its nature, each with the reason. See docs/checking.md."""
+    inner_share: float = 1.0
+    """The share of the tokens that it sends through `inner`, for counting FLOPs."""
     inner: "Layer"
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):

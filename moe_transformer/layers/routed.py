@@ -46,7 +46,7 @@ class RoutedConfig(Section):
 def routing_stats(
     config: RoutedConfig, router: Router, routing: Routing, context: Context
 ) -> Stats:
-    entropy_BxL = jax.scipy.special.entr(jax.nn.softmax(routing.logits)).sum(-1)
+    entropy_BxL = jax.scipy.special.entr(routing.probabilities).sum(-1)
     return Stats(
         losses={
             name: scale * register.balance_loss[name](routing, context)

@@ -16,6 +16,7 @@ from moe_transformer.layers.norms import NormConfig, Process
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.stack import Stack, layer_kinds, stack_sections
+from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.tasks import Task
 
@@ -60,6 +61,14 @@ class Model(nnx.Module):
         out = Process(self.config.preprocess, norm, self.config.dropout, width, rngs)
         setattr(self, f"{name}_out", out)
 
+    def add_target_space(self, rngs: nnx.Rngs) -> None:
+        """A vector for each task, by which `aimed` says what to produce."""
+        shape = len(self.tasks), self.config.hidden_size
+        self.target_space = weight(rngs, shape, (None, "width"), std=0.1, lookup=True)
+
+    def aimed(self, x_BxLxD: Array, task: Task) -> Array:
+        return x_BxLxD + self.target_space[...][self.tasks.index(task)].astype(x_BxLxD.dtype)
+
     def run_stack(
         self, name: str, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
@@ -73,7 +82,8 @@ class Model(nnx.Module):
         fields = {name: batch.get(name) for name in ("positions", "segments", "tokens")} | fields
         number = self.tasks.index(batch.get("task", self.tasks[0]))
         tasks_BxL = jax.numpy.full(fields["positions"].shape, number)
-        return Context(train=key is not None, key=key, tasks=tasks_BxL, **fields)
+        fields |= {"tasks": tasks_BxL, "ends_step": batch.get("ends_step", True)}
+        return Context(train=key is not None, key=key, **fields)
 
     @classmethod
     def usual_task(cls, config: Experiment) -> Task:

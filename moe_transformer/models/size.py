@@ -1,5 +1,7 @@
 """Counts a model's parameters and FLOPs from its shapes."""
 
+import math
+
 from flax import nnx
 
 from moe_transformer.layers import Layer
@@ -14,10 +16,17 @@ def model_size(model: Model, length: int) -> dict[str, int]:
     `length` is that of a text. An image that is generated has its own.
     """
     total, active, length = 0, 0.0, getattr(model.tasks[0].targets, "size", length)
-    flops = sum(m.mixing_flops(length) for _, m in nnx.iter_graph(model) if isinstance(m, Layer))
-    for param in variables(model, nnx.Param).values():
+    layers = {"/".join(map(str, k)): m for k, m in nnx.iter_graph(model) if isinstance(m, Layer)}
+    wrapped = {f"{path}/inner/": m.inner_share for path, m in layers.items() if m.wraps}
+
+    def share(path: str) -> float:
+        """Of the tokens, those that get this far."""
+        return math.prod(part for prefix, part in wrapped.items() if path.startswith(prefix))
+
+    flops = sum(share(p) * m.mixing_flops(math.ceil(share(p) * length)) for p, m in layers.items())
+    for path, param in variables(model, nnx.Param).items():
         array, metadata = param.get_value(), param.get_metadata()
-        used = array.size * metadata.get("active", 1)
+        used = array.size * metadata.get("active", 1) * share(path)
         total += array.size
         active += used
         if array.ndim > 1 and not metadata.get("lookup"):

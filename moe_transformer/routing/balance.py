@@ -1,11 +1,14 @@
 """Auxiliary losses on one layer's routing. Each sees the real tokens of the whole micro-batch."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.context import Context
 from moe_transformer.registry import register
+from moe_transformer.routing.documents import document_sum
 from moe_transformer.routing.router import Routing
 
 
@@ -14,7 +17,23 @@ def balance(routing: Routing, context: Context) -> Array:
     """E · Σ (share of choices) · (mean probability), 1 when even (Fedus et al., 2021)."""
     counts_E = routing.counts(context.valid)
     shares_E = counts_E / jnp.maximum(counts_E.sum(), 1)
-    return len(counts_E) * jnp.sum(shares_E * token_mean(jax.nn.softmax(routing.logits), context))
+    return len(counts_E) * jnp.sum(shares_E * token_mean(routing.probabilities, context))
+
+
+@register.balance_loss
+def sequence_balance(routing: Routing, context: Context) -> Array:
+    """`balance` within each document, which counts by its length (DeepSeek, 2024)."""
+    counts_BxLxE = document_sum(routing.chosen(context.valid).sum(2, dtype=jnp.int32), context)
+    shares_BxLxE = counts_BxLxE / jnp.maximum(counts_BxLxE.sum(-1, keepdims=True), 1)
+    products_BxL = (shares_BxLxE * routing.probabilities).sum(-1)
+    return shares_BxLxE.shape[-1] * token_mean(products_BxL, context)
+
+
+@register.balance_loss
+def first_choice(routing: Routing, context: Context) -> Array:
+    """`sequence_balance` of each token's first expert alone (Lepikhin et al., 2020)."""
+    first = dataclasses.replace(routing, expert_ids=routing.expert_ids[..., :1])
+    return sequence_balance(first, context)
 
 
 @register.balance_loss

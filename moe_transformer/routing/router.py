@@ -27,6 +27,13 @@ class Routing:
     """[B, L, E] float32: every expert's score."""
     load: Array | None = None
     """[B, L, E]: a differentiable chance that each expert is chosen, if the router has one."""
+    shares: Array | None = None
+    """[B, L, E]: the scores as shares of 1, if they are not the logits' softmax."""
+
+    @property
+    def probabilities(self) -> Array:
+        """[B, L, E]: what the balance losses take for them."""
+        return jax.nn.softmax(self.logits) if self.shares is None else self.shares
 
     def chosen(self, valid_BxL: Array) -> Array:
         """[B, L, K, E]: true where a real token's k-th choice is expert e."""
@@ -45,6 +52,8 @@ class Router(nnx.Module):
     """The config sections that the router reads."""
     losses: ClassVar[Mapping[str, float]] = {}
     """The balance losses that suit it, with their weights. `moe.losses` overrides them."""
+    tokens_choose: ClassVar[bool] = True
+    """Whether the choices are the tokens' own, so that a capacity can apply to them."""
     breaks: Mapping[str, str] = {}
     """The promises that it breaks by its nature, each with the reason. See docs/checking.md."""
 

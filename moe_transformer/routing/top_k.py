@@ -24,7 +24,7 @@ class TopKConfig(Section):
 class TopK(LinearRouter):
     """The k most probable experts under a softmax, each gated by its probability."""
 
-    sections = (TopKConfig,)
+    sections: ClassVar[tuple[type[Section], ...]] = (TopKConfig,)
     losses: ClassVar[Mapping[str, float]] = {"balance": 0.01, "z": 0.001}
 
     def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
@@ -36,6 +36,10 @@ class TopK(LinearRouter):
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
         gates_BxLxK, ids_BxLxK = jax.lax.top_k(jax.nn.softmax(logits_BxLxE), self.k)
-        if self.normalize:
-            gates_BxLxK /= jnp.where(self.trained_k[...] > 1, gates_BxLxK.sum(-1, keepdims=True), 1)
-        return Routing(ids_BxLxK, gates_BxLxK, logits_BxLxE)
+        return Routing(ids_BxLxK, self.normalized(gates_BxLxK), logits_BxLxE)
+
+    def normalized(self, gates_BxLxK: Array) -> Array:
+        if not self.normalize:
+            return gates_BxLxK
+        totals_BxLx1 = gates_BxLxK.sum(-1, keepdims=True).clip(1e-12)
+        return gates_BxLxK / jnp.where(self.trained_k[...] > 1, totals_BxLx1, 1)

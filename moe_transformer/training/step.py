@@ -19,9 +19,10 @@ from moe_transformer.data.rows import Rows
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model, abstract_model, build_model, model_size
 from moe_transformer.models.model import choose_kernels
-from moe_transformer.parameters import Arrays, arrays, demands, layout, with_arrays
+from moe_transformer.parameters import Arrays, arrays, demands, is_diet, layout, with_arrays
 from moe_transformer.registry import register
 from moe_transformer.tasks import Task
+from moe_transformer.training.diet import round_at_random
 from moe_transformer.training.folding import Folding, move_in, move_out, stacked_layout
 from moe_transformer.training.losses import token_losses
 from moe_transformer.training.optimizers import build_optimizer
@@ -57,7 +58,8 @@ class Trainer:
         self._folding = Folding(self._model)
         self._trained = set(arrays(self._model, nnx.Param))
         self._schedule = register.schedule[train.schedule](config)
-        self._optimizer = build_optimizer(config, self._schedule, self._folding.per_repeat)
+        self._diet = diet = set(arrays(self._model, is_diet))
+        self._optimizer = build_optimizer(config, self._schedule, self._folding.per_repeat, diet)
         self.layout = self._state_layout()
         self.folded_layout = FoldedState(*self._folding.fold(self.layout, stacked_layout))
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.folded_layout)
@@ -157,7 +159,9 @@ class Trainer:
             return (jax.tree.map(jnp.add, carry[0], grads), buffers), stats
 
         keys = jax.random.split(key, self.train.accumulate)
-        start = jax.tree.map(jnp.zeros_like, params), buffers
+        batches = {**batches, "ends_step": jnp.arange(len(keys)) == len(keys) - 1}
+        # A sum in bfloat16 would lose the later micro-batches.
+        start = optax.tree.zeros_like(params, jnp.float32 if len(keys) > 1 else None), buffers
         (grads, buffers), stats = jax.lax.scan(accumulate, start, (batches, keys))
         return grads, buffers, jax.tree.map(lambda a: a.sum(0), stats)
 
@@ -183,10 +187,13 @@ class Trainer:
     def _step(self, state: FoldedState, batches: Batch, done: Array) -> tuple[FoldedState, Stats]:
         key = jax.random.fold_in(self._key("steps"), done)
         grads, buffers, stats = self.gradients(state.weights, batches, key)
-        params = self.params(state.weights)
+        grads, params = optax.tree.cast((grads, self.params(state.weights)), jnp.float32)
         updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
         more = {"grad_norm": optax.tree.norm(grads), "learning_rate": self._schedule(done)}
-        state = FoldedState(optax.apply_updates(params, updates) | buffers, optimizer)
+        params = optax.apply_updates(params, updates)
+        for path in sorted(self._diet & params.keys()):
+            params[path] = round_at_random(params[path], fold_name(key, path))
+        state = FoldedState(params | buffers, optimizer)
         return state, Stats(stats.losses, stats.means | more, stats.counts)
 
     def _key(self, purpose: str) -> Array:

@@ -28,7 +28,8 @@ def test_a_wheel_trains_and_decodes_the_documented_plug_ins(tmp_path, corpus):
         assert (site / file.relative_to(ROOT)).exists()
 
     mine.mkdir()
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S)
+    pages = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("extending", "routing"))
+    examples = re.findall(r"```python\n(.*?)```", pages, re.S)
     for i, example in enumerate(examples):
         (mine / f"example_{i}.py").write_text(example)
 

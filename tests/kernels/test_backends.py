@@ -92,5 +92,5 @@ def test_training_falls_back_loudly_unless_the_kernel_was_named(
     moe.train(tiny(), run, problem="text_file", data=corpus, steps=1, mesh="data=1")
     assert caplog.text.count("FAILED ITS TRIAL") == 1
     assert "cpu expert kernel" in caplog.text
-    assert moe.load(run).model.decoder.moe_0.backend == "cpu"
+    assert moe.load(run).model.decoder.moe_0.expert.backend == "cpu"
     assert moe.train(tiny({"moe.backend": "cpu"}), run, steps=1, mesh="data=1").step == 1

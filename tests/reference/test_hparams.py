@@ -31,7 +31,7 @@ FIELDS = {
     "train.label_smoothing": "label_smoothing",
 }
 KINDS = {
-    "global": ("a", "h", "att", "multihead", "att_memory_efficient"),
+    "global": ("a", "h", "att", "multihead", "att_memory_efficient", "memory_efficient"),
     "local": ("locm", "att_local", "local_1d", "moe_local1d"),
     "expert_attention": ("e", "local_experts", "att_local_expert"),
     "pseudolocal": ("att_pseudolocal",),
@@ -48,9 +48,7 @@ def original(name):
     return original(SETS[name]["base"]) | SETS[name]["values"] if name else {}
 
 
-every_set = pytest.mark.parametrize(
-    "name", [name for name in SETS if "@" not in name and not original(name).get("diet_experts")]
-)
+every_set = pytest.mark.parametrize("name", [name for name in SETS if "@" not in name])
 
 
 def setting(config, key):
@@ -165,7 +163,10 @@ def test_a_classic_set_has_the_settings_of_the_original(name):
     assert {key: setting(config, key) for key in FIELDS} == {k: v[f] for k, f in FIELDS.items()}
     assert (config.model.preprocess or "none") == v["layer_preprocess_sequence"]
     assert (config.attention_lm.inputs == "aligned") == v.get("use_inputs", False)
-    assert (config.attention.mode == "blockwise") == ("memory_efficient" in v.get("layers", ""))
+    attention = v.get("layers", "") + v.get("attention_type", "")
+    assert (config.attention.mode == "blockwise") == ("memory_efficient" in attention)
+    assert config.moe.diet == v.get("diet_experts", False)
+    assert (config.model.remat == "full") == v.get("memory_efficient_ffn", False)
     if name.startswith("image"):
         assert config.train.batch_size == v["batch_size"]
     else:

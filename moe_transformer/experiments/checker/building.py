@@ -99,15 +99,18 @@ def build(config: Experiment, whole_model: bool, dtype: str) -> Layer:
 
 
 def random_weights(module: Layer, seed: int) -> Arrays:
-    """The initial values plus noise, so that a zero hides nothing and a chosen range is kept."""
+    """The initial values plus noise, so that a zero hides nothing and a chosen range is kept.
+
+    They are all float32, as a 16-bit gradient would be rounded by more than the tolerance.
+    """
     rng = np.random.default_rng(seed)
     weights: dict[str, Any] = {}
     for path, variable in variables(module).items():
         weights[path] = value = variable.get_value()
         if is_param(variable):
             std = 0.5 * (value.shape[-2] if value.ndim > 1 else 4) ** -0.5
-            weights[path] = (np.asarray(value) + rng.normal(0, std, value.shape)).astype(
-                value.dtype
+            weights[path] = (np.asarray(value, float) + rng.normal(0, std, value.shape)).astype(
+                np.float32
             )
         elif value.dtype == np.float32 and not np.asarray(value).any():
             # A running statistic or a gate that training would move. It may have to be positive.

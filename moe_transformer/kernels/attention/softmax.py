@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from moe_transformer.kernels.hashing import mix
+
 HIDDEN = -1e30
 """The logit of a key that is not seen."""
 FLOOR = HIDDEN / 2
@@ -59,7 +61,7 @@ def weigh(weights_NxS: Array, queries: Queries, keys: Keys, scoring: Scoring) ->
     """The float32 sum of the values under these weights, less those that drop out."""
     if queries.seeds is not None and keys.seeds is not None:
         # A pair's draw follows from its two seeds, however the pairs are sorted, tiled or sharded.
-        draws_NxS = _scramble(queries.seeds[..., None] + keys.seeds[..., None, :])
+        draws_NxS = mix(queries.seeds[..., None] + keys.seeds[..., None, :])
         kept_NxS = draws_NxS >= jnp.uint32(int(scoring.dropout * 2**32))
         weights_NxS = jnp.where(kept_NxS, weights_NxS / (1 - scoring.dropout), 0)
     v = keys.values
@@ -86,10 +88,3 @@ def merge(a: Attended, b: Attended) -> Attended:
     share = jax.nn.sigmoid(b.log_total - a.log_total)[..., None]
     values = a.values + share * (b.values - a.values)
     return Attended(values, jnp.logaddexp(a.log_total, b.log_total))
-
-
-def _scramble(bits: Array) -> Array:
-    """The finalizer of MurmurHash3."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits = (bits ^ bits >> shift) * jnp.uint32(factor)
-    return bits ^ bits >> 16

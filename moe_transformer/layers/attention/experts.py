@@ -37,8 +37,8 @@ class ExpertAttention(GroupAttention):
         self.experts = experts = config[ExpertAttentionConfig]
         self.num_groups = experts.num_experts
         inner = experts.expanded_size or width
-        super().__init__(config, inner, rngs)
         self.router = experts.build_router(config, inner, rngs)
+        super().__init__(config, inner, rngs)
         self.expands = experts.expand > 1 or inner != width
         if self.expands:
             self.w_expand = weight(rngs, (width, experts.expand * inner), ("width", None))
@@ -80,7 +80,7 @@ class ExpertAttention(GroupAttention):
         return super().init_state(context, slots, dtype)
 
     def keys_seen(self, length: int) -> float:
-        return length * (self.experts.expand * self.experts.k) ** 2 / self.experts.num_experts
+        return length * (self.experts.expand * self.router.k) ** 2 / self.experts.num_experts
 
     @classmethod
     def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:
@@ -88,7 +88,7 @@ class ExpertAttention(GroupAttention):
 
     def _matrix(self, rngs: nnx.Rngs, shape: tuple[int, int], axes: tuple[str, str]) -> nnx.Param:
         count = self.experts.num_experts
-        return weight(rngs, (count, *shape), (None, *axes), active=self.experts.k / count)
+        return weight(rngs, (count, *shape), (None, *axes), active=self.router.k / count)
 
 
 def _repeated(context: Context, times: int) -> Context:

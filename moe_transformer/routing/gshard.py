@@ -1,0 +1,50 @@
+"""The router of GShard."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import pydantic
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment, Section
+from moe_transformer.context import Context
+from moe_transformer.errors import UserError
+from moe_transformer.registry import register
+from moe_transformer.routing.router import LinearRouter, Routing
+
+
+@register.section("gshard")
+class GShardConfig(Section):
+    second: Literal["always", "threshold", "random"] = "always"
+    """When the second expert is taken: always, if its gate is above `threshold`, or in training
+    with the chance gate / `threshold`."""
+    threshold: Annotated[float, pydantic.Field(ge=0, le=0.5)] = 0.2
+    """A second gate is at most 0.5."""
+
+
+@register.router("gshard")
+class GShard(LinearRouter):
+    """Two experts, whatever k is, of which the second may be left out (Lepikhin et al., 2020)."""
+
+    sections = (GShardConfig,)
+    losses: ClassVar[Mapping[str, float]] = {"first_choice": 0.01}
+
+    def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
+        if num_experts < 2:
+            raise UserError("the router gshard needs at least 2 experts.")
+        super().__init__(config, width, num_experts, 2, rngs)
+        self.config = config[GShardConfig]
+
+    def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
+        logits_BxLxE = self.logits(x_BxLxD)
+        top_BxLx2, ids_BxLx2 = jax.lax.top_k(jax.nn.softmax(logits_BxLxE), 2)
+        gates_BxLx2 = top_BxLx2 / top_BxLx2.sum(-1, keepdims=True)
+        bar: Array | float = self.config.threshold if self.config.second == "threshold" else -1
+        if self.config.second == "random" and context.train:
+            draws_BxL = jax.random.uniform(context.random_key("second"), context.segments.shape)
+            bar = self.config.threshold * draws_BxL
+        second_BxL = jnp.where(gates_BxLx2[..., 1] > bar, ids_BxLx2[..., 1], -1)
+        return Routing(ids_BxLx2.at[..., 1].set(second_BxL), gates_BxLx2, logits_BxLxE)

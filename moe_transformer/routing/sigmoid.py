@@ -1,0 +1,79 @@
+"""The router of DeepSeek-V3."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from moe_transformer.config import Count, Experiment, Section
+from moe_transformer.context import Context
+from moe_transformer.errors import UserError
+from moe_transformer.registry import register
+from moe_transformer.routing.router import Routing
+from moe_transformer.routing.top_k import TopK
+
+
+@register.section("sigmoid")
+class SigmoidConfig(Section):
+    num_groups: Count = 1
+    """Into how many runs of equal size the experts are cut."""
+    groups_per_token: Count = 1
+    """How many of them a token may use: those whose two best experts score the most."""
+    bias_rate: NonNegativeFloat = 1e-3
+    """By how much a step moves each bias: up for an expert below the mean load, and else down."""
+    scale: PositiveFloat = 1.0
+    """Multiplies the gates."""
+
+
+@register.router("sigmoid")
+class Sigmoid(TopK):
+    """Sigmoid gates, and a bias that balances the choice and not the gate (DeepSeek, 2024)."""
+
+    sections = (SigmoidConfig, *TopK.sections)
+    losses: ClassVar[Mapping[str, float]] = {"sequence_balance": 1e-4}
+
+    def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
+        super().__init__(config, width, num_experts, k, rngs)
+        self.config = own = config[SigmoidConfig]
+        if num_experts % own.num_groups:
+            raise UserError(
+                f"sigmoid.num_groups={own.num_groups} does not divide {num_experts} experts."
+            )
+        least = -(-k * own.num_groups // num_experts)
+        if not least <= own.groups_per_token <= own.num_groups:
+            raise UserError(
+                f"sigmoid.groups_per_token is {own.groups_per_token}. To choose {k} of "
+                f"{num_experts} experts in {own.num_groups} groups, "
+                f"use {least} to {own.num_groups}."
+            )
+        self.bias = nnx.Variable(jnp.zeros(num_experts))
+        self.step_counts = nnx.Variable(jnp.zeros(num_experts, jnp.int32))
+
+    def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
+        logits_BxLxE = self.logits(x_BxLxD)
+        scores_BxLxE = jax.nn.sigmoid(logits_BxLxE)
+        _, ids_BxLxK = jax.lax.top_k(self._in_best_groups(scores_BxLxE + self.bias[...]), self.k)
+        gates_BxLxK = self.normalized(jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1))
+        shares_BxLxE = jax.nn.softmax(jax.nn.log_sigmoid(logits_BxLxE))
+        routing = Routing(
+            ids_BxLxK, self.config.scale * gates_BxLxK, logits_BxLxE, shares=shares_BxLxE
+        )
+        if context.train:
+            counts_E = self.step_counts[...] + routing.counts(context.valid)
+            nudge_E = self.config.bias_rate * jnp.sign(counts_E.mean() - counts_E)
+            self.bias[...] += jnp.where(context.ends_step, nudge_E, 0)
+            self.step_counts[...] = jnp.where(context.ends_step, 0, counts_E)
+        return routing
+
+    def _in_best_groups(self, scores_BxLxE: Array) -> Array:
+        if self.config.groups_per_token == self.config.num_groups:
+            return scores_BxLxE
+        grouped = scores_BxLxE.reshape(*scores_BxLxE.shape[:2], self.config.num_groups, -1)
+        totals = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
+        _, best = jax.lax.top_k(totals, self.config.groups_per_token)
+        is_best = (best[..., None] == jnp.arange(self.config.num_groups)).any(-2)
+        return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores_BxLxE.shape)
