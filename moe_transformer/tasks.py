@@ -24,6 +24,9 @@ class Label:
     names: tuple[str, ...] = ()
     """By default those that the examples have, sorted."""
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", tuple(self.names))
+
 
 @dataclasses.dataclass(frozen=True)
 class Image:
@@ -32,6 +35,9 @@ class Image:
     kind: ClassVar[str] = "image"
     shape: tuple[int, ...] = ()
     """By default that of the first example."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
 
     @property
     def size(self) -> int:

@@ -49,7 +49,9 @@ class _Strings(Source):
         return text, self._target(text)
 
     def fingerprint(self) -> str:
-        return f"{len(self):,} strings with {self._config}"
+        return (
+            f"{len(self):,} strings with {self._config}, in which abc gives {self._target('abc')}"
+        )
 
 
 @register.problem

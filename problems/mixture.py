@@ -1,5 +1,6 @@
 """Several problems at once, listed in a YAML file."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,15 @@ class _Part(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
     data: Path | None = None
     weight: pydantic.PositiveFloat = 1.0
     settings: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if "<<" in fields:
+            raise ValueError("the merge key << is not supported")
+        return {key: value for key, value in fields.items() if value not in ("", "~", "null")}
 
 
 class _Loader(yaml.BaseLoader):
@@ -46,7 +56,7 @@ class Mixture(MixtureProblem):
             section = register.section[key.partition(".")[0]]
             if section not in register.problem[part.problem].sections and key != "data.text_key":
                 raise UserError(f"{file}: {key} is not a setting of {part.problem}. Use --set.")
-        data = part.data and file.parent / part.data.expanduser()
+        data = part.data and file.parent / os.path.expanduser(part.data)  # noqa: PTH111 (it never raises)
         return register.problem[part.problem](config, data), part.weight
 
 
@@ -58,7 +68,8 @@ def _read(file: Path) -> dict[str, _Part]:
     try:
         return pydantic.TypeAdapter(dict[str, _Part]).validate_python(yaml.load(text, _Loader))
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise UserError(f"{file} is not valid YAML: {cause}") from None
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise UserError(

@@ -56,7 +56,9 @@ class MixtureProblem(Problem):
         total = sum(weight for _, weight in parts.values())
         for name, (problem, weight) in parts.items():
             if not (isinstance(name, str) and NAME.fullmatch(name)):
-                raise UserError(f"{name!r} cannot name a part: use letters, digits and _.")
+                raise UserError(
+                    f"{name!r} cannot name a part: use a letter, then letters, digits and _."
+                )
             if isinstance(problem, MixtureProblem):
                 raise UserError(f"the part {name} is a mixture too. List its parts instead.")
             if not 0 < total / _CYCLE <= weight < np.inf:

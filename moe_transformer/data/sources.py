@@ -142,6 +142,7 @@ class Spooled(Source):
 def require_valid(value: Any, modality: Modality | None, where: str) -> None:
     if isinstance(modality, Image):
         wanted = f"a uint8 array of height, width and channels {modality.shape}"
+        wanted += " (images.size scales files to it)"
         is_array = isinstance(value, np.ndarray) and value.ndim == 3 and value.size > 0
         fits = is_array and (value.dtype, value.shape) == (np.uint8, modality.shape)
     else:

@@ -37,13 +37,18 @@ class OneStack(Model):
                 "layer that reads one, such as cross. Use model.name=transformer_moe."
             )
         self.symbols = Symbols(self.config, vocab_size, rngs)
+        if len(tasks) > 1:
+            self.add_target_space(rngs)
         self.add_stack("decoder", config, rngs, self.config.layers, causal=self.causal)
 
     def __call__(
         self, batch: Batch, state: State = None, *, key: Array | None = None
     ) -> tuple[Array, State, Stats]:
         context = self.context(batch, key, causal=self.causal)
-        return self.run_stack("decoder", self.symbols.embed(batch["tokens"]), context, state)
+        x_BxLxD = self.symbols.embed(batch["tokens"])
+        if len(self.tasks) > 1:
+            x_BxLxD = self.aimed(x_BxLxD, batch["task"])
+        return self.run_stack("decoder", x_BxLxD, context, state)
 
     def logits(self, x_BxLxD: Array, task: Task | None = None) -> Array:
         return self.symbols.logits(x_BxLxD)

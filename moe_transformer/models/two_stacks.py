@@ -17,7 +17,6 @@ from moe_transformer.layers import State, Stats
 from moe_transformer.models.model import Batch, Model, reads_memory
 from moe_transformer.models.pixels import ImageInput, ImageInputConfig, Pixels
 from moe_transformer.models.symbols import Symbols
-from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.tasks import Image, Label, Task, Text
 
@@ -38,10 +37,11 @@ class TwoStacks(Model):
         if Text() in modalities:
             outputs = None if any(task.targets == Text() for task in tasks) else 0
             self.symbols = Symbols(model, vocab_size, rngs, outputs)
-        shape = len(tasks), model.hidden_size
-        self.target_space = weight(rngs, shape, (None, "width"), std=0.1, lookup=True)
+        self.add_target_space(rngs)
         self.inputs, self.heads = nnx.Dict(), nnx.Dict()
         for task in tasks:
+            if hasattr(nnx.Dict, task.name):
+                raise UserError(f"{task.name} cannot name a part, as Flax uses it. Rename it.")
             if isinstance(task.inputs, Label):
                 self.inputs[task.name] = Symbols(model, len(task.inputs.names), rngs, outputs=0)
             if isinstance(task.inputs, Image):
@@ -50,9 +50,7 @@ class TwoStacks(Model):
                 self.heads[task.name] = Symbols(model, 0, rngs, outputs=len(task.targets.names))
             if isinstance(task.targets, Image):
                 self.heads[task.name] = Pixels(config, task.targets.shape, rngs)
-        grids = [
-            m.grid for m in (*self.inputs.values(), *self.heads.values()) if hasattr(m, "grid")
-        ]
+        grids = [m.grid for _, m in nnx.iter_graph(self) if isinstance(m, Pixels | ImageInput)]
         longest = max([config.train.seq_len, *(len(grid.order) for grid in grids)])
         config = config.override({"train.seq_len": longest})
         if any(map(_is_encoded, tasks)):
@@ -76,7 +74,7 @@ class TwoStacks(Model):
             x_BxLxD = self.symbols.embed(batch["tokens"])
         if isinstance(task.inputs, Label):
             x_BxLxD += self.inputs[task.name].embed(batch["inputs"])
-        x_BxLxD, state, more = self.run_stack("decoder", self._aimed(x_BxLxD, task), context, state)
+        x_BxLxD, state, more = self.run_stack("decoder", self.aimed(x_BxLxD, task), context, state)
         return x_BxLxD, state, stats | more
 
     def logits(self, x_BxLxD: Array, task: Task | None = None) -> Array:
@@ -100,16 +98,13 @@ class TwoStacks(Model):
             x_BxSxD, fields = self.symbols.embed(batch["inputs"]), {"tokens": batch["inputs"]}
         fields |= {"positions": positions_BxS, "segments": segments_BxS, "causal": False}
         context = self.context(batch, key, **fields)
-        x_BxSxD, _, stats = self.run_stack("encoder", self._aimed(x_BxSxD, task), context)
+        x_BxSxD, _, stats = self.run_stack("encoder", self.aimed(x_BxSxD, task), context)
         return {"memory": x_BxSxD, "memory_segments": segments_BxS}, stats
 
     def _decoder_context(self, batch: Batch, task: Task, key: Array | None) -> Context:
         is_image = isinstance(task.targets, Image)
         fields = self.heads[task.name].grid.at(batch["positions"]) if is_image else {}
         return self.context(batch, key, **fields)
-
-    def _aimed(self, x_BxLxD: Array, task: Task) -> Array:
-        return x_BxLxD + self.target_space[...][self.tasks.index(task)].astype(x_BxLxD.dtype)
 
     def _require_stacks_fit(self, config: Experiment) -> None:
         model = self.config

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moe_transformer as moe
-from moe_transformer.data import ExampleProblem
+from moe_transformer.data import ExampleProblem, Image, Label
 from moe_transformer.data.tokenizer import ByteTokenizer
 from tests.bodies import body_config
 
@@ -127,8 +127,30 @@ def test_a_mixture_takes_turns_by_weight_and_each_part_keeps_its_own_order(tmp_p
         ("a: {problem: copy, settings: {moe.k: 1}}", "moe.k is not a setting of copy"),
         ("a: {problem: mixture, data: mixture.yaml}", "a mixture too"),
         ("a: [", "not valid YAML"),
+        ("a: &b {problem: copy}\nc: {<<: *b}", "merge key"),
+        *(
+            (f"a:\n  problem: parallel_text\n  data: {x}", "needs --data")
+            for x in ("", "~", "null")
+        ),
     ],
 )
 def test_a_bad_mixture_is_refused(tmp_path, text, message):
     with pytest.raises(moe.UserError, match=message):
         mixture(tmp_path, text)
+
+
+def test_a_modality_takes_a_list_and_needs_its_brackets():
+    class Slip(ExampleProblem):
+        targets = Label
+
+        def examples(self, split):
+            return [("a", "x")]
+
+    with pytest.raises(moe.UserError, match="with the brackets"):
+        Slip(CONFIG).tasks()
+    assert {Label(["x"]), Image([1, 1, 1])} == {Label(("x",)), Image((1, 1, 1))}
+
+
+def test_copy_is_not_mistaken_for_reverse():
+    copy, reverse = (moe.register.problem[n](CONFIG).prepare() for n in ("copy", "reverse"))
+    assert copy.fingerprint() != reverse.fingerprint()

@@ -9,6 +9,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
+from moe_transformer.data import Task, Text
 from moe_transformer.data.rows import Rows
 from moe_transformer.decoding.cached import extend, predict
 from moe_transformer.decoding.sampling import Sampler
@@ -129,6 +130,26 @@ def test_an_aligned_output_sees_later_inputs_unless_masked(settings, looks_ahead
     batch = rows.collate([[rows.piece(np.array(ids))] for ids in ([1, 2, 3], [1, 2, 4])])
     first, second = jax.jit(lambda model: model(batch)[0])(model)
     assert np.allclose(first[:2], second[:2], atol=1e-6) != looks_ahead
+
+
+@pytest.mark.parametrize("name", ["attention_lm_moe", "aligned", "transformer_moe"])
+def test_a_body_tells_two_tasks_of_one_kind_apart(name):
+    config, tasks = body_config(name), [Task(Text(), name=part) for part in "ab"]
+    rows = Rows(config, tasks[0], 0, 4)
+    batch = rows.collate([[rows.piece(np.array([1]), np.array([2]))]])
+    model = moe.models.build_model(config, 16, tasks=tasks)
+    first, second = jax.jit(lambda m: [m(batch | {"task": task})[0] for task in tasks])(model)
+    assert not np.allclose(first[0, 0], second[0, 0], atol=1e-3)
+
+
+def test_an_answer_that_runs_out_of_room_is_reported(bodies, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(moe.decoding.generation._log, "warning", warnings.append)
+    run = moe.load(
+        bodies("attention_lm_moe").directory, settings={"train.seq_len": 5}, mesh="data=1"
+    )
+    assert moe.generate(run, ["c", "cab"]) == ["C", "CA"]
+    assert warnings == ["the answer to prompt 2 is cut short by train.seq_len."]
 
 
 @pytest.mark.parametrize("name", list(moe.register.hparams))
