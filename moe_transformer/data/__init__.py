@@ -1,6 +1,6 @@
 """Problems, tokenizers and batches, as NumPy arrays. docs/data.md is the manual."""
 
-from moe_transformer.data import subwords  # noqa: F401 (registers "sentencepiece")
+from moe_transformer.data import hugging_face, subwords  # noqa: F401 (they register tokenizers)
 from moe_transformer.data.examples import ExampleProblem
 from moe_transformer.data.images import read_image, write_png
 from moe_transformer.data.mixture import MixtureProblem

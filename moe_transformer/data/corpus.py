@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
@@ -75,18 +76,24 @@ class Corpus:
             seen += size
 
     def tokens(self, tokenizer: Tokenizer) -> np.ndarray:
-        """The memory-mapped stream `end doc1 end doc2 end`."""
-        dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<i4")
+        """The memory-mapped stream `end doc1 end doc2 end`.
+
+        An end token within a document is stored as `vocab_size`, so that it ends nothing.
+        """
+        dtype = np.dtype("<u2" if tokenizer.vocab_size < 2**16 else "<i4")
         end = np.array([tokenizer.end_id], dtype).tobytes()
 
         def build() -> Iterator[bytes]:
             _log.info("Tokenising %s (%s bytes).", self._name, f"{self.summary.bytes:,}")
             yield end
-            for block in self._checked_blocks():
-                yield end if block == _END else tokenizer.encode(block).astype(dtype).tobytes()
+            for is_text, blocks in itertools.groupby(self._checked_blocks(), _END.__ne__):
+                for ids in tokenizer.encode_blocks(blocks) if is_text else ():
+                    escaped = np.where(ids == tokenizer.end_id, tokenizer.vocab_size, ids)
+                    yield escaped.astype(dtype).tobytes()
+                yield b"" if is_text else end
 
         key = (str(self.summary), identity(tokenizer), tokenizer.vocab_size, tokenizer.end_id)
-        return cached("tokens", key, build).view(dtype)
+        return cached("tokens", (*key, dtype.str), build).view(dtype)
 
     def _checked_blocks(self) -> Iterator[str]:
         """Keeps other text from being cached under this text's fingerprint."""

@@ -47,6 +47,11 @@ class ExampleProblem(Problem):
         return inputs, targets
 
     def tasks(self) -> tuple[Task, ...]:
+        if not (isinstance(self.inputs, Modality | None) and isinstance(self.targets, Modality)):
+            raise UserError(
+                f"the inputs and targets of {type(self).__name__} must each be Text(), Label() or "
+                "Image(), with the brackets. Inputs may also be None."
+            )
         return (Task(self._completed(self.inputs, 0), self._completed(self.targets, 1)),)
 
     def prepare(
@@ -158,7 +163,8 @@ class _Examples(Dataset):
         return self._sources[split]
 
     def _rows(self, seq_len: int) -> Rows:
-        return Rows(self._problem.config, self._task, self.tokenizer.end_id, seq_len)
+        end_id, start_ids = self.tokenizer.end_id, self.tokenizer.start_ids
+        return Rows(self._problem.config, self._task, end_id, seq_len, start_ids)
 
     def _encoded(
         self, split: str, index: int, seed: int, layout: Rows
@@ -166,7 +172,7 @@ class _Examples(Dataset):
         where, arrays = f"example {index + 1:,} of the {split} split of {self.name}", []
         for value, modality in zip(self._source(split)[index], self._modalities, strict=True):
             require_valid(value, modality, where)
-            arrays.append(encode(value, modality, self.tokenizer))
+            arrays.append(encode(value, modality, self.tokenizer, where))
         inputs, targets = self._problem.rearrange(arrays[0], arrays[1], seed % 2**32)
         return inputs, targets, layout.pieces(inputs, targets, where)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from moe_transformer.data.problem import Batch
+from moe_transformer.data.tokenizer import Tokenizer
 
 
 def rows_per_epoch(stream_N: np.ndarray, seq_len: int) -> int:
@@ -13,13 +14,13 @@ def rows_per_epoch(stream_N: np.ndarray, seq_len: int) -> int:
 
 
 def shuffled_rows(
-    stream_N: np.ndarray, end_id: int, examples: range, seq_len: int, seed: int
+    stream_N: np.ndarray, tokenizer: Tokenizer, examples: range, seq_len: int, seed: int
 ) -> Batch:
     """Each epoch turns the stream, as a ring, by a new amount, cuts it and shuffles the rows."""
     rows = rows_per_epoch(stream_N, seq_len)
     _, key_B = _slots_and_keys(examples, rows, seed)
     turn_B = (key_B % np.uint64(len(stream_N) - 1)).astype(np.int64)
-    return _cut(stream_N, end_id, shuffled(examples, rows, seed), turn_B, seq_len)
+    return _cut(stream_N, tokenizer, shuffled(examples, rows, seed), turn_B, seq_len)
 
 
 def shuffled(places: range, size: int, seed: int) -> np.ndarray:
@@ -35,15 +36,15 @@ def _slots_and_keys(places: range, size: int, seed: int) -> tuple[np.ndarray, np
 
 
 def ordered_rows(
-    stream_N: np.ndarray, end_id: int, batch_size: int, seq_len: int
+    stream_N: np.ndarray, tokenizer: Tokenizer, batch_size: int, seq_len: int
 ) -> Iterator[Batch]:
     for first in range(0, rows_per_epoch(stream_N, seq_len), batch_size):
         row_B = np.arange(first, first + batch_size, dtype=np.int64)
-        yield _cut(stream_N, end_id, row_B, np.zeros_like(row_B), seq_len)
+        yield _cut(stream_N, tokenizer, row_B, np.zeros_like(row_B), seq_len)
 
 
 def _cut(
-    stream_N: np.ndarray, end_id: int, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
+    stream_N: np.ndarray, tokenizer: Tokenizer, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
 ) -> Batch:
     targets = len(stream_N) - 1
     column_L = np.arange(seq_len, dtype=np.int32)
@@ -51,11 +52,15 @@ def _cut(
     real_BxL = index_BxL < targets
     # The stream begins and ends with `end_id`, so the ring closes between two documents.
     index_BxL = (index_BxL + turn_B[:, None]) % targets
-    tokens_BxL = stream_N[index_BxL]
+    end_id, tokens_BxL, targets_BxL = tokenizer.end_id, stream_N[index_BxL], stream_N[index_BxL + 1]
     starts_BxL = (tokens_BxL == end_id) | (column_L == 0)
+    if tokenizer.start_ids:
+        tokens_BxL = np.where(tokens_BxL == end_id, tokenizer.start_ids[0], tokens_BxL)
+    else:  # The end token guesses a document's first token, in a segment of its own.
+        starts_BxL[:, 1:] |= tokens_BxL[:, :-1] == end_id
     arrays = {
-        "tokens": tokens_BxL,
-        "targets": stream_N[index_BxL + 1],
+        "tokens": np.where(tokens_BxL == tokenizer.vocab_size, end_id, tokens_BxL),
+        "targets": np.where(targets_BxL == tokenizer.vocab_size, end_id, targets_BxL),
         "segments": np.cumsum(starts_BxL, axis=1),
         "positions": column_L - np.maximum.accumulate(starts_BxL * column_L, axis=1),
     }

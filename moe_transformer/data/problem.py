@@ -22,7 +22,7 @@ class DataConfig(Section):
     """How text is read and turned into tokens."""
 
     tokenizer: Annotated[str, name_in(register.tokenizer)] = "bytes"
-    """A registered tokenizer: `bytes`, or `sentencepiece`, which learns from the training split."""
+    """`bytes`; or `sentencepiece` or `huggingface`, which a new run learns from its data."""
     vocab_size: Count = 8192
     """The most tokens that a learned vocabulary may have. `bytes` ignores it."""
     text_key: str = "text"

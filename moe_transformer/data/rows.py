@@ -29,11 +29,11 @@ class Piece(NamedTuple):
 Row = Sequence[Piece]
 
 
-def encode(value: Any, modality: Modality | None, tokenizer: Tokenizer) -> np.ndarray:
+def encode(value: Any, modality: Modality | None, tokenizer: Tokenizer, where: str) -> np.ndarray:
     if isinstance(modality, Label):
         if value not in modality.names:
             hint = suggest(value, modality.names)
-            raise UserError(f"{value!r} is not one of this run's classes. {hint}")
+            raise UserError(f"{where}: {value!r} is not one of this run's classes. {hint}")
         return np.array([modality.names.index(value)], np.int32)
     if isinstance(modality, Image):
         return value[None]
@@ -41,8 +41,16 @@ def encode(value: Any, modality: Modality | None, tokenizer: Tokenizer) -> np.nd
 
 
 class Rows:
-    def __init__(self, config: Experiment, task: Task, end_id: int, seq_len: int) -> None:
+    def __init__(
+        self,
+        config: Experiment,
+        task: Task,
+        end_id: int,
+        seq_len: int,
+        start_ids: Sequence[int] | None = None,
+    ) -> None:
         self.task, self._end = task, np.array([end_id], np.int32)
+        self._start = self._end if start_ids is None else np.array(start_ids, np.int32)
         self.wiring = body(config).wiring(config) if task.inputs else "separate"
         self.input_length = 0
         if task.inputs and self.wiring == "separate":
@@ -64,8 +72,14 @@ class Rows:
             return Piece(inputs, np.concatenate([[START], targets])[: self.length], targets)
         if self.wiring == "aligned":
             return Piece(NOTHING, inputs, targets)
-        before, inputs = (inputs, NOTHING) if self.wiring == "prepend" else (self._end, inputs)
-        return Piece(inputs, np.concatenate([before, targets]), np.append(targets, self._end))
+        ended = np.append(targets, self._end)
+        if self.wiring == "prepend":  # Only a start token of its own goes before an input.
+            start = self._start[self._start != self._end]
+            return Piece(NOTHING, np.concatenate([start, inputs, targets]), ended)
+        if not (self._start.size or self.task.inputs) and targets.size:
+            return Piece(inputs, targets, ended[1:])
+        start = self._start if self._start.size else self._end
+        return Piece(inputs, np.concatenate([start, targets]), ended)
 
     def fits(self, piece: Piece) -> bool:
         return len(piece.inputs) <= self.input_length and len(piece.tokens) <= self.length
@@ -84,7 +98,10 @@ class Rows:
         if self.task.inputs:
             return [piece] if self.fits(piece) else []
         cuts = (slice(i, i + self.length) for i in range(0, len(piece.tokens), self.length))
-        return [Piece(NOTHING, piece.tokens[cut], piece.targets[cut]) for cut in cuts]
+        # With no start token, the end token guesses the first one, in a segment of its own.
+        unstarted = self.task.targets == Text() and len(piece.targets) == len(targets)
+        first = [Piece(NOTHING, self._end, targets[:1])] if unstarted else []
+        return first + [Piece(NOTHING, piece.tokens[cut], piece.targets[cut]) for cut in cuts]
 
     def pack(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
         """Longest first, each into the first row that has room."""

@@ -51,13 +51,13 @@ class _TextDataset(Dataset):
 
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
         stream_N = self._stream("train")
-        return packing.shuffled_rows(stream_N, self.tokenizer.end_id, examples, seq_len, seed)
+        return packing.shuffled_rows(stream_N, self.tokenizer, examples, seq_len, seed)
 
     def epochs(self, examples: int, seq_len: int) -> float:
         return examples / packing.rows_per_epoch(self._stream("train"), seq_len)
 
     def eval_batches(self, split: str, batch_size: int, seq_len: int) -> Iterator[Batch]:
-        return packing.ordered_rows(self._stream(split), self.tokenizer.end_id, batch_size, seq_len)
+        return packing.ordered_rows(self._stream(split), self.tokenizer, batch_size, seq_len)
 
     def counts(self, split: str, seq_len: int) -> Counts:
         summary = self._corpus(split).summary

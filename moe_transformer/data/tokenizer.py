@@ -3,7 +3,7 @@
 import abc
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -26,7 +26,7 @@ class Tokenizer(abc.ABC):
     """Whether `train` must make a model first."""
     vocab_size: int
     end_id: int
-    """Ends a document, and is the first input of the next. `encode` never gives it."""
+    """Ends a document. If `encode` gives it, there it is a token like any other."""
 
     def __init__(self, model: bytes = b"") -> None:
         self.model = model
@@ -36,9 +36,28 @@ class Tokenizer(abc.ABC):
         """A model of at most `vocab_size` tokens, always the same for the same sample."""
         raise NotImplementedError
 
+    @property
+    def start_ids(self) -> tuple[int, ...]:
+        """What a document's first token follows: one id, or none."""
+        return (self.end_id,)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Those at which decoding stops, `end_id` first."""
+        return (self.end_id,)
+
+    @property
+    def continuing(self) -> "Tokenizer":
+        """For text that follows other text. It differs if this one puts a space before a text."""
+        return self
+
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
-        """int32 ids, without `end_id`."""
+        """int32 ids, with nothing added at the start or the end."""
+
+    def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
+        """The ids of one document, which comes in blocks that end before a space if they can."""
+        return map(self.encode, blocks)
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:

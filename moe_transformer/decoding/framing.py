@@ -26,11 +26,12 @@ def choose_task(run: Run, name: str | None) -> Task:
 class Frame:
     def __init__(self, run: Run, task: Task) -> None:
         self.run, self.task = run, task
-        self.rows = Rows(run.config, task, run.tokenizer.end_id, run.config.train.seq_len)
+        end_id, start_ids = run.tokenizer.end_id, run.tokenizer.start_ids
+        self.rows = Rows(run.config, task, end_id, run.config.train.seq_len, start_ids)
 
     def ids(self, value: Any, modality: Modality | None, where: str) -> np.ndarray:
         require_valid(value, modality, where)
-        return encode(value, modality, self.run.tokenizer)
+        return encode(value, modality, self.run.tokenizer, where)
 
     def value(self, ids: Sequence[int]) -> Any:
         """The target that these ids spell."""
@@ -43,10 +44,12 @@ class Frame:
 
     def fitted(self, piece: Piece, where: str) -> Piece:
         if not self.rows.fits(piece):
-            needed = max(len(piece.inputs), len(piece.tokens))
+            sides = (piece.inputs, self.rows.input_length), (piece.tokens, self.rows.length)
+            needed = max(len(ids) for ids, room in sides if len(ids) > room)
             raise UserError(
                 f"{where} takes {needed:,} tokens, and train.seq_len is "
-                f"{self.run.config.train.seq_len:,}. Shorten it, or --set train.seq_len={needed}."
+                f"{self.run.config.train.seq_len:,}. Shorten it, or --set train.seq_len to that"
+                + (", plus room for the answer." if self.rows.wiring == "prepend" else ".")
             )
         return piece
 

@@ -50,8 +50,22 @@ def stream(
     while chunk := list(itertools.islice(numbered, chosen.batch_size)):
         pieces = [_piece(frame, prompt, start, f"prompt {i + 1:,}") for i, prompt in chunk]
         results = outputs(frame, pieces, chunk[0][0], chosen)
-        for (_, prompt), piece, ids in zip(chunk, pieces, results, strict=True):
-            yield prompt, frame.value([*start, *ids]) if piece else ""
+        for (i, prompt), piece, ids in zip(chunk, pieces, results, strict=True):
+            if piece and _ran_out_of_room(frame, ids, chosen):
+                _log.warning(f"the answer to prompt {i + 1:,} is cut short by train.seq_len.")
+            if frame.task.kinds == "nothing to text" and prompt:
+                yield prompt, run.tokenizer.continuing.decode(ids)
+            else:
+                yield prompt, frame.value([*start, *ids]) if piece else ""
+
+
+def _ran_out_of_room(frame: Frame, ids: list[int], options: Options) -> bool:
+    is_answer = (
+        frame.task.inputs and frame.task.targets == Text() and frame.rows.wiring != "aligned"
+    )
+    if not is_answer or len(ids) == options.max_new_tokens:
+        return False
+    return ids[-1] not in frame.run.tokenizer.stop_ids
 
 
 def _image_start(frame: Frame, image: np.ndarray, keep: float) -> np.ndarray:

@@ -65,7 +65,7 @@ def _extend(frame: Frame, rows: list[_Row], first: int, options: Options) -> Non
     A model is only good at the positions that it was trained on.
     """
     window, model = frame.rows.length, frame.run.model
-    end_id = -1 if isinstance(frame.task.targets, Image) else frame.run.tokenizer.end_id
+    stop_ids = (-1,) if isinstance(frame.task.targets, Image) else frame.run.tokenizer.stop_ids
     longest = max(len(row.prompt.tokens) for row in rows if row.left)
     pieces = [row.prompt if row.left else None for row in rows]
     batch = frame.batch(pieces, _bucket(longest, window))
@@ -75,7 +75,7 @@ def _extend(frame: Frame, rows: list[_Row], first: int, options: Options) -> Non
         *((r.left, len(r.new)) for r in rows), strict=True
     )
     budgets_B = np.minimum(left_B, window - lengths_B + 1)
-    limits = {"end_id": end_id, "max_length": _bucket((lengths_B + budgets_B).max(), window)}
+    limits = {"end_id": stop_ids[0], "max_length": _bucket((lengths_B + budgets_B).max(), window)}
     if options.beam > 1:
         beam = {"size": options.beam, "length_penalty": options.length_penalty}
         new_BxS = search(model, batch, budgets_B, **beam, **limits)
@@ -84,8 +84,9 @@ def _extend(frame: Frame, rows: list[_Row], first: int, options: Options) -> Non
         new_BxS = extend(model, batch, budgets_B, keys_B, sampler=sampler, **limits)
     for row, new_S in zip(rows, process_allgather(new_BxS, tiled=True), strict=False):
         new = new_S[new_S >= 0].tolist()
-        row.left = 0 if end_id in new else row.left - len(new)
-        row.new += new
+        stops = [i + 1 for i, token in enumerate(new) if token in stop_ids]
+        row.left = 0 if stops else row.left - len(new)
+        row.new += new[: min(stops, default=None)]
         if row.left:
             context = np.append(row.prompt.tokens, new)[-max(window // 2, 1) :]
             row.prompt = row.prompt._replace(tokens=context)

@@ -43,8 +43,9 @@ def score(
 def _piece(frame: Frame, prompt: Any, target: Any, where: str) -> Piece:
     task, targets = frame.task, frame.ids(target, frame.task.targets, where)
     if task.inputs is None and task.targets == Text():
-        whole = frame.rows.piece(NOTHING, np.append(frame.ids(prompt, Text(), where), targets))
-        return frame.fitted(Piece(NOTHING, whole.tokens[:-1], targets), where)
+        before = frame.rows.piece(NOTHING, frame.ids(prompt, Text(), where)).tokens
+        targets = frame.run.tokenizer.continuing.encode(target) if prompt else targets
+        return frame.fitted(Piece(NOTHING, np.append(before, targets)[:-1], targets), where)
     inputs = frame.ids(prompt if task.inputs else prompt or None, task.inputs, where)
     frame.rows.require_aligned(inputs, targets, where)
     return frame.fitted(frame.rows.piece(inputs, targets), where)
