@@ -23,7 +23,8 @@ _LIBRARIES = (
 
 class Record(pydantic.BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
-    problem: str
+    problem: str | None
+    """None in an imported run that has not trained yet."""
     data: str | None
     """The absolute `--data` path that the run last trained on."""
     fingerprint: dict[str, str]
@@ -32,6 +33,8 @@ class Record(pydantic.BaseModel, frozen=True):
     config: dict[str, dict[str, Any]]
     history: list[dict[str, Any]]
     """From each `step` on: the `commit`, the library `versions`, and the settings `changed`."""
+    origin: dict[str, Any] = {}
+    """Where the weights of step 0 came from, if not from the seed: `imported`, `upcycled`."""
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))

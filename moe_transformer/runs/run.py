@@ -16,10 +16,11 @@ from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs.checkpoints import restore, saved_steps
 from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.record import read_record
+from moe_transformer.runs.record import Record, read_record
 from moe_transformer.sharding import make_mesh
 
 TOKENIZER_FOLDER = "tokenizer"
+TOKENIZER_SETTINGS = frozenset({"data.tokenizer", "data.vocab_size"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,20 +35,15 @@ class Run:
     mesh: Mesh = dataclasses.field(repr=False)
 
 
-def load(
-    run_dir: str | Path,
-    *,
-    step: int | None = None,
-    settings: Mapping[str, Any] | None = None,
-    mesh: str | None = None,
-) -> Run:
-    """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
-    run_dir = run_path(run_dir)
+def read_run(
+    run_dir: Path, step: int | None, settings: Mapping[str, Any] | None
+) -> tuple[Record, Experiment, int, Tokenizer]:
+    """All that `load` needs but the weights."""
     with cluster.together():
         record = read_record(run_dir)
         stored = Experiment(record.config)
     config = stored.override(settings or {})
-    if changed := {"data.tokenizer", "data.vocab_size"} & stored.differences(config).keys():
+    if changed := TOKENIZER_SETTINGS.intersection(stored.differences(config)):
         raise UserError(f"{min(changed)} cannot change: a run keeps the tokenizer that it learned.")
     steps = cluster.from_leader(saved_steps(run_dir))  # A live run may save between two looks.
     if not steps:
@@ -57,6 +53,19 @@ def load(
     step = steps[-1] if step is None else step
     with cluster.together():
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    return record, config, step, tokenizer
+
+
+def load(
+    run_dir: str | Path,
+    *,
+    step: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    mesh: str | None = None,
+) -> Run:
+    """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
+    run_dir = run_path(run_dir)
+    record, config, step, tokenizer = read_run(run_dir, step, settings)
     devices = make_mesh(mesh)
     cluster.require_same(
         {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}

@@ -44,10 +44,12 @@ def evaluate(
     """
     options = Options(temperature=0, beam=beam, length_penalty=length_penalty)
     record = read_record(run.directory)
+    if not (name := problem or record.problem):
+        raise UserError(f"{run.directory} has no data of its own yet. Give --problem and --data.")
     is_own = data is None and problem in (None, record.problem)
     path = stored_data(record) if is_own else Path(data) if data else None
     with cluster.together():
-        source = register.problem[problem or record.problem](run.config, path)
+        source = register.problem[name](run.config, path)
         dataset = source.prepare(run.tokenizer, run.model.tasks)
         dataset.require_split(split)
         fingerprint = dataset.fingerprint()[split]
@@ -55,6 +57,11 @@ def evaluate(
     cluster.require_same({**asked, "the data": fingerprint})
     if is_own and fingerprint != record.fingerprint.get(split):
         _log.warning("the %s split has changed since this run was trained.", split)
+    if data and "test" not in dataset.splits and fingerprint != record.fingerprint.get(split):
+        _log.warning(
+            f"only the {split} split of {data} is scored. To score all of it, put it in a folder "
+            "named test, give that folder's parent as --data, and use --split test."
+        )
     return _by_part(
         dataset,
         split,
@@ -70,6 +77,8 @@ def validate(run: Run, dataset: Dataset, stops: Callable[[], bool]) -> Scores:
 def _by_part(dataset: Dataset, split: str, measure: Callable[[Dataset], Scores]) -> Scores:
     if dataset.parts() == [dataset]:
         return measure(dataset)
+    if absent := [p.tasks[0].name for p in dataset.parts() if split not in p.splits]:
+        _log.warning("left out, as they have no %s split: %s.", split, ", ".join(absent))
     parts = {p.tasks[0].name: measure(p) for p in dataset.parts() if split in p.splits}
     scores = {f"{name}/{key}": value for name, part in parts.items() for key, value in part.items()}
     return {"loss": float(np.mean([part["loss"] for part in parts.values()])), **scores}
@@ -107,7 +116,8 @@ def _likelihood(
         raise TrainingError(f"the evaluation loss is {nats}.")
     scores = {"loss": nats / max(tokens, 1), **_in_own_units(task, nats, max(tokens, 1), counts)}
     scores |= {"accuracy": correct / max(tokens, 1), "tokens": round(tokens)}
-    return scores | ({"overlong": counts.overlong} if task.inputs == Text() else {})
+    has_limit = task.inputs and Text() in (task.inputs, task.targets)
+    return scores | ({"overlong": counts.overlong} if has_limit else {})
 
 
 def _in_own_units(task: Task, nats: float, tokens: float, counts: Counts) -> Scores:

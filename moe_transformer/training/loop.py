@@ -16,6 +16,7 @@ from moe_transformer.data import Dataset
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
+from moe_transformer.parameters import Arrays
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, restore, saved_steps
 from moe_transformer.runs.metrics import open_metrics
@@ -62,6 +63,13 @@ def train(
     return loop.as_run()
 
 
+def _fresh_state(trainer: Trainer, weights: Arrays) -> TrainState:
+    """These weights, with an optimizer that has taken no step."""
+    places = jax.tree.map(lambda leaf: leaf.sharding, trainer.layout.optimizer)
+    start = jax.jit(trainer._optimizer.init, out_shardings=places)
+    return TrainState(weights, start(trainer.params(weights)))
+
+
 class _Loop:
     """A batch and the random numbers follow from the step, so a checkpoint is all the state.
 
@@ -72,12 +80,17 @@ class _Loop:
     def __init__(self, run_dir: Path, trainer: Trainer, dataset: Dataset, record: Record) -> None:
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         self.train, self.kernels = trainer.train, trainer.choose_kernels()
-        self.step = self.saved = max(saved_steps(run_dir), default=0)
-        cluster.require_same({"the newest checkpoint": self.step, "the kernel": self.kernels})
+        newest = max(saved_steps(run_dir), default=None)
+        self.step = self.saved = newest or 0
+        cluster.require_same({"the newest checkpoint": newest, "the kernel": self.kernels})
         if self.step:
             _log.info("resuming %s from step %d", run_dir, self.step)
             items = trainer.layout._asdict().items()
             self.state = TrainState(*(restore(run_dir, self.step, *item) for item in items))
+        elif newest == 0:
+            _log.info("starting from the weights in %s", run_dir)
+            layout = trainer.layout.weights
+            self.state = _fresh_state(trainer, restore(run_dir, 0, "weights", layout))
         else:
             self.state = trainer.init()
         with cluster.together():
@@ -224,7 +237,8 @@ class _Loop:
             raise self.diverged(f"loss is {nats} after step {self.step}")
 
     def diverged(self, what: str) -> TrainingError:
-        kept = f"The checkpoint of step {self.saved} is kept" if self.saved else "Nothing was saved"
+        kept = f"The checkpoint of step {self.saved} is kept"
+        kept = kept if self.saved or self.record.origin else "Nothing was saved"
         return TrainingError(
             f"training is not finite: {what}. {kept}. Try a lower train.learning_rate."
         )

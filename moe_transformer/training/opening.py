@@ -17,7 +17,7 @@ from moe_transformer.registry import register
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import LOCK_FILE, locked
 from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
-from moe_transformer.runs.run import TOKENIZER_FOLDER
+from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
 from moe_transformer.training.step import Trainer
 
 _log = logging.getLogger(__name__)
@@ -72,15 +72,24 @@ def _lead(
             data = data or stored_data(stored)
     else:
         _require_unused(run_dir)
-    if stored and saved_steps(run_dir):
-        _compare_settings(run_dir, stored, config, str(problem))
+    steps = saved_steps(run_dir) if stored else []
+    has_trained = any(steps)  # Step 0 is the weights that an import or an upcycling gave.
+    if stored and steps:
+        if not problem:
+            raise UserError(f"{run_dir} has no data of its own yet. Give --problem and --data.")
+        _compare_settings(run_dir, stored, config, problem, has_trained)
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    elif stored and stored.origin:
+        raise UserError(
+            f"{run_dir} was {' and '.join(stored.origin)}, and has lost its checkpoints. "
+            "Make it again, in a new --run-dir."
+        )
     else:
         stored = None  # With no checkpoint there is nothing to lose by starting afresh.
     problem = problem or DEFAULT_PROBLEM
     config = resolve(config, register.problem[problem].sections)
     source = register.problem[problem](config, data)
-    tasks = stored.model_tasks() if stored else source.tasks()
+    tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
     # Any mistake in the config shows before the data is tokenised.
     require_fit(config, tasks, problem)
     Trainer(config, 1, mesh, tasks).choose_kernels()
@@ -92,14 +101,15 @@ def _lead(
         tasks=[task.to_dict() for task in tasks],
         config=config.to_dict(),
         history=_history(run_dir, stored, config),
+        origin=stored.origin if stored else {},
     )
     if not exists:
         run_dir.mkdir(parents=True, exist_ok=True)
         lock.enter_context(locked(run_dir))
         _require_unused(run_dir)
-    if stored:
+    if stored and has_trained:
         _compare_data(run_dir, stored.fingerprint, record.fingerprint)
-    else:
+    elif not stored:
         dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
         record.write(run_dir)
     for unfinished in run_dir.glob(_UNFINISHED):
@@ -114,7 +124,7 @@ def _follow(run_dir: Path, config: Experiment, record: Record, data: Path | None
             f"{run_dir} is not the folder that process 0 sees. "
             "Use a --run-dir on a shared file system, or in gs://."
         )
-    source = register.problem[record.problem](config, data or stored_data(record))
+    source = register.problem[str(record.problem)](config, data or stored_data(record))
     tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     return _started(source.prepare(tokenizer, record.model_tasks()), config)
 
@@ -138,13 +148,18 @@ def _require_unused(run_dir: Path) -> None:
         raise UserError(f"{run_dir} holds files that are not this run's. Use a new --run-dir.")
 
 
-def _compare_settings(run_dir: Path, stored: Record, config: Experiment, problem: str) -> None:
+def _compare_settings(
+    run_dir: Path, stored: Record, config: Experiment, problem: str, has_trained: bool
+) -> None:
+    """Before its first step, a run is bound only by its tokenizer and the shapes of its weights."""
     changes = Experiment(stored.config).differences(config)
-    if problem != stored.problem:
+    if has_trained and problem != stored.problem:
         changes["problem"] = (stored.problem, problem)
-    _refuse(run_dir, "settings", {k: pair for k, pair in changes.items() if not _may_change(k)})
+    fixed = [k for k in changes if (not _may_change(k) if has_trained else k in TOKENIZER_SETTINGS)]
+    _refuse(run_dir, "settings", {key: changes[key] for key in fixed})
     for key, (before, now) in changes.items():
-        _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
+        if has_trained or not key.startswith("train."):
+            _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
 
 
 def _may_change(key: str) -> bool:
