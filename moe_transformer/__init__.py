@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
     from moe_transformer.decoding import generate, score
     from moe_transformer.experiments import check
+    from moe_transformer.interop import export_hf, import_hf, upcycle
     from moe_transformer.runs import load
     from moe_transformer.training import evaluate, train
 
@@ -21,13 +22,16 @@ __all__ = [
     "UserError",
     "check",
     "evaluate",
+    "export_hf",
     "generate",
     "hparams",
+    "import_hf",
     "load",
     "load_user_dir",
     "register",
     "score",
     "train",
+    "upcycle",
 ]
 
 # Imported at first use, so that `moe --help` does not wait for JAX.
@@ -38,6 +42,9 @@ _HOMES = {
     "generate": "decoding",
     "score": "decoding",
     "check": "experiments",
+    "import_hf": "interop",
+    "export_hf": "interop",
+    "upcycle": "interop",
     "load": "runs",
     "evaluate": "training",
     "train": "training",

@@ -6,7 +6,19 @@ import sys
 import typer
 
 from moe_transformer import cluster
-from moe_transformer.cli import check, decode, evaluate, listing, plan, score, show, train
+from moe_transformer.cli import (
+    check,
+    decode,
+    evaluate,
+    export_hf,
+    import_hf,
+    listing,
+    plan,
+    score,
+    show,
+    train,
+    upcycle,
+)
 from moe_transformer.errors import TrainingError, UserError
 
 _app = typer.Typer(
@@ -24,6 +36,9 @@ _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)
 _app.command("score")(score.command)
+_app.command("import-hf")(import_hf.command)
+_app.command("export-hf")(export_hf.command)
+_app.command("upcycle")(upcycle.command)
 
 
 class _Notices(logging.Handler):

@@ -1,0 +1,24 @@
+"""`moe upcycle`."""
+
+from typing import Annotated
+
+import typer
+
+from moe_transformer.cli import options
+
+
+def command(
+    run_dir: options.RunDir,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The new run directory.")],
+    settings: options.Settings = None,
+    step: options.Step = None,
+    user_dir: options.UserDir = None,
+) -> None:
+    """Turn a dense run into a mixture of experts that starts with the same loss.
+
+    Each ffn layer becomes moe. Choose the experts by --set moe.num_experts=N.
+    """
+    from moe_transformer import upcycle
+    from moe_transformer.config import parse_assignments
+
+    upcycle(run_dir, out, settings=parse_assignments(settings or ()), step=step)

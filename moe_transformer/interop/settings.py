@@ -1,0 +1,46 @@
+"""What conversions need to know of settings: which decide outputs, and how layers are written."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from moe_transformer.config import is_method
+from moe_transformer.models.layer_string import Blocks, LayerSpec
+from moe_transformer.models.repeats import find_repeats
+
+# These decide how a model is trained or fed, or the precision of its arithmetic.
+_HARMLESS = (
+    *("train.", "moe.losses.", "moe.diet.", "data.text_key.", "model.dtype."),
+    *("model.allow_noncausal.", "model.dropout.", "ffn.dropout.", "attention.dropout."),
+)
+
+
+def decides_outputs(key: str) -> bool:
+    """Whether a setting can change what given weights compute in evaluation. A new one can."""
+    return not (f"{key}.".startswith(_HARMLESS) or is_method(key))
+
+
+def layer_text(blocks: Sequence[str]) -> str:
+    """The layer string of these blocks, with what repeats written once."""
+    items = []
+    for run in find_repeats(blocks, least=2):
+        group = ",".join(blocks[i] for i in run[0])
+        items.append(f"({group})*{len(run)}" if len(run) > 1 else group)
+    return ",".join(items)
+
+
+def spell_layers(blocks: Blocks) -> str:
+    """The inverse of `layer_string.parse`."""
+    return layer_text(["+".join(map(_spell_layer, specs)) for specs in blocks])
+
+
+def _spell_layer(spec: LayerSpec) -> str:
+    settings = ",".join(f"{key}={value}" for key, value in spec.settings)
+    brackets = f"[{settings}]" if settings else ""
+    return spec.name + brackets + (f"({spell_layers(spec.inner)})" if spec.inner else "")
+
+
+def shown(value: Any) -> str:
+    """A setting's value as `--set` reads it."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value) or "none"

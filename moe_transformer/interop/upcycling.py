@@ -1,0 +1,106 @@
+"""`moe upcycle`: each expert starts as a copy of a dense layer."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import nnx
+
+from moe_transformer.config import Experiment, flatten, section_name
+from moe_transformer.errors import UserError
+from moe_transformer.interop.inheritance import inherit, module_at, renamed
+from moe_transformer.interop.probe import require_same_outputs
+from moe_transformer.interop.settings import decides_outputs, spell_layers
+from moe_transformer.interop.weights import (
+    placeholders,
+    read_weights,
+    require_room,
+)
+from moe_transformer.layers.moe import MoE
+from moe_transformer.models import abstract_model
+from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
+from moe_transformer.models.model import body, resolve
+from moe_transformer.parameters import with_arrays
+from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.paths import absolute, run_path
+from moe_transformer.runs.record import environment
+from moe_transformer.runs.run import read_run
+
+_log = logging.getLogger(__name__)
+_LAYER_STRINGS = "model.layers", "model.encoder_layers"
+_INHERITED = {"hidden_size": "hidden_sizes", "activation": "activation", "gated": "gated"}
+"""What an expert takes from the `ffn` section, and its name in `moe`."""
+
+
+def upcycle(
+    run_dir: str | Path,
+    out: str | Path,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    step: int | None = None,
+) -> None:
+    """Makes a run at step 0 that has `moe` for each `ffn` of a dense run, and the same outputs.
+
+    `settings` give the experts and the router. With `model.layers`, they choose the layers too.
+    """
+    require_vacant(out := run_path(out))
+    record, before, step, tokenizer = read_run(run_dir := run_path(run_dir), step, None)
+    vocab_size, tasks = tokenizer.vocab_size, record.model_tasks()
+    dense = abstract_model(before, vocab_size, tasks)
+    if any(isinstance(layer, MoE) for _, layer in nnx.iter_graph(dense)):
+        raise UserError(f"{run_dir} already has moe layers, and only a dense run can be upcycled.")
+    config = _sparse_config(before, settings or {})
+    sparse = abstract_model(config, vocab_size, tasks)
+    sources = renamed(sparse, dense)
+    layers = {new: old for new, old in sources.items() if isinstance(module_at(sparse, new), MoE)}
+    if not layers:
+        raise UserError(f"no ffn layer of {run_dir} becomes moe in {config.model.layers}.")
+    require_room(placeholders(sparse))
+    stored = read_weights(run_dir, step, dense)
+    weights = inherit(sparse, config, vocab_size, stored, sources)
+    dense, sparse = with_arrays(dense, stored), with_arrays(sparse, weights)
+    for path, source in layers.items():
+        require_same_outputs(module_at(dense, source), module_at(sparse, path), path, config)
+    if any(module_at(sparse, path).config.k == 1 for path in layers):
+        _log.warning("at moe.k=1 every gate is 1, so only the balance losses train the routers.")
+    if any(module_at(dense, source).config.dropout for source in layers.values()):
+        _log.warning("ffn.dropout does not carry over: experts have no dropout.")
+    fields = {
+        "config": config.to_dict(),
+        "history": [{"step": 0, **environment(), "changed": before.differences(config)}],
+        "origin": record.origin | {"upcycled": {"source": str(absolute(run_dir)), "step": step}},
+    }
+    create_run(out, record.model_copy(update=fields), tokenizer, weights)
+    _log.info(f"step {step} of {run_dir} is step 0 of {out}, with experts in {len(layers)} layers")
+
+
+def _sparse_config(dense: Experiment, settings: Mapping[str, Any]) -> Experiment:
+    old = flatten(dense.including(["model", "ffn"]).to_dict())
+    strings = [key for key in _LAYER_STRINGS if old[key]]
+    implied = {f"moe.{ours}": old[f"ffn.{theirs}"] for theirs, ours in _INHERITED.items()}
+    implied |= {key: spell_layers(_converted(parse(old[key]))) for key in strings}
+    config = dense.override(implied | flatten(settings))
+    read = {"model", "data", *map(section_name, body(dense).sections_used(dense))}
+    for key, (before, now) in dense.differences(config).items():
+        if key in strings and now:
+            if _converted(parse(before), bare=True) != _converted(parse(now), bare=True):
+                raise UserError(f"{key}={now} must be {before}, with moe in place of some ffn.")
+        elif key.split(".")[0] in read and decides_outputs(key):
+            raise UserError(
+                f"{key} must stay {before}, so that the upcycled run starts with the same loss."
+            )
+    return resolve(config)
+
+
+def _converted(blocks: Blocks, *, bare: bool = False) -> Blocks:
+    """With `moe` for each `ffn`. If `bare`, no `moe` has settings."""
+
+    def convert(spec: LayerSpec) -> LayerSpec:
+        if spec.name not in ("ffn", "moe"):
+            return dataclasses.replace(spec, inner=_converted(spec.inner, bare=bare))
+        named = [] if bare else [(key.removeprefix("ffn."), value) for key, value in spec.settings]
+        return LayerSpec("moe", tuple((_INHERITED[k], v) for k, v in named if k in _INHERITED))
+
+    return tuple(tuple(map(convert, specs)) for specs in blocks)

@@ -1,0 +1,42 @@
+"""A model's arrays in the host's memory, where a conversion works on them."""
+
+import os
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+
+import numpy as np
+
+from moe_transformer.errors import UserError
+from moe_transformer.models import Model
+from moe_transformer.parameters import arrays
+from moe_transformer.runs.checkpoints import restore
+
+TRAINED_K = "/router/trained_k"
+Weights = dict[str, np.ndarray]
+
+
+def placeholders(model: Model) -> Weights:
+    """Arrays of the model's shapes and dtypes, which take no memory."""
+    return {p: np.broadcast_to(np.zeros((), a.dtype), a.shape) for p, a in arrays(model).items()}
+
+
+def read_weights(run_dir: Path, step: int, model: Model) -> Weights:
+    require_room(layout := placeholders(model))
+    return restore(run_dir, step, "weights", layout)
+
+
+def require_room(weights: Mapping[str, np.ndarray]) -> None:
+    needed = sum(array.nbytes for array in weights.values())
+    present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > present:
+        raise UserError(
+            f"this model's weights take {needed / 2**30:,.1f} GiB of memory, and this machine has "
+            f"{present / 2**30:,.1f} GiB."
+        )
+
+
+def keep_normalising(weights: MutableMapping[str, np.ndarray]) -> None:
+    """Makes `top_k.normalize` hold at k = 1 too, as it does in a run that trained at a larger k."""
+    for path in weights:
+        if path.endswith(TRAINED_K):
+            weights[path] = np.asarray(np.maximum(weights[path], 2))

@@ -1,0 +1,109 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import moe_transformer as moe
+from moe_transformer.interop.describing import describe
+from moe_transformer.interop.shape import read_shape
+from tests.interop import stored
+from tests.interop.stored import MODELS, STORED, TEXT, native_run
+from tests.tiny import tiny
+
+KNOWN = {"vocab_size": 257, "max_position_embeddings": 16}
+PLAIN = {"moe.router": "top_k", "model.scale_embeddings": False}
+
+
+def config_json(folder):
+    return json.loads((folder / "config.json").read_bytes())
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_round_trip_changes_no_weight_or_field(imported, cli, tmp_path, name):
+    command = "export-hf", "--run-dir", imported(name), "--out", tmp_path
+    assert cli(*command, "--shard-bytes", 6000)[0] == 0
+    stored.assert_same_tensors(tmp_path, MODELS / name)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_bytes())
+    assert index["weight_map"].keys() == stored.tensors(tmp_path).keys()
+    (family, ours), (same, theirs) = (read_shape(config_json(f)) for f in (tmp_path, MODELS / name))
+    assert (family, ours) == (same, theirs.model_copy(update={"head_dim": theirs.head_dim or 4}))
+    for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        assert (tmp_path / file).read_bytes() == (MODELS / name / file).read_bytes()
+    assert "is not empty" in cli(*command)[2]
+
+
+def test_a_run_of_our_own_comes_back_with_its_ids_and_logits(tmp_path):
+    """Its embeddings are scaled and tied, and its experts are cut."""
+    native_run(tmp_path / "run", {"moe.router": "top_k", "moe.granularity": 2})
+    moe.export_hf(tmp_path / "run", tmp_path / "out")
+    assert config_json(tmp_path / "out")["model_type"] == "mixtral"
+    moe.import_hf(tmp_path / "out", tmp_path / "back")
+    run, back = (moe.load(tmp_path / name, mesh="data=1") for name in ("run", "back"))
+    assert back.tokenizer.start_ids == (back.tokenizer.end_id,) == (256,)
+    ids = back.tokenizer.encode(TEXT)
+    np.testing.assert_allclose(stored.logits(back, ids), stored.logits(run, ids), 0, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "family"),
+    [
+        ({"model.layers": "global,ffn,global[dropout=0.1,tile=8],ffn"}, "llama"),
+        ({"model.layers": "(local[window=4],moe[k=3])*2", "attention.value_size": 8}, "mixtral"),
+        ({"attention.qk_norm": True, "attention.qk_norm_scope": "all_heads"}, "olmoe"),
+        ({"attention.qk_norm": True, "model.layers": "global,moe,global,ffn"}, "qwen3_moe"),
+    ],
+)
+def test_the_family_follows_from_the_settings(settings, family):
+    assert describe(tiny(PLAIN | settings), KNOWN, [2])[0].model_type == family
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "moe.router=sigmoid",
+        "moe.shared_size=8",
+        "moe.capacity_factor=1.5",
+        "moe.hidden_sizes=16,16",
+        "moe.gated=false",
+        "top_k.normalize=false",
+        "attention.softcap=5.0",
+        "attention.rotary=false",
+        "attention.value_size=2",
+        "norm.kind=layer",
+        "model.postprocess=an",
+        "model.layers=global,ffn,global,moe",
+        "model.layers=timing,global,moe",
+        "model.layers=moe,global",
+        "model.layers=global+local,moe",
+    ],
+)
+def test_a_model_that_no_family_can_express_is_refused_by_name(setting):
+    key, value = setting.split("=")
+    with pytest.raises(moe.UserError, match=f"mixtral: .*{re.escape(f'{key} is {value}')}"):
+        describe(tiny(PLAIN | {key: value}), KNOWN, [2])
+
+
+def test_layers_that_differ_are_refused():
+    with pytest.raises(moe.UserError, match=r"moe\.k is 2 in one layer, and 3 in another"):
+        describe(tiny(PLAIN | {"model.layers": "global,moe,global,moe[k=3]"}), KNOWN, [2, 3])
+
+
+def test_gates_are_normalised_as_they_were_trained(imported, tmp_path):
+    native_run(tmp_path / "top_1", {"moe.router": "top_k", "moe.k": 1, "attention.qk_norm": True})
+    moe.export_hf(tmp_path / "top_1", tmp_path / "a")
+    moe.export_hf(imported("qwen3_moe"), tmp_path / "b", settings={"moe.k": 1})
+    assert [config_json(tmp_path / name)["norm_topk_prob"] for name in "ab"] == [False, True]
+    moe.import_hf(tmp_path / "b", tmp_path / "back")
+    moe.export_hf(tmp_path / "back", tmp_path / "c")
+    assert config_json(tmp_path / "c") == config_json(tmp_path / "b")
+
+
+def test_a_dtype_can_be_chosen_and_a_failure_leaves_nothing(imported, tmp_path):
+    moe.export_hf(imported("olmoe"), tmp_path / "out", dtype="bfloat16")
+    assert {str(a.dtype) for a in stored.tensors(tmp_path / "out").values()} == {"bfloat16"}
+    with pytest.raises(moe.UserError, match="Did you mean bfloat16"):
+        moe.export_hf(imported("olmoe"), tmp_path / "other", dtype="bfloat")
+    with pytest.raises(moe.UserError, match=r"attention\.softcap"):
+        moe.export_hf(imported("olmoe"), tmp_path / "other", settings={"attention.softcap": 3})
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

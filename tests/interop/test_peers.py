@@ -1,0 +1,70 @@
+"""Against transformers itself. `scripts/test --peers` installs it and runs these."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import moe_transformer as moe
+from moe_transformer.interop.vocabularies import as_hugging_face
+from tests.data.test_tokenizers import CODE, learn
+from tests.interop import peers, stored
+from tests.interop.stored import CASES, MODELS, NEW_TOKENS, PROMPT, STORED, TEXT, native_run
+
+pytest.importorskip("transformers", reason="scripts/test --peers runs this")
+
+
+def assert_agrees(run_dir, folder, record_property):
+    run, wanted = moe.load(run_dir, mesh="data=1"), peers.outputs(folder)
+    assert [*run.tokenizer.start_ids, *run.tokenizer.encode(TEXT)] == wanted["ids"].tolist()
+    difference = np.abs(stored.logits(run, wanted["ids"]) - wanted["logits"]).max()
+    record_property("largest_difference", float(difference))
+    assert difference < 1e-4
+    # A random model gives bytes that are not UTF-8, which the two libraries mark differently.
+    run = dataclasses.replace(run, tokenizer=as_hugging_face(run.tokenizer))
+    found = moe.generate(run, [PROMPT], temperature=0, max_new_tokens=NEW_TOKENS)
+    assert found == [wanted["greedy"]]
+    return wanted
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_model_goes_both_ways(tmp_path, name, record_property):
+    source, run_dir, out = (tmp_path / part for part in ("source", "run", "out"))
+    peers.save_model(name, source)
+    moe.import_hf(source, run_dir)
+    wanted = assert_agrees(run_dir, source, record_property)
+    moe.export_hf(run_dir, out, shard_bytes=10_000)
+    stored.assert_same_tensors(out, source)
+    again = peers.outputs(out)
+    np.testing.assert_allclose(again["logits"], wanted["logits"], 0, 1e-5)
+    assert again["greedy"] == wanted["greedy"]
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_the_stored_outputs_are_current(name):
+    found, kept = peers.outputs(MODELS / name), np.load(MODELS / name / "outputs.npz")
+    np.testing.assert_allclose(found["logits"], kept["logits"], 0, 1e-5)
+    assert found["greedy"] == str(kept["greedy"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data.tokenizer": "bytes", "model.layers": "global,ffn"},
+        {"data.tokenizer": "bytes", "moe.granularity": 2, "moe.diet": True},
+        {"data.tokenizer": "sentencepiece", "moe.k": 1, "attention.qk_norm": True},
+        {"data.tokenizer": "sentencepiece", "model.layers": "(local[window=3],moe)*2"},
+    ],
+)
+def test_a_run_of_our_own_loads_in_transformers(tmp_path, settings, record_property):
+    tokenizer = learn([*CODE, TEXT * 9]) if settings["data.tokenizer"] != "bytes" else None
+    native_run(tmp_path / "run", {"moe.router": "top_k", "train.seq_len": 64} | settings, tokenizer)
+    moe.export_hf(tmp_path / "run", tmp_path / "out")
+    assert_agrees(tmp_path / "run", tmp_path / "out", record_property)
+
+
+def test_an_upcycled_llama_is_a_mixtral_with_the_same_logits(imported, tmp_path):
+    moe.upcycle(imported("llama"), tmp_path / "run", settings={"moe.num_experts": 3})
+    moe.export_hf(tmp_path / "run", tmp_path / "out")
+    found, wanted = peers.outputs(tmp_path / "out"), peers.outputs(MODELS / "llama")
+    np.testing.assert_allclose(found["logits"], wanted["logits"], 0, 1e-4)
