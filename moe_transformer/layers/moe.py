@@ -27,6 +27,8 @@ class MoE(WithExperts):
     def add_routing(self, config: Experiment, width: int, rngs: nnx.Rngs) -> float:
         moe = self.config
         self.router = moe.build_router(config, width, rngs)
+        if self.is_cut and self.router.k != moe.k:
+            raise UserError(f"moe.granularity multiplies k, and the router {moe.router} fixes it.")
         if moe.capacity_factor:
             if not self.router.tokens_choose:
                 raise UserError(f"the router {moe.router} takes no moe.capacity_factor.")

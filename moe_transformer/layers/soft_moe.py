@@ -9,15 +9,12 @@ from jax import Array
 
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
-from moe_transformer.errors import UserError
 from moe_transformer.layers.experts import MoEConfig
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.with_experts import WithExperts
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.routing.documents import document_numbers
-
-_REASON = "a slot mixes all the tokens of a document"
 
 
 @register.section("soft_moe")
@@ -34,7 +31,9 @@ class SoftMoE(WithExperts):
     """Each expert reads weighted means of a document, for encoders (Puigcerver et al., 2023)."""
 
     sections = (SoftMoEConfig, MoEConfig)
-    breaks: Mapping[str, str] = {"causal": _REASON}
+    breaks: Mapping[str, str] = dict.fromkeys(
+        ("causal", "cached_equals_full"), "a slot mixes all the tokens of a document"
+    )
 
     def add_routing(self, config: Experiment, width: int, rngs: nnx.Rngs) -> float:
         self.own = config[SoftMoEConfig]
@@ -48,8 +47,6 @@ class SoftMoE(WithExperts):
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        if context.causal:
-            raise UserError(f"soft_moe is for encoders: {_REASON}.")
         batch, length, width = x_BxLxD.shape
         count = min(self.own.max_documents or length, length)
         groups_BxL = jnp.where(context.valid, document_numbers(context).clip(max=count - 1), count)

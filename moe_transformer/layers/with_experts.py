@@ -21,6 +21,7 @@ class WithExperts(Layer):
     sections: ClassVar[tuple[type[Section], ...]] = (MoEConfig,)
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        self.is_cut = config[MoEConfig].granularity > 1
         config = config.override({"moe": config[MoEConfig].as_cut()})
         self.config = moe = config[MoEConfig]
         self.expert: Expert = register.expert[moe.expert](config)

@@ -199,6 +199,9 @@ def _build(spec: LayerSpec, config: Experiment, width: int, rngs: nnx.Rngs) -> L
     if spec.inner and not kind.wraps:
         raise UserError(f"{spec.name} wraps no layers. Is a comma missing before its bracket?")
     layer = kind(_own_config(spec, config), width, rngs)
+    inner = layer_kinds(config, spec.inner) if layer.inner_share < 1 else ()
+    if any(kind.image_order(own, 1, 1) is not None for kind, own in inner):
+        raise UserError(f"{spec.name} skips tokens, so it cannot wrap a layer that reads a grid.")
     if spec.inner:
         layer.inner = Stack(config, width, rngs, spec.inner, causal=False)  # The outer one asks.
     return layer

@@ -6,6 +6,7 @@ from typing import Any
 import optax
 
 from moe_transformer.config import Experiment
+from moe_transformer.errors import UserError
 from moe_transformer.registry import register
 from moe_transformer.training.diet import scale_by_factored_moments
 from moe_transformer.training.schedules import Schedule
@@ -33,7 +34,7 @@ def build_optimizer(
     """The stages have names, so a checkpoint's paths survive the addition of another.
 
     `per_array` wraps the stages that depend on where one array ends and the next begins.
-    The paths in `diet` get their direction from factored moments, under any optimizer.
+    The paths in `diet` get their direction from factored moments instead.
     """
     train = config[TrainConfig]
 
@@ -42,6 +43,11 @@ def build_optimizer(
 
     direction = per_array(register.optimizer[train.optimizer](config))
     factored = per_array(scale_by_factored_moments(train.beta2, train.epsilon))
+    if diet and train.optimizer == "adafactor":
+        raise UserError(
+            "diet experts take steps of AdamW's size, and adafactor's rate would be far too high "
+            "for them. Use train.optimizer=adamw."
+        )
     return optax.named_chain(
         (
             "clip",

@@ -36,8 +36,7 @@ def built_in(registry):
 def require_clean(report):
     """Stricter than `assert_ok`: no break is declared in vain, and no weight is left unused."""
     report.assert_ok()
-    allowed = {"kept", "declared", *["refused"] * (report.subject == "layer soft_moe")}
-    assert {f.result for f in report.promises.values()} <= allowed, str(report)
+    assert {f.result for f in report.promises.values()} <= {"kept", "declared"}, str(report)
     assert "no effect" not in report.promises["alive"].detail, str(report)
 
 

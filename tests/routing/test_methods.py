@@ -132,12 +132,15 @@ def test_each_expert_chooses_the_best_share_of_each_document():
         ({"moe.router": "expert_choice", "moe.capacity_factor": 1}, "takes no moe.capacity_factor"),
         ({"moe.router": "sigmoid", "sigmoid.num_groups": 3}, "does not divide 4 experts"),
         ({"moe.router": "sigmoid", "sigmoid.num_groups": 4}, "use 2 to 4"),
+        ({"moe.granularity": 2, "moe.router": "switch"}, "switch fixes it"),
+        ({"model.layers": "mod(local_2d)"}, "cannot wrap a layer that reads a grid"),
+        ({"moe.diet": True, "train.optimizer": "adafactor"}, "Use train.optimizer=adamw"),
         ({"moe.granularity": 3}, "does not divide moe.hidden_sizes=16"),
     ],
 )
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
-        abstract_model(tiny(settings), 11)
+        Trainer(tiny(settings), 11, make_mesh("data=1"))
 
 
 @pytest.mark.parametrize("router", [r for r in register.router if register.router[r].tokens_choose])
