@@ -150,6 +150,7 @@ def write_tensors(
             safetensors.numpy.save_file(shard, folder / file, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:
             raise UserError(f"{file} cannot be written: {error}.") from None
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / INDEX_FILE, index)

@@ -138,7 +138,10 @@ def read_shape(given: Mapping[str, Any]) -> tuple[Family, Shape]:
         if value not in (None, accepted.get(key)) and key not in _NOTES and key[:1] != "_"
     ]:
         verb = "are" if len(refused) > 1 else "is"
-        raise UserError(f"{', '.join(refused)} {verb} not implemented for {model_type}.")
+        raise UserError(
+            f"{', '.join(refused)} {verb} not implemented for {model_type}. If a key does not "
+            "change what the model computes, remove it from a copy of the model's folder."
+        )
     _require_consistent(family, shape)
     return family, shape
 

@@ -30,6 +30,7 @@ def test_a_round_trip_changes_no_weight_or_field(imported, cli, tmp_path, name):
     assert (family, ours) == (same, theirs.model_copy(update={"head_dim": theirs.head_dim or 4}))
     for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         assert (tmp_path / file).read_bytes() == (MODELS / name / file).read_bytes()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     assert "is not empty" in cli(*command)[2]
 
 

@@ -14,11 +14,11 @@ DENSE = {"model.layers": "global,ffn", "model.dropout": 0, "moe.router": "top_k"
 @pytest.mark.parametrize(
     "settings",
     [
-        {"moe.k": 1, "model.layers": "global,moe,global,ffn"},
-        {"moe.hidden_sizes": 20, "moe.shared_size": 4, "model.layers": "global,ffn,global,moe"},
+        {"moe.k": 1, "moe.hidden_sizes": 20, "moe.shared_size": 4}
+        | {"model.layers": "global,moe,global,ffn"},
         {"moe.granularity": 3, "moe.capacity_factor": 2},
     ],
-    ids=["top_1", "wider_and_shared", "cut_with_room_for_all"],
+    ids=["top_1_wider_and_shared", "cut_with_room_for_all"],
 )
 def test_an_upcycled_model_gives_the_dense_logits(imported, tmp_path, settings):
     moe.upcycle(imported("llama"), tmp_path, settings={"moe.num_experts": 4} | settings)
