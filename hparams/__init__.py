@@ -7,5 +7,6 @@ from . import (  # noqa: F401 (they register)
     classic_image,
     classic_lm,
     classic_transformer,
+    hybrids,
     published,
 )

@@ -9,20 +9,23 @@ from moe_transformer.registry import load_user_dir, register
 
 if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
-    from moe_transformer.decoding import generate, score
+    from moe_transformer.decoding import ensemble, generate, score
     from moe_transformer.experiments import check
     from moe_transformer.interop import export_hf, import_hf, upcycle
-    from moe_transformer.runs import load
-    from moe_transformer.training import evaluate, train
+    from moe_transformer.runs import average, load
+    from moe_transformer.training import evaluate, fork, train, watch
 
 __all__ = [
     "Experiment",
     "Section",
     "TrainingError",
     "UserError",
+    "average",
     "check",
+    "ensemble",
     "evaluate",
     "export_hf",
+    "fork",
     "generate",
     "hparams",
     "import_hf",
@@ -32,6 +35,7 @@ __all__ = [
     "score",
     "train",
     "upcycle",
+    "watch",
 ]
 
 # Imported at first use, so that `moe --help` does not wait for JAX.
@@ -39,15 +43,19 @@ _HOMES = {
     "Experiment": "config",
     "Section": "config",
     "hparams": "config",
+    "ensemble": "decoding",
     "generate": "decoding",
     "score": "decoding",
     "check": "experiments",
     "import_hf": "interop",
     "export_hf": "interop",
     "upcycle": "interop",
+    "average": "runs",
     "load": "runs",
     "evaluate": "training",
+    "fork": "training",
     "train": "training",
+    "watch": "training",
 }
 
 

@@ -31,12 +31,18 @@ class Context:
     """The random key of this step and layer. Training has one."""
     ends_step: Array | bool = True
     """Whether this micro-batch is the last of its optimizer step."""
+    dropout_scale: Array | float = 1.0
+    """What annealing has left of each dropout rate."""
+    gradient_limit: float = _static(0.0)
+    """The longest gradient that a token passes from one layer to the one before. 0 is any."""
+    probe: bool = _static(False)
+    """Whether stacks report the size of each layer's output."""
     tokens: Array | None = None
     """[B, L]: the input ids."""
     tasks: Array | None = None
     """[B, L]: which task or target language each token serves."""
     image_shape: tuple[int, ...] | None = _static(None)
-    """The shape of the image that a document flattens."""
+    """The shape of the image that a document flattens. A first side of -1 is any."""
     coordinates: Array | None = None
     """[B, L, R]: each token's place on the R axes of that image."""
     memory: Array | None = None
@@ -63,8 +69,9 @@ class Context:
     def dropout(self, x: Array, rate: float, purpose: str = "dropout") -> Array:
         if not (self.train and rate):
             return x
-        keep = jax.random.bernoulli(self.random_key(purpose), 1 - rate, x.shape)
-        return jnp.where(keep, x / (1 - rate), 0)
+        kept = 1 - rate * self.dropout_scale
+        keep = jax.random.bernoulli(self.random_key(purpose), kept, x.shape)
+        return jnp.where(keep, x / kept, 0).astype(x.dtype)
 
 
 def fold_name(key: Array, name: str) -> Array:

@@ -1,7 +1,7 @@
 """Declaring a weight, and addressing a model's arrays by path, such as `decoder/moe_2/w_in`."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -11,10 +11,19 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from moe_transformer import sharding
+from moe_transformer.config import Experiment
 from moe_transformer.sharding import Axes
 
 Arrays = dict[str, Array]
 _M = TypeVar("_M", bound=nnx.Module)
+
+
+class Weight(nnx.Param):
+    """A matrix that `weight` declared. `w[...]` is what it stores times its `multiplier`."""
+
+    def __getitem__(self, key: Any) -> Array:
+        stored = super().__getitem__(key)
+        return stored if self.multiplier == 1 else stored * self.multiplier
 
 
 def weight(
@@ -23,34 +32,60 @@ def weight(
     axes: Axes,
     *,
     std: float | None = None,
+    fan_in: int | None = None,
     active: float = 1.0,
     lookup: bool = False,
     diet: bool = False,
 ) -> nnx.Param:
-    """A float32 matrix `[..., in, out]` of normal values, by default with variance 1 / in.
+    """A float32 matrix `[..., in, out]`, by default with variance 1 / `fan_in`, which is `in`.
 
     `axes` are the logical axes that shard it. `active` is the share of it that one token uses,
     and `lookup` marks a table that is read rather than multiplied: both serve `moe show`.
     A `diet` one is `[experts, in, out]`, and is stored and trained in bfloat16.
+    Its values are normal until a model draws them again, by its path and initialiser.
     """
-    std = shape[-2] ** -0.5 if std is None else std
-    value = _normal(
-        rngs.params(), std, tuple(shape), tuple(axes), "bfloat16" if diet else "float32"
+    fan_in = fan_in or shape[-2]
+    scale: Any = {"std": fan_in**-0.5 if std is None else std, "has_own_std": std is not None}
+    use: Any = {"axes": tuple(axes), "active": active, "lookup": lookup, "diet": diet}
+    dtype = "bfloat16" if diet else "float32"
+    value = draw(
+        normal, Experiment(), rngs.params(), scale["std"], tuple(shape), tuple(axes), dtype
     )
-    return nnx.Param(value, axes=tuple(axes), active=active, lookup=lookup, diet=diet)
+    return Weight(value, fan_in=fan_in, multiplier=1, **scale, **use)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _normal(key: Array, std: float, shape: tuple[int, ...], axes: Axes, dtype: str) -> Array:
+def normal(config: Experiment, key: Array, shape: tuple[int, ...], std: Array) -> Array:
+    return std * jax.random.normal(key, shape)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 4, 5, 6))
+def draw(
+    initializer: Callable[..., Array],
+    config: Experiment,
+    key: Array,
+    std: float,
+    shape: tuple[int, ...],
+    axes: Axes,
+    dtype: str,
+) -> Array:
     """Made already sharded, and compiled once for each shape, however many layers have it."""
-    return sharding.constrain(
-        (std * jax.random.normal(key, shape, jnp.float32)).astype(dtype), *axes
-    )
+    return sharding.constrain(initializer(config, key, shape, std).astype(dtype), *axes)
 
 
 def project(x: Array, w: nnx.Param) -> Array:
     """`x @ w` in the dtype of `x`."""
     return x @ w[...].astype(x.dtype)
+
+
+class Affine(nnx.Module):
+    """`x @ w + b` in the dtype of `x`."""
+
+    def __init__(self, rngs: nnx.Rngs, fan_in: int, fan_out: int, axes: Axes, **options: Any):
+        self.w = weight(rngs, (fan_in, fan_out), axes, **options)
+        self.b = nnx.Param(jnp.zeros(fan_out))
+
+    def __call__(self, x: Array) -> Array:
+        return project(x, self.w) + self.b[...].astype(x.dtype)
 
 
 def is_param(node: Any) -> bool:

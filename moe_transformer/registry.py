@@ -74,6 +74,8 @@ class register:
     expert = Registry("expert type")
     balance_loss = Registry("balance loss")
     optimizer = Registry("optimizer")
+    initializer = Registry("initialiser")
+    loss = Registry("loss")
     schedule = Registry("schedule")
     tokenizer = Registry("tokenizer")
     metric = Registry("metric")

@@ -23,9 +23,7 @@ def gradients(mesh):
     trainer = Trainer(tiny(MODEL), 11, make_mesh(mesh))
     weights = trainer.init().weights
     with jax.set_mesh(trainer.mesh):
-        grads, _, stats = jax.jit(trainer.gradients)(
-            weights, trainer.split(BATCH), jax.random.key(0)
-        )
+        grads, _, stats = jax.jit(trainer.gradients)(weights, trainer.split(BATCH), 0)
     return jax.device_get((grads, stats))
 
 

@@ -7,10 +7,12 @@ import typer
 
 from moe_transformer import cluster
 from moe_transformer.cli import (
+    average,
     check,
     decode,
     evaluate,
     export_hf,
+    fork,
     import_hf,
     listing,
     plan,
@@ -36,6 +38,8 @@ _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)
 _app.command("score")(score.command)
+_app.command("fork")(fork.command)
+_app.command("average")(average.command)
 _app.command("import-hf")(import_hf.command)
 _app.command("export-hf")(export_hf.command)
 _app.command("upcycle")(upcycle.command)

@@ -12,6 +12,7 @@ import typer
 
 from moe_transformer import cluster
 from moe_transformer.cli import options, values
+from moe_transformer.cli.loading import load_runs
 from moe_transformer.errors import UserError
 
 
@@ -41,6 +42,7 @@ def command(
     ] = None,
     keep: Annotated[float, typer.Option(help="The share of --complete that is kept.")] = 0.5,
     batch_size: options.BatchSize = 16,
+    ensemble: options.Ensemble = None,
     step: options.Step = None,
     settings: options.Settings = None,
     mesh: options.Mesh = None,
@@ -55,8 +57,6 @@ def command(
         raise UserError("give --prompt or --from-file, not both.")
     cluster.join(coordinator, processes, process_id)
 
-    from moe_transformer import load
-    from moe_transformer.config import parse_assignments
     from moe_transformer.data import Image, Text, read_image
     from moe_transformer.decoding import stream
     from moe_transformer.decoding.framing import choose_task
@@ -65,7 +65,7 @@ def command(
     with cluster.together():
         if from_file and cluster.is_leader():
             prompts = values.lines(from_file)
-    run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
+    run = load_runs(run_dir, ensemble, step, settings, mesh)
     chosen = choose_task(run, task)
     draws = isinstance(chosen.targets, Image)
     with cluster.together():

@@ -38,7 +38,17 @@ Coordinator = Annotated[
 ]
 Processes = Annotated[int | None, typer.Option(metavar="N", help="The cluster's size.")]
 ProcessId = Annotated[int | None, typer.Option(metavar="I", help="This process, from 0.")]
-Step = Annotated[int | None, typer.Option(help="Which checkpoint. By default the newest.")]
+Step = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="A checkpoint's step, or best. By default the newest."),
+]
+NewRun = Annotated[str, typer.Option(metavar="DIR", help="The new run directory.")]
+Ensemble = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="DIR", help="Another run, whose probabilities are averaged in. Repeatable."
+    ),
+]
 Prompt = Annotated[
     str | None,
     typer.Option(help="The text to continue, or the input: a text, a class or an image's path."),

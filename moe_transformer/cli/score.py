@@ -10,6 +10,7 @@ import typer
 
 from moe_transformer import cluster
 from moe_transformer.cli import options, values
+from moe_transformer.cli.loading import load_runs
 from moe_transformer.errors import UserError
 
 
@@ -23,6 +24,7 @@ def command(
     ] = None,
     task: options.Task = None,
     batch_size: options.BatchSize = 16,
+    ensemble: options.Ensemble = None,
     step: options.Step = None,
     settings: options.Settings = None,
     mesh: options.Mesh = None,
@@ -44,8 +46,7 @@ def command(
         raise UserError("only one of --from-file and --targets can be standard input.")
     cluster.join(coordinator, processes, process_id)
 
-    from moe_transformer import load, score
-    from moe_transformer.config import parse_assignments
+    from moe_transformer import score
     from moe_transformer.decoding.framing import choose_task
 
     pairs: Iterable[tuple[str, str]] = []
@@ -57,7 +58,7 @@ def command(
                 pairs = _aligned(values.lines(from_file), wanted, names)
             else:
                 pairs = zip(itertools.repeat(prompt or ""), wanted, strict=False)
-    run = load(run_dir, step=step, settings=parse_assignments(settings or ()), mesh=mesh)
+    run = load_runs(run_dir, ensemble, step, settings, mesh)
     chosen = choose_task(run, task)
     if chosen.inputs and prompt is None and from_file is None:
         raise UserError(f"this task is {chosen.kinds}, so it needs --prompt or --from-file.")

@@ -14,6 +14,9 @@ def command(
     problem: options.Problem = None,
     data: options.Data = None,
     settings: options.Settings = None,
+    paths: Annotated[
+        bool, typer.Option("--paths", help="List the arrays' paths and shapes, and nothing else.")
+    ] = False,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
@@ -25,6 +28,7 @@ def command(
     from moe_transformer import config as configs
     from moe_transformer.models import abstract_model, model_size
     from moe_transformer.models.model import require_fit, resolve
+    from moe_transformer.parameters import arrays
     from moe_transformer.registry import register
 
     config = resolve(configs.hparams(hparams).override(configs.parse_assignments(settings or ())))
@@ -36,7 +40,13 @@ def command(
         vocab_size = source.prepare().tokenizer.vocab_size if data else vocab_size
     elif data:
         raise UserError("--data needs --problem, which says how to read it.")
-    size = model_size(abstract_model(config, vocab_size, tasks), config.train.seq_len)
+    model = abstract_model(config, vocab_size, tasks)
+    if paths:
+        shapes = {path: list(array.shape) for path, array in arrays(model).items()}
+        lines = (f"{path:{max(map(len, shapes))}}  {shape}" for path, shape in shapes.items())
+        print(json.dumps(shapes) if as_json else "\n".join(lines))
+        return
+    size = model_size(model, config.train.seq_len)
     if as_json:
         print(json.dumps({"config": config.to_dict(), **size}))
         return

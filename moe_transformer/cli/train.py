@@ -22,6 +22,9 @@ def command(
         int | None, typer.Option(help="The step at which this call stops. By default train.steps.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Short for --set train.seed=N.")] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Write a JAX trace of a few steps to DIR/profile.")
+    ] = False,
     mesh: options.Mesh = None,
     coordinator: options.Coordinator = None,
     processes: options.Processes = None,
@@ -47,4 +50,4 @@ def command(
     base = configs.hparams(hparams) if hparams else configs.Experiment(read_record(folder).config)
     changes = configs.parse_assignments(settings or ())
     config = base.override(changes if seed is None else {**changes, "train.seed": seed})
-    train(config, folder, problem=problem, data=data, steps=steps, mesh=mesh)
+    train(config, folder, problem=problem, data=data, steps=steps, mesh=mesh, profile=profile)

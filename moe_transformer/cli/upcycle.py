@@ -1,15 +1,11 @@
 """`moe upcycle`."""
 
-from typing import Annotated
-
-import typer
-
 from moe_transformer.cli import options
 
 
 def command(
     run_dir: options.RunDir,
-    out: Annotated[str, typer.Option(metavar="DIR", help="The new run directory.")],
+    out: options.NewRun,
     settings: options.Settings = None,
     step: options.Step = None,
     user_dir: options.UserDir = None,

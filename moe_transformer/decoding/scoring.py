@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.experimental.multihost_utils import process_allgather
 
@@ -53,6 +53,6 @@ def _piece(frame: Frame, prompt: Any, target: Any, where: str) -> Piece:
 
 @jax.jit
 def _log_probs(model: Model, batch: Batch) -> Array:
-    log_p_BxLxV = jax.nn.log_softmax(model.logits(model(batch)[0], batch["task"]))
-    log_p_BxL = jnp.take_along_axis(log_p_BxLxV, batch["targets"][..., None], -1)[..., 0]
+    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+    log_p_BxL = -model.from_logits(cross_entropy, model(batch)[0], batch)
     return (log_p_BxL * batch["weights"]).sum(1)

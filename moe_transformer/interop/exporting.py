@@ -19,7 +19,7 @@ from moe_transformer.interop.weights import TRAINED_K, Weights, read_weights
 from moe_transformer.models import abstract_model
 from moe_transformer.runs.creation import new_folder, require_vacant
 from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.run import read_run
+from moe_transformer.runs.run import Step, read_run
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def export_hf(
     run_dir: str | Path,
     out: str | Path,
     *,
-    step: int | None = None,
+    step: Step = None,
     settings: Mapping[str, Any] | None = None,
     dtype: str | None = None,
     shard_bytes: int = 5 * 10**9,
@@ -52,7 +52,7 @@ def export_hf(
     )
     if not model.causal:
         raise UserError(f"{REFUSAL} its {config.model.name} is not causal.")
-    weights = read_weights(run_dir, step, model)
+    weights = read_weights(run_dir, step, config, model)
     config = _plain_embeddings(config, weights)
     imported = record.origin.get("imported", {})
     known = {

@@ -9,7 +9,7 @@ from moe_transformer.models.repeats import find_repeats
 
 # These decide how a model is trained or fed, or the precision of its arithmetic.
 _HARMLESS = (
-    *("train.", "moe.losses.", "moe.diet.", "data.text_key.", "model.dtype."),
+    *("train.", "init.", "rules.", "moe.losses.", "moe.diet.", "data.text_key.", "model.dtype."),
     *("model.allow_noncausal.", "model.dropout.", "ffn.dropout.", "attention.dropout."),
 )
 

@@ -26,7 +26,7 @@ from moe_transformer.parameters import with_arrays
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.paths import absolute, run_path
 from moe_transformer.runs.record import environment
-from moe_transformer.runs.run import read_run
+from moe_transformer.runs.run import Step, read_run
 
 _log = logging.getLogger(__name__)
 _LAYER_STRINGS = "model.layers", "model.encoder_layers"
@@ -39,7 +39,7 @@ def upcycle(
     out: str | Path,
     *,
     settings: Mapping[str, Any] | None = None,
-    step: int | None = None,
+    step: Step = None,
 ) -> None:
     """Makes a run at step 0 that has `moe` for each `ffn` of a dense run, and the same outputs.
 
@@ -57,8 +57,11 @@ def upcycle(
     layers = {new: old for new, old in sources.items() if isinstance(module_at(sparse, new), MoE)}
     if not layers:
         raise UserError(f"no ffn layer of {run_dir} becomes moe in {config.model.layers}.")
+    for source in layers.values():
+        if module_at(dense, source).w_in.get_value().ndim > 2:
+            raise UserError(f"{source} has ffn.blocks or ffn.tasks, which an expert cannot hold.")
     require_room(placeholders(sparse))
-    stored = read_weights(run_dir, step, dense)
+    stored = read_weights(run_dir, step, before, dense)
     weights = inherit(sparse, config, vocab_size, stored, sources)
     dense, sparse = with_arrays(dense, stored), with_arrays(sparse, weights)
     for path, source in layers.items():

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from moe_transformer.config import Experiment
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.parameters import arrays
-from moe_transformer.runs.checkpoints import restore
+from moe_transformer.runs.checkpoints import restore_for_use
 
 TRAINED_K = "/router/trained_k"
 Weights = dict[str, np.ndarray]
@@ -20,9 +21,9 @@ def placeholders(model: Model) -> Weights:
     return {p: np.broadcast_to(np.zeros((), a.dtype), a.shape) for p, a in arrays(model).items()}
 
 
-def read_weights(run_dir: Path, step: int, model: Model) -> Weights:
+def read_weights(run_dir: Path, step: int, config: Experiment, model: Model) -> Weights:
     require_room(layout := placeholders(model))
-    return restore(run_dir, step, "weights", layout)
+    return restore_for_use(run_dir, step, config, layout)
 
 
 def require_room(weights: Mapping[str, np.ndarray]) -> None:

@@ -3,11 +3,15 @@
 from moe_transformer.context import Context
 from moe_transformer.layers import (  # noqa: F401 (they register)
     attention,
+    attention_lstm,
     convolution,
     depths,
     ffn,
+    grids,
+    lconv,
     moe,
     positions,
+    recurrent,
     soft_moe,
 )
 from moe_transformer.layers.experts import Expert

@@ -14,17 +14,18 @@ from moe_transformer.context import Context
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
+from moe_transformer.layers.windows import Window
 from moe_transformer.parameters import project, weight
 from moe_transformer.registry import register
 
-Taps = Annotated[int, pydantic.Field(ge=1, le=2**12)]
+Kernel = Annotated[int, pydantic.Field(ge=1, le=2**12)]
 
 
 @register.section("conv")
 class ConvConfig(Section):
-    kernel: Taps = 3
+    kernel: Kernel = 3
     """How many tokens each output reads."""
-    dilation: Taps = 1
+    dilation: Kernel = 1
     """The distance from each of them to the next."""
 
 
@@ -32,8 +33,8 @@ class ConvConfig(Section):
 class SepConvFFNConfig(Section):
     hidden_size: Count = 512
     """The width between the two convolutions."""
-    first_kernel: Taps = 3
-    second_kernel: Taps = 31
+    first_kernel: Kernel = 3
+    second_kernel: Kernel = 31
     dropout: Rate = 0.0
     """Dropout on the hidden units."""
 
@@ -42,14 +43,14 @@ class SepConvFFNConfig(Section):
 class ConvBlockConfig(Section):
     filter_size: Count = 512
     """The width of the first two convolutions' outputs."""
-    small_kernel: Taps = 3
-    large_kernel: Taps = 15
+    small_kernel: Kernel = 3
+    large_kernel: Kernel = 15
     dropout: Rate = 0.0
     """Dropout between the small kernels and the large ones."""
 
 
 class Convolution(nnx.Module):
-    """One convolution and its bias. Its decode state is the inputs that the next token can reach.
+    """One convolution and its bias.
 
     A separable one filters each channel alone, and then mixes the channels (Chollet, 2017).
     """
@@ -64,27 +65,23 @@ class Convolution(nnx.Module):
         *,
         separable: bool = True,
     ):
-        self.width, self.kernel, self.dilation = widths[0], kernel, dilation
-        self.reach, self.separable = (kernel - 1) * dilation, separable
+        self.width, self.window, self.separable = widths[0], Window(kernel, dilation), separable
         self.channels = "hidden" if axes[0] == "hidden" else None  # Activations keep their width.
         if separable:
             self.taps = weight(rngs, (kernel, self.width), (None, self.channels))
             self.pointwise = weight(rngs, widths, axes)
         else:
-            std = (kernel * self.width) ** -0.5
-            self.taps = weight(rngs, (kernel, *widths), (None, *axes), std=std)
+            self.taps = weight(rngs, (kernel, *widths), (None, *axes), fan_in=kernel * self.width)
         self.bias = nnx.Param(jnp.zeros(widths[1]))
 
     def __call__(self, x_BxLxI: Array, context: Context, state: State) -> tuple[Array, State]:
-        length, segments_BxL = x_BxLxI.shape[1], context.segments
-        if state is not None:
-            x_BxLxI = jnp.concatenate([state, x_BxLxI], 1)
-            segments_BxL = jnp.ones(x_BxLxI.shape[:2], int)
-            kept_BxS = context.valid.sum(1, keepdims=True) + jnp.arange(self.reach)
-            state = jnp.take_along_axis(x_BxLxI, kept_BxS[..., None], 1)
-        behind = self.reach if context.causal else (self.kernel - 1) // 2 * self.dilation
-        y = convolve(x_BxLxI, self.taps[...], segments_BxL, self.dilation, behind, self.channels)
-        y = project(y[:, -length:], self.pointwise) if self.separable else y[:, -length:]
+        y, state = self.window.slide(
+            lambda x, taps: convolve(x, self.taps[...], taps, self.channels),
+            x_BxLxI,
+            context,
+            state,
+        )
+        y = project(y, self.pointwise) if self.separable else y
         return y + self.bias[...].astype(y.dtype), state
 
 
@@ -93,7 +90,7 @@ class Convolutions(Layer):
 
     def chain(self, stages: Sequence[Convolution]) -> None:
         self.stages = nnx.List(stages)
-        self.block_sizes = tuple(stage.reach + 1 for stage in stages)
+        self.block_sizes = tuple(stage.window.reach + 1 for stage in stages)
 
     def after(self, stage: int, x: Array, context: Context) -> Array:
         return x
@@ -109,7 +106,7 @@ class Convolutions(Layer):
         return x, state and new_state, Stats()
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        return [jnp.zeros((len(context.positions), s.reach, s.width), dtype) for s in self.stages]
+        return [stage.window.init_state(context, stage.width, dtype) for stage in self.stages]
 
 
 _OUT, _BACK = ("width", "hidden"), ("hidden", "width")

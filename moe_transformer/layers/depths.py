@@ -1,4 +1,4 @@
-"""Mixture-of-depths. C is the length of the buffer that the chosen tokens are moved to."""
+"""Mixture-of-depths."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -11,6 +11,7 @@ from jax import Array
 
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
+from moe_transformer.layers.compaction import init_chosen, run_chosen
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
@@ -36,6 +37,7 @@ class MixtureOfDepths(Layer):
     sections = (DepthsConfig,)
     wraps = True
     residual = False
+    keeps_grid = False
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         self.config = config[DepthsConfig]
@@ -58,27 +60,18 @@ class MixtureOfDepths(Layer):
         if context.train:
             self._follow(scores_BxL, context)
 
-        rows_Bx1 = jnp.arange(len(x_BxLxD))[:, None]
-        slots_BxC = jnp.argsort(~chosen_BxL, 1, stable=True)[:, :room]
-        done_B, inner_state = (None, None) if state is None else state
-        inner = _compacted(context, slots_BxC, chosen_BxL[rows_Bx1, slots_BxC], done_B)
-        x_BxCxD = x_BxLxD[rows_Bx1, slots_BxC]
-        y_BxCxD, inner_state, stats = self.inner(x_BxCxD, inner, inner_state)
-
-        change_BxLxD = (y_BxCxD - x_BxCxD)[rows_Bx1, (chosen_BxL.cumsum(1) - 1).clip(0)]
-        gated_BxLxD = jax.nn.sigmoid(scores_BxL)[..., None].astype(x_BxLxD.dtype) * change_BxLxD
-        state = None if done_B is None else (done_B + chosen_BxL.sum(1), inner_state)
+        y_BxLxD, state, stats = run_chosen(self.inner, x_BxLxD, chosen_BxL, room, context, state)
+        gates_BxLx1 = jax.nn.sigmoid(scores_BxL)[..., None].astype(x_BxLxD.dtype)
+        gated_BxLxD = gates_BxLx1 * (y_BxLxD - x_BxLxD)
         means = {
             "share": token_mean(chosen_BxL, context),
             "drop_rate": (wanted_BxL & ~chosen_BxL).sum() / jnp.maximum(wanted_BxL.sum(), 1),
         }
         y_BxLxD = x_BxLxD + jnp.where(chosen_BxL[..., None], gated_BxLxD, 0)
-        return y_BxLxD, state, Stats(means=means).merge("inner", stats)
+        return y_BxLxD, state, Stats(means=means) | stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        """How many tokens each row has sent in, and the wrapped layers' state."""
-        done_B = jnp.zeros(len(context.positions), jnp.int32)
-        return done_B, self.inner.init_state(context, max_length, dtype)
+        return init_chosen(self.inner, context, max_length, dtype)
 
     def _choose(self, scores_BxL: Array, context: Context) -> tuple[Array, int]:
         """The tokens that should go in, and how many of a row can."""
@@ -96,16 +89,3 @@ class MixtureOfDepths(Layer):
         real_BxL = jnp.where(context.valid, jax.lax.stop_gradient(scores_BxL), jnp.nan)
         gap = jnp.nanquantile(real_BxL, 1 - self.config.share) - self.threshold[...]
         self.threshold[...] += jnp.where(context.valid.any(), gap / 2, 0)
-
-
-def _compacted(
-    context: Context, slots_BxC: Array, valid_BxC: Array, done_B: Array | None
-) -> Context:
-    """That of the chosen tokens alone, which count their positions among themselves."""
-    names = "segments", "tokens", "tasks", "coordinates"
-    rows_Bx1 = jnp.arange(len(slots_BxC))[:, None]
-    fields = jax.tree.map(lambda a: a[rows_Bx1, slots_BxC], {n: getattr(context, n) for n in names})
-    inner = context.replace(**fields | {"segments": fields["segments"] * valid_BxC})
-    positions_BxC = document_rank(jnp.zeros((*slots_BxC.shape, 1)), inner)[..., 0]
-    positions_BxC += 0 if done_B is None else done_B[:, None]
-    return inner.replace(positions=positions_BxC * valid_BxC).scope("inner")

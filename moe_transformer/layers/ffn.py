@@ -1,17 +1,21 @@
 """The dense feed-forward layer."""
 
+import functools
 from typing import Annotated
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from moe_transformer.config import Count, Experiment, Rate, Section
+from moe_transformer.config import METHOD, Count, Experiment, Rate, Section
 from moe_transformer.context import Context
-from moe_transformer.errors import suggest
+from moe_transformer.errors import UserError, suggest
 from moe_transformer.kernels import ACTIVATIONS
+from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.parameters import project, weight
+from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 
 
@@ -34,6 +38,12 @@ class FFNConfig(Section):
     """Whether hidden = act(x @ w_gate) * (x @ w_in), rather than act(x @ w_in)."""
     dropout: Rate = 0.0
     """Dropout on the hidden units."""
+    blocks: Count = 1
+    """Makes the projections block-diagonal, with this many blocks."""
+    tasks: Annotated[int, Field(ge=1, le=256)] = 1
+    """Gives each of this many tasks of a mixture its own projections."""
+    chunks: Annotated[Count, METHOD] = 1
+    """Holds the hidden units of only one of this many shares of the tokens at a time."""
 
 
 @register.layer("ffn")
@@ -43,20 +53,55 @@ class FFN(Layer):
     sections = (FFNConfig,)
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
-        self.config = config[FFNConfig]
-        hidden = self.config.hidden_size
-        self.w_in = weight(rngs, (width, hidden), ("width", "hidden"))
-        self.w_out = weight(rngs, (hidden, width), ("hidden", "width"))
-        if self.config.gated:
-            self.w_gate = weight(rngs, (width, hidden), ("width", "hidden"))
+        self.config = own = config[FFNConfig]
+        if width % own.blocks or own.hidden_size % own.blocks:
+            raise UserError(
+                f"ffn.blocks={own.blocks} must divide both the width, {width}, and "
+                f"ffn.hidden_size={own.hidden_size}."
+            )
+        self.task_limit = own.tasks if own.tasks > 1 else None
+        copies = [count for count in (own.tasks, own.blocks) if count > 1]
+        sizes = {"width": width // own.blocks, "hidden": own.hidden_size // own.blocks}
+
+        def matrix(*axes: str) -> nnx.Param:
+            shape = (*copies, *(sizes[axis] for axis in axes))
+            return weight(rngs, shape, (*[None] * len(copies), *axes), active=1 / own.tasks)
+
+        self.w_in, self.w_out = matrix("width", "hidden"), matrix("hidden", "width")
+        if own.gated:
+            self.w_gate = matrix("width", "hidden")
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        activation = ACTIVATIONS[self.config.activation]
-        h_BxLxF = project(x_BxLxD, self.w_in)
-        if self.config.gated:
-            h_BxLxF *= activation(project(x_BxLxD, self.w_gate))
-        else:
-            h_BxLxF = activation(h_BxLxF)
-        return project(context.dropout(h_BxLxF, self.config.dropout), self.w_out), state, Stats()
+        if self.config.tasks == 1:
+            return self._network(x_BxLxD, context, None), state, Stats()
+        tasks_BxL = 0 * context.segments if context.tasks is None else context.tasks
+        y_BxLxD = jnp.zeros_like(x_BxLxD)
+        for task in range(self.config.tasks):  # A batch has one task, so only one branch runs.
+            own_BxL = (tasks_BxL == task) & context.valid
+            network = functools.partial(self._network, context=context, task=task)
+            found_BxLxD = jax.lax.cond(own_BxL.any(), network, jnp.zeros_like, x_BxLxD)
+            y_BxLxD = jnp.where(own_BxL[..., None], found_BxLxD, y_BxLxD)
+        return y_BxLxD, state, Stats()
+
+    def _network(self, x_BxLxD: Array, context: Context, task: int | None) -> Array:
+        own, activation = self.config, ACTIVATIONS[self.config.activation]
+
+        def project(a_BxLxI: Array, w: nnx.Param) -> Array:
+            matrix = w[... if task is None else task].astype(a_BxLxI.dtype)
+            if own.blocks == 1:
+                return a_BxLxI @ matrix
+            blocks = a_BxLxI.reshape(*a_BxLxI.shape[:2], own.blocks, -1)
+            return jnp.einsum("blni,nio->blno", blocks, matrix).reshape(*blocks.shape[:2], -1)
+
+        def chunk(number: Array, x_BxLxD: Array) -> Array:
+            h_BxLxF = project(x_BxLxD, self.w_in)
+            if own.gated:
+                h_BxLxF *= activation(project(x_BxLxD, self.w_gate))
+            else:
+                h_BxLxF = activation(h_BxLxF)
+            key = None if context.key is None else jax.random.fold_in(context.key, number)
+            return project(context.replace(key=key).dropout(h_BxLxF, own.dropout), self.w_out)
+
+        return in_chunks(chunk, own.chunks, x_BxLxD)

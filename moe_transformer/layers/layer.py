@@ -53,6 +53,8 @@ class Layer(nnx.Module):
     """Whether the stack wraps the layer in `model.preprocess` and `model.postprocess`."""
     wraps: ClassVar[bool] = False
     """Whether it is written `name(layers)`. The stack then sets `inner` to those layers."""
+    keeps_grid: ClassVar[bool] = True
+    """Whether the tokens that it sends through `inner` still form a grid."""
     reads_memory: ClassVar[bool] = False
     """Whether it needs `context.memory`. In decoding, only `init_state` is given that."""
     block_sizes: tuple[int, ...] = ()
@@ -61,6 +63,8 @@ class Layer(nnx.Module):
     """The promises that it breaks by its nature, each with the reason. See docs/checking.md."""
     inner_share: float = 1.0
     """The share of the tokens that it sends through `inner`, for counting FLOPs."""
+    task_limit: int | None = None
+    """The most tasks that it has weights for."""
     inner: "Layer"
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):

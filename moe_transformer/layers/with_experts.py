@@ -37,6 +37,7 @@ class WithExperts(Layer):
             setattr(self, name, nnx.data(value))
         if moe.shared_size:
             form = {"activation": moe.activation, "gated": moe.gated, "dropout": 0}
+            form |= {"blocks": 1, "tasks": 1}
             config = config.override({"ffn": form | {"hidden_size": moe.shared_size}})
             self.shared = FFN(config, width, rngs)
 

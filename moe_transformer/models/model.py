@@ -1,6 +1,6 @@
 """What training and decoding ask of a model body, and how one is built from a config."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -11,8 +11,10 @@ from jax import Array
 from moe_transformer.config import Experiment, Section, section_name
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
+from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
+from moe_transformer.models.initial import choose_storage, draw_matrices, initializers
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.stack import Stack, layer_kinds, stack_sections
@@ -21,7 +23,8 @@ from moe_transformer.registry import register
 from moe_transformer.tasks import Task
 
 Batch = Mapping[str, Any]
-"""The arrays that docs/data.md lists and, where a model has several tasks, the `task`."""
+"""The arrays that docs/data.md lists and, where a model has several tasks, the `task`.
+Training adds `context`: more fields of each stack's `Context`."""
 Wiring = Literal["separate", "prepend", "aligned"]
 
 
@@ -48,6 +51,15 @@ class Model(nnx.Module):
         """Apart from the call, so that a prefill pays for one position's logits only."""
         raise NotImplementedError
 
+    def from_logits(self, f: Callable[[Array, Array], Any], x_BxLxD: Array, batch: Batch) -> Any:
+        """`f(logits, targets)`, which gives arrays `[B, L]`, in `model.output_chunks` pieces."""
+        return in_chunks(
+            lambda _, x, targets: f(self.logits(x, batch.get("task")), targets),
+            self.config.output_chunks,
+            x_BxLxD,
+            batch["targets"],
+        )
+
     def init_state(self, batch: Batch, max_length: int) -> State:
         """The decode state before any token. It holds whatever an encoder makes of the inputs."""
         raise NotImplementedError
@@ -57,7 +69,13 @@ class Model(nnx.Module):
     ) -> None:
         """Sets the attribute `name`, and `name_out` for the norm that follows."""
         width, norm = self.config.hidden_size, config[NormConfig]
-        setattr(self, name, Stack(config, width, rngs, layers, causal=causal))
+        setattr(self, name, stack := Stack(config, width, rngs, layers, causal=causal))
+        for path, layer in nnx.iter_graph(stack):
+            if isinstance(layer, Layer) and layer.task_limit and layer.task_limit < len(self.tasks):
+                raise UserError(
+                    f"{name}/{path[0]} has weights for {layer.task_limit} tasks, and the problem "
+                    f"has {len(self.tasks)}."
+                )
         out = Process(self.config.preprocess, norm, self.config.dropout, width, rngs)
         setattr(self, f"{name}_out", out)
 
@@ -82,7 +100,7 @@ class Model(nnx.Module):
         fields = {name: batch.get(name) for name in ("positions", "segments", "tokens")} | fields
         number = self.tasks.index(batch.get("task", self.tasks[0]))
         tasks_BxL = jax.numpy.full(fields["positions"].shape, number)
-        fields |= {"tasks": tasks_BxL, "ends_step": batch.get("ends_step", True)}
+        fields |= {"tasks": tasks_BxL, **batch.get("context", {})}
         return Context(train=key is not None, key=key, **fields)
 
     @classmethod
@@ -147,13 +165,25 @@ def build_model(
     config: Experiment, vocab_size: int, seed: int | Array = 0, tasks: Sequence[Task] = ()
 ) -> Model:
     """The model of `config`, freshly initialised, for `tasks` or else the body's usual one."""
-    kind = body(config)
-    return kind(config, vocab_size, tasks or [kind.usual_task(config)], nnx.Rngs(seed))
+    model = _constructed(config, vocab_size, seed, tasks)
+    draw_matrices(model, config, jax.random.key(seed) if isinstance(seed, int) else seed)
+    return model
 
 
 def abstract_model(config: Experiment, vocab_size: int, tasks: Sequence[Task] = ()) -> Model:
     """The model with shapes in place of arrays. It allocates nothing, and checks the config."""
-    return jax.eval_shape(lambda: build_model(config, vocab_size, 0, tasks))
+    model = jax.eval_shape(lambda: _constructed(config, vocab_size, 0, tasks))
+    initializers(model, config)
+    return model
+
+
+def _constructed(
+    config: Experiment, vocab_size: int, seed: int | Array, tasks: Sequence[Task]
+) -> Model:
+    kind = body(config)
+    model = kind(config, vocab_size, tasks or [kind.usual_task(config)], nnx.Rngs(seed))
+    choose_storage(model, config)
+    return model
 
 
 def choose_kernels(model: Model, dtype: str) -> list[str]:
@@ -165,4 +195,4 @@ def choose_kernels(model: Model, dtype: str) -> list[str]:
 def resolve(config: Experiment, sections: Iterable[type[Section]] = ()) -> Experiment:
     """`config` with every setting that it uses spelled out, so a new default cannot change it."""
     used = {*body(config).sections_used(config), *sections}
-    return config.including({"model", "moe", "data", "train", *map(section_name, used)})
+    return config.including({"model", "init", "moe", "data", "train", *map(section_name, used)})

@@ -1,6 +1,6 @@
 """The settings that all model bodies share."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import pydantic
 
@@ -50,6 +50,13 @@ class ModelConfig(Section):
     """Whether the output projection is the embedding table."""
     scale_embeddings: bool = True
     """Whether embeddings are multiplied by the square root of the width."""
+    softcap: pydantic.PositiveFloat | None = None
+    """Bounds the output logits, as softcap · tanh(logits / softcap)."""
+    parametrization: Literal["standard", "mup", "unit"] = "standard"
+    """Under mup, a rate that was tuned at one width suits a wider model. unit is mup with every
+    matrix stored at a variance of 1."""
+    base_width: Count = 128
+    """The fan-in up to which mup leaves a matrix's rate alone."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype of activations and matmuls. Weights, routing, softmaxes and losses are float32."""
     remat: Annotated[Literal["none", "dots", "full"], METHOD] = "none"
@@ -57,3 +64,17 @@ class ModelConfig(Section):
     everything."""
     scan_repeats: Annotated[int, pydantic.Field(ge=2), METHOD] = 5
     """A group of layers that is repeated at least this often is compiled once, as a loop."""
+    output_chunks: Annotated[Count, METHOD] = 1
+    """A loss holds the logits of only one of this many shares of the tokens at a time."""
+
+    @pydantic.model_validator(mode="after")
+    def _embeddings_keep_their_scale(self) -> Self:
+        if self.parametrization != "standard" and not self.scale_embeddings:
+            raise ValueError(f"{self.parametrization} needs model.scale_embeddings=true.")
+        return self
+
+    @property
+    def table_scale(self) -> float:
+        """The multiplier of the logits, and of the rate of the tables that give and read ids."""
+        is_standard = self.parametrization == "standard"
+        return 1 if is_standard else min(1, self.base_width / self.hidden_size) ** 0.5

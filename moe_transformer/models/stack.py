@@ -23,10 +23,12 @@ from moe_transformer.models.repeats import Parts, find_repeats, scan
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.parameters import arrays
 from moe_transformer.registry import register
-from moe_transformer.routing import Router
+from moe_transformer.routing import Router, token_mean
 from moe_transformer.sharding import constrain
 
 _M = TypeVar("_M", bound=nnx.Module)
+SIZE = "output_rms"
+"""The statistic that `context.probe` asks for."""
 _SAVED = {"dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 
 
@@ -78,9 +80,9 @@ class Stack(Layer):
     ) -> tuple[Array, State, Stats]:
         new_state: dict[str, State] = {}
         stats: dict[str, Stats] = {}
-        block: Any = _block
+        block: Any = run_block
         if context.train and self.remat != "none":
-            block = nnx.remat(_block, policy=_SAVED[self.remat])
+            block = nnx.remat(run_block, policy=_SAVED[self.remat])
 
         def run_repeat(parts: Parts, names: Any, x: Array, states: Any = None) -> tuple[Array, Any]:
             results: list[tuple[State, Stats]] = []
@@ -89,9 +91,9 @@ class Stack(Layer):
                 results += zip(new, more, strict=True)
             return x, results
 
-        for run in self._runs():
-            numbers = [[[*map(name_number, _part_names(n))] for n in blocks] for blocks in run]
-            parts = [[*map(self._parts, blocks)] for blocks in (run[:1] if self.folded else run)]
+        for run in self.repeats():
+            numbers = [[*map(name_numbers, blocks)] for blocks in run]
+            parts = [[*map(self.parts, blocks)] for blocks in (run[:1] if self.folded else run)]
             if state is None and len(run) > 1:
                 stacked = jax.tree.map(lambda *n: np.array(n), *numbers)
                 x_BxLxD, results = scan(run_repeat, parts, stacked, x_BxLxD, train=context.train)
@@ -113,16 +115,29 @@ class Stack(Layer):
             for name in names
         }
 
-    def _runs(self) -> list[list[list[tuple[str, ...]]]]:
+    def repeats(self) -> list[list[list[tuple[str, ...]]]]:
         """For each run, each repeat and each block: the layers' names."""
         return [[[self.blocks[i] for i in indices] for indices in run] for run in self.runs]
 
-    def _parts(self, names: Sequence[str]) -> tuple[nnx.Module, ...]:
+    def parts(self, names: Sequence[str]) -> tuple[nnx.Module, ...]:
         return tuple(getattr(self, name) for name in _part_names(names))
 
 
 def _part_names(names: Sequence[str]) -> tuple[str, ...]:
     return f"{names[0]}_pre", f"{names[0]}_post", *names
+
+
+def name_numbers(names: Sequence[str]) -> list[np.uint32]:
+    """What the keys of a block's parts follow from."""
+    return [*map(name_number, _part_names(names))]
+
+
+def layer_paths(module: nnx.Module, prefix: str = "") -> Iterator[str]:
+    """Those of the layers of each stack in `module`, in the order in which they finish."""
+    for name, stack in vars(module).items():
+        for layer in chain(*stack.blocks) if isinstance(stack, Stack) else ():
+            yield from layer_paths(getattr(stack, layer), f"{prefix}{name}/{layer}/")
+            yield f"{prefix}{name}/{layer}"
 
 
 def fold(model: _M) -> tuple[_M, dict[str, list[str]]]:
@@ -134,7 +149,7 @@ def fold(model: _M) -> tuple[_M, dict[str, list[str]]]:
     for prefix, stack in vars(model).items():
         if isinstance(stack, Stack):
             stack.folded = True
-            for run in (run for run in stack._runs() if len(run) > 1):
+            for run in (run for run in stack.repeats() if len(run) > 1):
                 for names in zip(*(chain(*map(_part_names, r)) for r in run), strict=True):
                     for path in arrays(getattr(stack, names[0])):
                         paths = [f"{prefix}/{name}/{path}" for name in names]
@@ -144,18 +159,38 @@ def fold(model: _M) -> tuple[_M, dict[str, list[str]]]:
     return model, runs
 
 
-def _block(
+def run_block(
     parts: Sequence[Any], names: Sequence[Any], x_BxLxD: Array, context: Context, states: Any
 ) -> tuple[Array, list[State], list[Stats]]:
     """Layers that read the same input, between their norms. Each part's name is a number."""
     keys = [None if context.key is None else jax.random.fold_in(context.key, n) for n in names]
     (pre, post, *layers), (before, after, *own) = parts, (context.replace(key=k) for k in keys)
     x_BxLxD = constrain(x_BxLxD, "batch", "length", None)
+    if context.gradient_limit:
+        x_BxLxD = _clip_gradient(context.gradient_limit, x_BxLxD)
     h_BxLxD = pre(x_BxLxD, x_BxLxD, before)
     calls = zip(layers, own, states or [None] * len(layers), strict=True)
     outputs, states, stats = zip(*(f(h_BxLxD, *rest) for f, *rest in calls), strict=True)
     y_BxLxD = functools.reduce(operator.add, (y.astype(x_BxLxD.dtype) for y in outputs))
-    return post(y_BxLxD, x_BxLxD, after), list(states), list(stats)
+    y_BxLxD = post(y_BxLxD, x_BxLxD, after)
+    if context.probe:
+        squares = (token_mean((y.astype(float) ** 2).mean(-1), context) for y in outputs)
+        stats = tuple(s | Stats(means={SIZE: n**0.5}) for s, n in zip(stats, squares, strict=True))
+    return y_BxLxD, list(states), list(stats)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _clip_gradient(limit: float, x_BxLxD: Array) -> Array:
+    """The identity, but each token's gradient is shortened to at most `limit`."""
+    return x_BxLxD
+
+
+def _shortened(limit: float, _: None, d_BxLxD: Array) -> tuple[Array]:
+    lengths_BxLx1 = jax.numpy.linalg.norm(d_BxLxD.astype(float), axis=-1, keepdims=True)
+    return ((d_BxLxD * (limit / lengths_BxLx1.clip(limit))).astype(d_BxLxD.dtype),)
+
+
+_clip_gradient.defvjp(lambda _, x: (x, None), _shortened)
 
 
 def stack_sections(config: Experiment, blocks: Blocks) -> Iterator[type[Section]]:
@@ -199,7 +234,7 @@ def _build(spec: LayerSpec, config: Experiment, width: int, rngs: nnx.Rngs) -> L
     if spec.inner and not kind.wraps:
         raise UserError(f"{spec.name} wraps no layers. Is a comma missing before its bracket?")
     layer = kind(_own_config(spec, config), width, rngs)
-    inner = layer_kinds(config, spec.inner) if layer.inner_share < 1 else ()
+    inner = layer_kinds(config, spec.inner) if not kind.keeps_grid else ()
     if any(kind.image_order(own, 1, 1) is not None for kind, own in inner):
         raise UserError(f"{spec.name} skips tokens, so it cannot wrap a layer that reads a grid.")
     if spec.inner:

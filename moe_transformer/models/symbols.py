@@ -44,4 +44,7 @@ class Symbols(nnx.Module):
         logits_BxLxV = jnp.einsum(
             "bld,vd->blv", x_BxLxD, w_VxD.astype(x_BxLxD.dtype), preferred_element_type=jnp.float32
         )
+        logits_BxLxV *= self.config.table_scale
+        if cap := self.config.softcap:
+            logits_BxLxV = cap * jnp.tanh(logits_BxLxV / cap)
         return constrain(logits_BxLxV, "batch", "length", "vocab")[..., : self.outputs]

@@ -1,12 +1,16 @@
-"""checkpoints/STEP/, with the items `weights` and `optimizer`, through Orbax."""
+"""checkpoints/STEP/, with the items `weights`, `optimizer` and perhaps `average`, through Orbax."""
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import jax
 import orbax.checkpoint as ocp
 
+from moe_transformer.config import Experiment
 from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.runs.paths import absolute
@@ -22,19 +26,60 @@ def saved_steps(run_dir: Path) -> list[int]:
     return sorted(int(path.name) for path in paths)
 
 
+def has_item(run_dir: Path, step: int, item: str) -> bool:
+    return (_folder(run_dir, step) / item).exists()
+
+
+def require_fit(run_dir: Path, step: int, item: str, layout: Any) -> None:
+    with _reader(run_dir, step) as checkpointer:
+        stored = checkpointer.metadata(_folder(run_dir, step)).item_metadata[item].tree
+    if differences := _differences(_shapes(stored), _shapes(layout)):
+        shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
+        raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")
+
+
 def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
     """One item, as the tree of `jax.ShapeDtypeStruct`s in `layout`, on whatever mesh they name."""
-    path = absolute(run_dir / CHECKPOINTS_FOLDER / str(step))
+    require_fit(run_dir, step, item, layout)
+    with _reader(run_dir, step) as checkpointer:
+        args = ocp.args.Composite(**{item: ocp.args.StandardRestore(layout)})
+        return checkpointer.restore(_folder(run_dir, step), args)[item]
+
+
+def restore_for_use(run_dir: Path, step: int, config: Experiment, layout: Any) -> Any:
+    """The weights or, under `train.ema_decay`, their moving average if that step has one."""
+    is_averaged = config.train.ema_decay and has_item(run_dir, step, "average")
+    return restore(run_dir, step, "average" if is_averaged else "weights", layout)
+
+
+def copy_checkpoint(run_dir: Path, step: int, to: Path) -> None:
+    """File by file, as either side may be a bucket."""
+
+    def copy(source: Path, target: Path) -> None:
+        if source.is_dir():
+            target.mkdir(parents=True, exist_ok=True)
+            for child in source.iterdir():
+                copy(child, target / child.name)
+        else:
+            with source.open("rb") as reading, target.open("wb") as writing:
+                shutil.copyfileobj(reading, writing)
+
+    copy(_folder(run_dir, step), _folder(to, step))
+
+
+def _folder(run_dir: Path, step: int) -> Path:
+    return absolute(run_dir / CHECKPOINTS_FOLDER / str(step))
+
+
+@contextlib.contextmanager
+def _reader(run_dir: Path, step: int) -> Iterator[Any]:
     handlers = ocp.handlers.create_default_handler_registry(
-        **{name: ocp.StandardCheckpointHandler() for name in ("weights", "optimizer")}
+        **{name: ocp.StandardCheckpointHandler() for name in ("weights", "optimizer", "average")}
     )
     handler = ocp.CompositeCheckpointHandler(handler_registry=handlers)
     with ocp.Checkpointer(handler) as checkpointer:
         try:
-            stored = checkpointer.metadata(path).item_metadata[item].tree
-            if not (differences := _differences(_shapes(stored), _shapes(layout))):
-                args = ocp.args.Composite(**{item: ocp.args.StandardRestore(layout)})
-                return checkpointer.restore(path, args)[item]
+            yield checkpointer
         except Exception as error:  # Orbax reports a damaged file by many types, this one too.
             if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
                 raise UserError(
@@ -43,24 +88,40 @@ def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
                 ) from error
             cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
             raise UserError(
-                f"the checkpoint {path} cannot be read ({cause}). If a file in it is missing or "
-                "damaged, choose an earlier one with --step, or move this one away to resume."
+                f"the checkpoint {_folder(run_dir, step)} cannot be read ({cause}). If a file in "
+                "it is missing or damaged, choose an earlier one with --step, or move this one "
+                "away to resume."
             ) from error
-    shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
-    raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")
+
+
+@dataclasses.dataclass
+class _Kept:
+    """Orbax's `PreservationPolicy`: the newest so many, and one more."""
+
+    newest: int
+    best: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        kept = {*sorted(c.step for c in checkpoints)[-self.newest :], self.best}
+        return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
 class CheckpointWriter:
     """Saves in the background, and deletes an old checkpoint only once a new one is whole."""
 
     def __init__(self, run_dir: Path, keep: int) -> None:
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self._kept = _Kept(keep)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._kept, cleanup_tmp_directories=True
+        )
         self._manager = ocp.CheckpointManager(
             absolute(run_dir / CHECKPOINTS_FOLDER), options=options
         )
 
-    def save(self, step: int, items: Mapping[str, Any]) -> None:
-        args = {name: ocp.args.StandardSave(tree) for name, tree in items.items()}
+    def save(self, step: int, items: Mapping[str, Any], best: int | None = None) -> None:
+        """The checkpoint of the step `best` stays, however old."""
+        self._kept.best = best
+        args = {name: ocp.args.StandardSave(tree) for name, tree in items.items() if tree}
         if not self._manager.save(step, args=ocp.args.Composite(**args), force=True):
             raise TrainingError(f"the checkpoint of step {step} was not saved.")
 

@@ -13,7 +13,7 @@ LOCK_FILE = ".lock"
 
 
 @contextlib.contextmanager
-def locked(run_dir: Path) -> Iterator[None]:
+def locked(run_dir: Path, refusal: str = "") -> Iterator[None]:
     """The system releases the lock when its holder dies, so there is never a stale one.
 
     A bucket has no locks. There the file only marks the folder as a run's.
@@ -27,7 +27,8 @@ def locked(run_dir: Path) -> Iterator[None]:
         lock.acquire()
     except filelock.Timeout:
         raise UserError(
-            f"another process is training in {run_dir}. Stop it, or use another --run-dir."
+            refusal
+            or f"another process is training in {run_dir}. Stop it, or use another --run-dir."
         ) from None
     try:
         yield

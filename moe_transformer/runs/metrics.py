@@ -86,5 +86,12 @@ def open_metrics(run_dir: Path, step: int) -> MetricsLog | BucketMetricsLog:
     return (BucketMetricsLog if in_bucket(run_dir) else MetricsLog)(run_dir, step)
 
 
+def copy_metrics(run_dir: Path, step: int, to: Path) -> None:
+    """The rows up to `step`."""
+    rows = (row for row in read_metrics(run_dir) if row["step"] <= step)
+    write_atomically(to / METRICS_FILE, map(_line, rows))
+
+
 def _line(row: Row) -> bytes:
-    return json.dumps(row).encode() + b"\n"
+    """JSON has no NaN or infinity, so those are null."""
+    return json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None)).encode() + b"\n"

@@ -34,7 +34,7 @@ class Record(pydantic.BaseModel, frozen=True):
     history: list[dict[str, Any]]
     """From each `step` on: the `commit`, the library `versions`, and the settings `changed`."""
     origin: dict[str, Any] = {}
-    """Where the weights of step 0 came from, if not from the seed: `imported`, `upcycled`."""
+    """Its weights' source, if not the seed: `imported`, `upcycled`, `averaged`, `forked`."""
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))

@@ -14,13 +14,16 @@ from moe_transformer.errors import UserError
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import layout, with_arrays
-from moe_transformer.runs.checkpoints import restore, saved_steps
+from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, read_record
+from moe_transformer.runs.standings import Standings
 from moe_transformer.sharding import make_mesh
 
 TOKENIZER_FOLDER = "tokenizer"
 TOKENIZER_SETTINGS = frozenset({"data.tokenizer", "data.vocab_size"})
+Step = int | str | None
+"""A checkpoint's step, "best" for that of the best evaluation, or None for the newest."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,7 +39,7 @@ class Run:
 
 
 def read_run(
-    run_dir: Path, step: int | None, settings: Mapping[str, Any] | None
+    run_dir: Path, step: Step, settings: Mapping[str, Any] | None
 ) -> tuple[Record, Experiment, int, Tokenizer]:
     """All that `load` needs but the weights."""
     with cluster.together():
@@ -48,9 +51,17 @@ def read_run(
     steps = cluster.from_leader(saved_steps(run_dir))  # A live run may save between two looks.
     if not steps:
         raise UserError(f"{run_dir} has no checkpoint yet.")
-    if step is not None and step not in steps:
-        raise UserError(f"{run_dir} has no checkpoint of step {step}. It has: {str(steps)[1:-1]}.")
-    step = steps[-1] if step is None else step
+    hint = ""
+    if step == "best":
+        step = cluster.from_leader(Standings.read(run_dir, config.train, steps[-1]).best())
+        if step is None:
+            raise UserError(f"{run_dir} has no evaluation yet, so no step is the best.")
+        hint = " That step was the best: train.keep_best=true would have kept it."
+    if step is not None and str(step) not in map(str, steps):
+        raise UserError(
+            f"{run_dir} has no checkpoint of step {step}. It has: {str(steps)[1:-1]}.{hint}"
+        )
+    step = steps[-1] if step is None else int(step)
     with cluster.together():
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     return record, config, step, tokenizer
@@ -59,7 +70,7 @@ def read_run(
 def load(
     run_dir: str | Path,
     *,
-    step: int | None = None,
+    step: Step = None,
     settings: Mapping[str, Any] | None = None,
     mesh: str | None = None,
 ) -> Run:
@@ -72,7 +83,7 @@ def load(
     )
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
     choose_kernels(model, config.model.dtype)
-    model = with_arrays(model, restore(run_dir, step, "weights", layout(model, devices)))
+    model = with_arrays(model, restore_for_use(run_dir, step, config, layout(model, devices)))
     return Run(
         directory=run_dir, step=step, config=config, tokenizer=tokenizer, model=model, mesh=devices
     )

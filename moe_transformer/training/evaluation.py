@@ -148,8 +148,10 @@ def _decoded(run: Run, part: Dataset, split: str, options: Options) -> Scores:
 @jax.jit
 def batch_totals(model: Model, batch: Batch) -> tuple[Array, Array, Array]:
     """The summed loss, the right guesses, and the targets."""
-    logits_BxLxV = model.logits(model(batch)[0], batch.get("task"))
-    nats_BxL, _ = token_losses(logits_BxLxV, batch["targets"])
-    correct_BxL = logits_BxLxV.argmax(-1) == batch["targets"]
+
+    def measure(logits_BxLxV: Array, targets_BxL: Array) -> tuple[Array, Array]:
+        return token_losses(logits_BxLxV, targets_BxL)[0], logits_BxLxV.argmax(-1) == targets_BxL
+
+    nats_BxL, correct_BxL = model.from_logits(measure, model(batch)[0], batch)
     weights_BxL = batch["weights"]
     return (weights_BxL * nats_BxL).sum(), (weights_BxL * correct_BxL).sum(), weights_BxL.sum()

@@ -14,6 +14,7 @@ import optax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.models.stack import fold
 from moe_transformer.parameters import arrays
@@ -58,7 +59,7 @@ class Folding:
             counts = {path: len(self._runs.get(path, ())) for path in grads}
             for count in sorted(set(counts.values())):
                 own = [path for path in grads if counts[path] == count]
-                part = self._each(lambda d, own=own: {path: d[path] for path in own}, inputs)
+                part = self._each(lambda d, own=own: {p: d[p] for p in own if p in d}, inputs)
                 axes = jax.tree.map(
                     lambda node: 0 if self._is_by_path(node) else None,
                     part,
@@ -67,7 +68,10 @@ class Folding:
                 results.append(
                     (jax.vmap(inner.update, axes, axes[:2]) if count else inner.update)(*part)
                 )
-            return self._each(lambda *ds: {k: v for d in ds for k, v in d.items()}, *results)
+            return jax.tree.map(merge, (grads, state), *results, is_leaf=self._is_by_path)
+
+        def merge(old: Any, *new: Any) -> Any:
+            return {k: v for d in new for k, v in d.items()} if self._is_by_path(old) else new[0]
 
         return optax.GradientTransformation(inner.init, update)
 
@@ -84,6 +88,11 @@ class Folding:
 
 def stacked_layout(leaves: Sequence[jax.ShapeDtypeStruct]) -> jax.ShapeDtypeStruct:
     first = leaves[0]
+    if any(leaf.dtype != first.dtype for leaf in leaves):
+        raise UserError(
+            "rules.dtype gives the repeats of a layer different dtypes, so they cannot run as one "
+            f"loop. Give them one, or set model.scan_repeats above {len(leaves)}."
+        )
     shape = (len(leaves), *first.shape)
     return jax.ShapeDtypeStruct(shape, first.dtype, sharding=_with_axis(first.sharding))
 

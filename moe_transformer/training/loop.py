@@ -8,7 +8,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import optax
 
 from moe_transformer import cluster
 from moe_transformer.config import Experiment
@@ -16,19 +15,21 @@ from moe_transformer.data import Dataset
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
-from moe_transformer.parameters import Arrays
 from moe_transformer.runs import Run
-from moe_transformer.runs.checkpoints import CheckpointWriter, restore, saved_steps
+from moe_transformer.runs.checkpoints import CheckpointWriter, has_item, restore, saved_steps
 from moe_transformer.runs.metrics import open_metrics
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
+from moe_transformer.runs.standings import Standings
 from moe_transformer.sharding import make_mesh
+from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.evaluation import batch_totals, validate
 from moe_transformer.training.opening import open_run
 from moe_transformer.training.progress import Progress
 from moe_transformer.training.signals import deferred_stop
 from moe_transformer.training.step import Trainer, TrainState
-from moe_transformer.training.summary import headline, summarise
+from moe_transformer.training.summary import LAYER_NORMS, headline, summarise
+from moe_transformer.training.tracing import Tracer
 
 _log = logging.getLogger(__name__)
 
@@ -41,10 +42,12 @@ def train(
     data: str | Path | None = None,
     steps: int | None = None,
     mesh: str | None = None,
+    profile: bool = False,
 ) -> Run:
     """Trains up to step `steps`, by default `train.steps`, and resumes a run that exists.
 
     `problem` and `data` default to that run's, and for a new run to `python_stdlib`.
+    `profile` writes a JAX trace of a few steps to the folder profile in the run.
     """
     if steps is not None and steps < 1:
         raise UserError(f"--steps {steps}: the first step is 1.")
@@ -52,7 +55,7 @@ def train(
     with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
         try:
             loop = _Loop(run_dir, trainer, dataset, record)
-            loop.run(steps or trainer.train.steps)
+            loop.run(steps or trainer.train.steps, profile)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -63,11 +66,16 @@ def train(
     return loop.as_run()
 
 
-def _fresh_state(trainer: Trainer, weights: Arrays) -> TrainState:
-    """These weights, with an optimizer that has taken no step."""
-    places = jax.tree.map(lambda leaf: leaf.sharding, trainer.layout.optimizer)
-    start = jax.jit(trainer._optimizer.init, out_shardings=places)
-    return TrainState(weights, start(trainer.params(weights)))
+def _stored_state(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
+    """A moving average that the checkpoint lacks starts at its weights."""
+    layout = trainer.layout
+    weights = restore(run_dir, step, "weights", layout.weights)
+    if not step:
+        return trainer.start_from(weights)
+    optimizer = restore(run_dir, step, "optimizer", layout.optimizer)
+    if layout.average and has_item(run_dir, step, "average"):
+        return TrainState(weights, optimizer, restore(run_dir, step, "average", layout.average))
+    return TrainState(weights, optimizer, trainer.fresh_average(weights))
 
 
 class _Loop:
@@ -85,21 +93,21 @@ class _Loop:
         cluster.require_same({"the newest checkpoint": newest, "the kernel": self.kernels})
         if self.step:
             _log.info("resuming %s from step %d", run_dir, self.step)
-            items = trainer.layout._asdict().items()
-            self.state = TrainState(*(restore(run_dir, self.step, *item) for item in items))
         elif newest == 0:
             _log.info("starting from the weights in %s", run_dir)
-            layout = trainer.layout.weights
-            self.state = _fresh_state(trainer, restore(run_dir, 0, "weights", layout))
-        else:
-            self.state = trainer.init()
+        self.state = trainer.init() if newest is None else _stored_state(trainer, run_dir, newest)
+        self.weight_norms = jax.jit(lambda weights: trainer.norms(trainer.params(weights)))
+        self.bad_steps = 0
+        """How many of the latest steps were skipped."""
         with cluster.together():
             self.metrics = open_metrics(run_dir, self.step) if cluster.is_leader() else None
+            costs = Standings.read(run_dir, self.train, self.step).costs if self.metrics else []
+        self.standings = Standings(self.train, cluster.from_leader(costs))
         # Along `tensor` or `context`, several processes hold the same rows.
         rows = cluster.gather(sum(map(len, trainer.local_rows)))
         self.copies = sum(rows) / self.train.batch_size
 
-    def run(self, stop: int) -> None:
+    def run(self, stop: int, profile: bool) -> None:
         cluster.require_same({"--steps": stop})
         self.announce(stop)
         with deferred_stop() as self.signals, contextlib.ExitStack() as at_end:
@@ -108,21 +116,28 @@ class _Loop:
             with CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints:
                 self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
                 if self.step < stop:
-                    with Progress(self.step, stop) as self.progress:
-                        self.advance(stop)
+                    tracer = Tracer(self.run_dir, self.step, stop if profile else 0)
+                    with Progress(self.step, stop) as self.progress, tracer:
+                        self.advance(stop, tracer)
+                if self.standings.is_out_of_patience():
+                    _log.info(
+                        f"stopped early: none of the last {self.train.patience} evaluations beat "
+                        f"that of step {self.standings.best()}. Raise train.patience to go on."
+                    )
                 if self.step > self.saved:
                     _log.info("saving before the stop")
-                    self.save()
+                    self.save(vouched=not self.bad_steps)
             _log.info("step %d is saved in %s", self.step, self.run_dir)
 
     def as_run(self) -> Run:
-        self.state = self.trainer.unfolded(self.state)
+        self.state = state = self.trainer.unfolded(self.state)
+        weights = {p: state.average.get(p, w).astype(w.dtype) for p, w in state.weights.items()}
         return Run(
             directory=self.run_dir,
             step=self.step,
             config=self.trainer.config,
             tokenizer=self.dataset.tokenizer,
-            model=self.trainer.model(self.state.weights),
+            model=self.trainer.model(weights),
             mesh=self.trainer.mesh,
         )
 
@@ -139,11 +154,12 @@ class _Loop:
         elif stop > self.train.steps:
             _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
 
-    def advance(self, stop: int) -> None:
+    def advance(self, stop: int, tracer: Tracer) -> None:
         first, since, tokens = self.step + 1, time.perf_counter(), 0.0
         unchecked: list[tuple[int, Stats]] = []
         latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
-        while self.step < stop and not self.signals:
+        while self.step < stop and not (self.signals or self.standings.is_out_of_patience()):
+            tracer.before(self.step, self.state)
             batch = self.batch(self.step)
             self.state, stats = self.trainer.step(self.state, batch, self.step)
             self.step += 1
@@ -156,7 +172,7 @@ class _Loop:
             saves = self.is_due(self.train.checkpoint_every, stop)
             # Looking one step behind lets the device work while the next batch is made.
             while len(unchecked) > (0 if logs or saves else 1):
-                self.require_finite_stats(*unchecked.pop(0))
+                self.note_if_skipped(*unchecked.pop(0))
             if logs:
                 tokens = sum(cluster.gather(tokens)) / self.copies
                 self.log(stats, latest, tokens / (time.perf_counter() - since))
@@ -165,12 +181,13 @@ class _Loop:
             if logs or self.step == first:  # The first step's time is the compiler's.
                 since, tokens = time.perf_counter(), 0.0
             if saves:
-                self.save(batch)
+                self.save()
             started = time.perf_counter()
             self.evaluate_if_due(stop)
             since += time.perf_counter() - started
+        tracer.before(stop, self.state)
         for step, stats in unchecked:
-            self.require_finite_stats(step, stats)
+            self.note_if_skipped(step, stats)
 
     def batch(self, done: int) -> Batch:
         """This process's share. A row's place in the data does not depend on who loads it."""
@@ -185,20 +202,24 @@ class _Loop:
         return self.step in (stop, self.train.steps) or (every > 0 and self.step % every == 0)
 
     def log(self, stats: Stats, parts: dict[str, Stats], tokens_per_second: float) -> None:
+        norms = {"weight": self.weight_norms(self.state.weights), "grad": stats.means[LAYER_NORMS]}
         if not self.metrics:
             return
         row = summarise(*jax.device_get((stats, parts)))
+        for kind, each in norms.items():
+            row |= {f"train/{k}/{kind}_norm": v for k, v in self.trainer.norms.named(each).items()}
         epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
         self.metrics.write(
             {"step": self.step, "epochs": epochs, "tokens_per_second": tokens_per_second, **row}
         )
         self.progress.update(self.step, row["train/loss"], tokens_per_second)
 
-    def save(self, batch: Batch | None = None) -> None:
+    def save(self, vouched: bool = False) -> None:
+        """Unless `vouched`, the weights must first give a finite loss."""
         # Norms turn huge activations into zeros, so the loss alone can look healthy.
-        norm = float(jax.jit(optax.tree.norm)(self.trainer.params(self.state.weights)))
-        if batch:
-            self.require_finite_loss(batch)
+        norm = math.hypot(*np.asarray(self.weight_norms(self.state.weights)))
+        if not vouched:
+            self.require_finite_loss()
         if not math.isfinite(norm):
             raise self.diverged(f"the weights' norm is {norm} after step {self.step}")
         with cluster.together():
@@ -206,7 +227,8 @@ class _Loop:
                 self.record.write(self.run_dir)
                 self.metrics.sync()
         self.state = self.trainer.unfolded(self.state)
-        self.checkpoints.save(self.step, self.state._asdict())
+        best = self.standings.best() if self.train.keep_best else None
+        self.checkpoints.save(self.step, self.state._asdict(), best)
         self.saved = self.step
 
     def evaluate_if_due(self, stop: int) -> None:
@@ -217,24 +239,39 @@ class _Loop:
         if cluster.from_leader("eval/loss" in last and last["step"] == self.step):
             return
         scores = validate(self.as_run(), self.dataset, self.signals.agree)
-        if self.metrics and not self.signals:
-            self.metrics.write({"step": self.step} | {f"eval/{k}": v for k, v in scores.items()})
+        if self.signals:
+            return
+        self.standings.add(row := {"step": self.step} | {f"eval/{k}": v for k, v in scores.items()})
+        if self.metrics:
+            self.metrics.write(row)
             _log.info(f"step {self.step}  validation {headline(scores)}")
+        if self.train.keep_best and self.standings.best() == self.step > self.saved:
+            self.save(vouched=True)
 
-    def require_finite_stats(self, step: int, stats: Stats) -> None:
-        values = {"loss": stats.means["loss"], **stats.losses, "gradient": stats.means["grad_norm"]}
-        for name, value in jax.device_get(values).items():
-            if not math.isfinite(value):
-                raise self.diverged(f"{name} is {value} at step {step}")
+    def note_if_skipped(self, step: int, stats: Stats) -> None:
+        self.bad_steps = int(stats.means["skipped_in_a_row"])
+        if self.bad_steps >= self.train.max_bad_steps:
+            fault = first_fault(self.trainer, self.state, self.batch(step - 1), step - 1)
+            raise self.diverged(
+                f"{self.bad_steps} steps in a row were skipped, and at step {step}, {fault}"
+            )
+        if self.bad_steps and cluster.is_leader():
+            _log.warning("step %d is not finite, and was skipped.", step)
 
-    def require_finite_loss(self, batch: Batch) -> None:
-        """A step's loss vouches for the weights before its update, and a save is of those after."""
+    def require_finite_loss(self) -> None:
+        """A step's loss vouches for the weights before its update, and a save is of those after.
+
+        The batch is the last that was not skipped, so a fault is the weights' own.
+        """
+        batch = self.batch(max(self.step - self.bad_steps - 1, 0))
         last = jax.tree.map(lambda array: array[-1], self.trainer.spread(batch))
-        model = self.as_run().model
+        self.state = self.trainer.unfolded(self.state)
+        model = self.trainer.model(self.state.weights)
         with jax.set_mesh(self.trainer.mesh):
             nats = float(batch_totals(model, last)[0])
         if not math.isfinite(nats):
-            raise self.diverged(f"loss is {nats} after step {self.step}")
+            fault = first_fault(self.trainer, self.state, batch, self.step)
+            raise self.diverged(f"the loss is {nats} after step {self.step}, where {fault}")
 
     def diverged(self, what: str) -> TrainingError:
         kept = f"The checkpoint of step {self.saved} is kept"

@@ -2,8 +2,45 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.scipy.special import entr
+
+from moe_transformer.config import Experiment
+from moe_transformer.registry import register
+
+
+@register.loss
+def softmax(config: Experiment, logits_BxLxV: Array, targets_BxL: Array) -> Array:
+    return token_losses(logits_BxLxV, targets_BxL)[0]
+
+
+@register.loss
+def focal(config: Experiment, logits_BxLxV: Array, targets_BxL: Array) -> Array:
+    """Cross-entropy, times (1 - p) to the power `train.focal_gamma` (Lin et al., 2017)."""
+    nats_BxL = softmax(config, logits_BxLxV, targets_BxL)
+    # At p = 1, a power below 1 has no finite gradient.
+    return (-jnp.expm1(-nats_BxL)).clip(1e-12) ** config.train.focal_gamma * nats_BxL
+
+
+@register.loss
+def sigmoid(config: Experiment, logits_BxLxV: Array, targets_BxL: Array) -> Array:
+    """A yes-or-no question for each id."""
+    labels_BxLxV = jax.nn.one_hot(targets_BxL, logits_BxLxV.shape[-1])
+    return optax.sigmoid_binary_cross_entropy(logits_BxLxV, labels_BxLxV).sum(-1)
+
+
+def training_losses(
+    config: Experiment, logits_BxLxV: Array, targets_BxL: Array
+) -> tuple[Array, dict[str, Array]]:
+    """As `token_losses`. Another `train.loss` is a term too: what it adds to the cross-entropy."""
+    train = config.train
+    nats_BxL, terms = token_losses(
+        logits_BxLxV, targets_BxL, label_smoothing=train.label_smoothing, z_loss=train.z_loss
+    )
+    if (loss := register.loss[train.loss]) is not softmax:
+        terms[train.loss] = loss(config, logits_BxLxV, targets_BxL) - nats_BxL
+    return nats_BxL, terms
 
 
 def token_losses(

@@ -19,13 +19,17 @@ from moe_transformer.runs.lock import LOCK_FILE, locked
 from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
 from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
 from moe_transformer.training.step import Trainer
+from moe_transformer.training.warm_start import inherited_tokenizer
 
 _log = logging.getLogger(__name__)
 DEFAULT_PROBLEM = "python_stdlib"
 _UNFINISHED = "*.json*.partial"
 
-# These decide the data order or the optimizer's state. Any other train.* may change on resuming.
-_FIXED = ("problem", "train.batch_size", "train.seq_len", "train.seed", "train.optimizer")
+# These decide the data order or the optimizer's state. Any other train.* or rules.* may change.
+FIXED = (
+    *("problem", "train.batch_size", "train.seq_len", "train.seed"),
+    *("train.optimizer", "train.muon_matrices"),
+)
 
 
 @contextlib.contextmanager
@@ -92,8 +96,13 @@ def _lead(
     tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
     # Any mistake in the config shows before the data is tokenised.
     require_fit(config, tasks, problem)
-    Trainer(config, 1, mesh, tasks).choose_kernels()
+    trainer = Trainer(config, 1, mesh, tasks)
+    trainer.choose_kernels()
+    tokenizer = tokenizer or inherited_tokenizer(config, trainer.model(trainer.layout.weights))
     dataset = _started(source.prepare(tokenizer, tasks), config)
+    is_judged = config.train.keep_best or config.train.patience
+    if is_judged and "validation" not in dataset.splits:
+        raise UserError(f"train.keep_best and train.patience need a validation split in {problem}.")
     record = Record(
         problem=problem,
         data=str(data.resolve()) if data else None,
@@ -107,6 +116,8 @@ def _lead(
         run_dir.mkdir(parents=True, exist_ok=True)
         lock.enter_context(locked(run_dir))
         _require_unused(run_dir)
+    if stored and steps and not has_trained and config.rules.warm_start:
+        _log.warning("rules.warm_start has no effect: this run has weights of its own.")
     if stored and has_trained:
         _compare_data(run_dir, stored.fingerprint, record.fingerprint)
     elif not stored:
@@ -163,7 +174,7 @@ def _compare_settings(
 
 
 def _may_change(key: str) -> bool:
-    return key not in _FIXED and (key.startswith("train.") or is_method(key))
+    return key not in FIXED and (key.startswith(("train.", "rules.")) or is_method(key))
 
 
 def _compare_data(run_dir: Path, stored: Mapping[str, str], now: Mapping[str, str]) -> None:

@@ -1,15 +1,17 @@
 """Optimizers. A registered one turns gradients into a direction; the rest is shared."""
 
+import re
 from collections.abc import Callable, Set
 from typing import Any
 
+import jax
 import optax
+from jax import Array
 
 from moe_transformer.config import Experiment
 from moe_transformer.errors import UserError
 from moe_transformer.registry import register
 from moe_transformer.training.diet import scale_by_factored_moments
-from moe_transformer.training.schedules import Schedule
 from moe_transformer.training.settings import TrainConfig
 
 
@@ -25,48 +27,72 @@ def adafactor(config: Experiment) -> optax.GradientTransformation:
     return optax.chain(optax.adafactor(learning_rate=None), optax.scale(-1))
 
 
+@register.optimizer
+def sgd(config: Experiment) -> optax.GradientTransformation:
+    """With the momentum `train.beta1`."""
+    return optax.trace(config[TrainConfig].beta1)
+
+
+@register.optimizer
+def muon(config: Experiment) -> optax.GradientTransformation:
+    """Orthogonalised momentum for hidden matrices, each expert's on its own, and else AdamW.
+
+    Its steps are scaled to the size of AdamW's (Liu et al., 2025), so one rate serves both.
+    """
+    train, last_two = config[TrainConfig], optax.contrib.MuonDimensionNumbers(-2, -1)
+
+    def is_hidden(path: str, array: Array) -> bool:
+        return array.ndim > 1 and bool(re.search(train.muon_matrices, path))
+
+    orthogonal = optax.chain(
+        optax.contrib.scale_by_muon(
+            beta=train.beta1, weight_dimension_numbers=lambda by: dict.fromkeys(by, last_two)
+        ),
+        optax.stateless(lambda u, _: jax.tree.map(lambda a: 0.2 * max(a.shape[-2:]) ** 0.5 * a, u)),
+    )
+    return optax.named_chain(
+        ("hidden", _only(is_hidden, orthogonal)),
+        ("rest", _only(lambda *item: not is_hidden(*item), adamw(config))),
+    )
+
+
 def build_optimizer(
     config: Experiment,
-    schedule: Schedule,
     per_array: Callable[[Any], Any] = lambda stage: stage,
     diet: Set[str] = frozenset(),
 ) -> optax.GradientTransformation:
-    """The stages have names, so a checkpoint's paths survive the addition of another.
+    """From gradients to a direction. The stages have names, so that stored paths survive another.
 
     `per_array` wraps the stages that depend on where one array ends and the next begins.
     The paths in `diet` get their direction from factored moments instead.
     """
     train = config[TrainConfig]
-
-    def matrices(params: dict[str, Any]) -> dict[str, bool]:
-        return {path: array.ndim > 1 for path, array in params.items()}
-
     direction = per_array(register.optimizer[train.optimizer](config))
     factored = per_array(scale_by_factored_moments(train.beta2, train.epsilon))
-    if diet and train.optimizer == "adafactor":
+    if diet and train.optimizer in ("adafactor", "sgd"):
         raise UserError(
-            "diet experts take steps of AdamW's size, and adafactor's rate would be far too high "
-            "for them. Use train.optimizer=adamw."
+            f"diet experts take steps of AdamW's size, and {train.optimizer}'s rate would be far "
+            "too high for them. Use train.optimizer=adamw."
         )
+    if config.model.parametrization != "standard" and train.optimizer != "adamw":
+        raise UserError(
+            f"the rates of {config.model.parametrization} are derived for train.optimizer=adamw."
+        )
+    clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
     return optax.named_chain(
-        (
-            "clip",
-            optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity(),
-        ),
-        ("direction", _only(lambda path: path not in diet, direction)),
-        *([("diet", _only(diet.__contains__, factored))] if diet else []),
-        ("decay", per_array(optax.add_decayed_weights(train.weight_decay, matrices))),
-        ("rate", optax.scale_by_learning_rate(schedule)),
+        ("clip", clip),
+        ("direction", _only(lambda path, _: path not in diet, direction)),
+        *([("diet", _only(lambda path, _: path in diet, factored))] if diet else []),
     )
 
 
 def _only(
-    takes: Callable[[str], bool], stage: optax.GradientTransformation
+    takes: Callable[[str, Array], bool], stage: optax.GradientTransformation
 ) -> optax.GradientTransformation:
     """As `optax.masked`, but its state has no entry at all for the other paths."""
 
     def part(by_path: dict[str, Any]) -> dict[str, Any]:
-        return {path: array for path, array in by_path.items() if takes(path)}
+        return {path: array for path, array in by_path.items() if takes(path, array)}
 
     def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         own, state = stage.update(part(grads), state, part(params))

@@ -46,6 +46,15 @@ def noam(config: Experiment) -> Schedule:
     return lambda step: peak * jnp.minimum((step + 1) / warmup, (warmup / (step + 1)) ** 0.5)
 
 
+@register.schedule
+def piecewise(config: Experiment) -> Schedule:
+    """Warm-up, and then a constant rate between one of `train.milestones` and the next."""
+    train = config[TrainConfig]
+    rates = [train.learning_rate * share for share in (1, *train.milestone_fractions)]
+    ends = [step - _warmup(train) for step in train.milestones]
+    return _after_warmup(train, optax.join_schedules([*map(optax.constant_schedule, rates)], ends))
+
+
 def _warmup(train: TrainConfig) -> int:
     return min(train.warmup_steps, train.steps // 2)
 

@@ -1,6 +1,8 @@
 """The settings of training."""
 
-from typing import Annotated, Self
+import itertools
+import re
+from typing import Annotated, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -25,9 +27,9 @@ class TrainConfig(Section):
     """Decides the initial weights, the data order, noise and dropout."""
 
     optimizer: Annotated[str, name_in(register.optimizer)] = "adamw"
-    """adamw or adafactor."""
+    """adamw, adafactor, muon or sgd."""
     beta1: Rate = 0.9
-    """AdamW's momentum."""
+    """The momentum of AdamW, Muon and SGD."""
     beta2: Rate = 0.99
     """AdamW's decay of squared gradients."""
     epsilon: PositiveFloat = 1e-8
@@ -36,9 +38,17 @@ class TrainConfig(Section):
     """Decoupled decay of matrices, per unit of learning rate. Vectors never decay."""
     clip_norm: NonNegativeFloat = 1.0
     """The largest global gradient norm. 0 is no clipping."""
+    clip_activation_gradients: NonNegativeFloat = 0.0
+    """The longest gradient that a token passes from one layer to the one before. 0 is any."""
+    muon_matrices: re.Pattern[str] = re.compile(r"^(en|de)coder/(?!.*(router|table|taps|w_score))")
+    """The paths of the matrices that Muon takes. AdamW takes the rest."""
+    max_bad_steps: Count = 5
+    """A step that is not finite is skipped, and this many in a row stop the run."""
+    ema_decay: Rate = 0.0
+    """The decay of a moving average of the weights, which evaluates and decodes. 0 is none."""
 
     schedule: Annotated[str, name_in(register.schedule)] = "cosine"
-    """cosine, wsd (warm-up, stable, decay) or noam."""
+    """cosine, wsd (warm-up, stable, decay), noam or piecewise."""
     learning_rate: NonNegativeFloat = 3e-3
     """The peak rate; under noam, its multiplier."""
     warmup_steps: NonNegativeInt = 100
@@ -47,7 +57,17 @@ class TrainConfig(Section):
     """The last rate of cosine and wsd, as a share of the peak."""
     decay_fraction: Fraction = 0.2
     """The share of the steps over which wsd decays."""
+    milestones: tuple[Count, ...] = ()
+    """The steps after which piecewise changes the rate."""
+    milestone_fractions: tuple[NonNegativeFloat, ...] = ()
+    """The rate after each of them, as a share of `learning_rate`."""
+    dropout_anneal_steps: NonNegativeInt = 0
+    """Steps over which dropout falls linearly to nothing, but for attention's. 0 is never."""
 
+    loss: Annotated[str, name_in(register.loss)] = "softmax"
+    """softmax, focal or sigmoid. The logged loss is always the softmax's cross-entropy."""
+    focal_gamma: NonNegativeFloat = 2.0
+    """How strongly focal discounts the targets that the model already finds likely."""
     label_smoothing: Rate = 0.0
     """The probability that a target shares among all other tokens."""
     z_loss: NonNegativeFloat = 0.0
@@ -61,6 +81,12 @@ class TrainConfig(Section):
     """Steps between checkpoints. Every stop saves too."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints stay."""
+    best_metric: Literal["loss", "accuracy"] = "loss"
+    """What makes an evaluation the best."""
+    keep_best: bool = False
+    """Whether the step of the best evaluation is saved, and stays."""
+    patience: NonNegativeInt = 0
+    """The run stops after this many evaluations in a row that are not the best. 0 is never."""
 
     @pydantic.model_validator(mode="after")
     def _micro_batches_are_equal(self) -> Self:
@@ -68,5 +94,18 @@ class TrainConfig(Section):
             raise ValueError(
                 f"train.accumulate={self.accumulate} does not divide "
                 f"train.batch_size={self.batch_size}."
+            )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _options_have_what_they_need(self) -> Self:
+        if (self.keep_best or self.patience) and not self.eval_every:
+            raise ValueError("train.keep_best and train.patience need train.eval_every.")
+        if self.label_smoothing and self.loss != "softmax":
+            raise ValueError(f"train.loss={self.loss} takes no train.label_smoothing.")
+        rises = all(a < b for a, b in itertools.pairwise(self.milestones))
+        if not rises or len(self.milestones) != len(self.milestone_fractions):
+            raise ValueError(
+                "train.milestones must rise, and have one train.milestone_fractions each."
             )
         return self

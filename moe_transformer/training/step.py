@@ -1,6 +1,7 @@
 """The training state, and the one jitted step that advances it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,17 +23,23 @@ from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import Arrays, arrays, demands, is_diet, layout, with_arrays
 from moe_transformer.registry import register
 from moe_transformer.tasks import Task
-from moe_transformer.training.diet import round_at_random
 from moe_transformer.training.folding import Folding, move_in, move_out, stacked_layout
-from moe_transformer.training.losses import token_losses
+from moe_transformer.training.losses import training_losses
+from moe_transformer.training.norms import LayerNorms
 from moe_transformer.training.optimizers import build_optimizer
 from moe_transformer.training.settings import TrainConfig
+from moe_transformer.training.summary import LAYER_NORMS
+from moe_transformer.training.treatment import Treatment
+from moe_transformer.training.warm_start import warm_start
 
 
 class TrainState(NamedTuple):
     weights: dict[str, Any]
     """By path: the parameters, and any variables that layers update without a gradient."""
     optimizer: Any
+    """By stage. `skipped` counts the steps that were not finite."""
+    average: dict[str, Any]
+    """Under `train.ema_decay`, `weights` with the parameters' moving averages, in float32."""
 
 
 class FoldedState(TrainState):
@@ -58,11 +65,13 @@ class Trainer:
         self._folding = Folding(self._model)
         self._trained = set(arrays(self._model, nnx.Param))
         self._schedule = register.schedule[train.schedule](config)
-        self._diet = diet = set(arrays(self._model, is_diet))
-        self._optimizer = build_optimizer(config, self._schedule, self._folding.per_repeat, diet)
+        diet = set(arrays(self._model, is_diet))
+        self._optimizer = build_optimizer(config, self._folding.per_repeat, diet)
+        self._treatment = Treatment(config, self._model, self._folding)
+        self.norms = LayerNorms(self._model, self._folding)
         self.layout = self._state_layout()
         self.folded_layout = FoldedState(*self._folding.fold(self.layout, stacked_layout))
-        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.folded_layout)
+        self._shardings = _places(self.folded_layout)
         self._batch_shape = train.accumulate, rows
         batch_spec = sharding.spec((None, "batch"), self._batch_shape, mesh)
         self._batch_sharding = NamedSharding(mesh, batch_spec)
@@ -83,24 +92,32 @@ class Trainer:
     def init(self) -> FoldedState:
         """The state before the first step, created already sharded."""
         with jax.set_mesh(self.mesh):
-            key = self._key("init")
-            weights = arrays(build_model(self.config, self.vocab_size, key, self.tasks))
-        places = {path: leaf.sharding for path, leaf in self.layout.weights.items()}
-        weights = self._folding.fold(jax.device_put(weights, places), move_in)
+            model = build_model(self.config, self.vocab_size, self._key("init"), self.tasks)
+        model = with_arrays(model, jax.device_put(arrays(model), _places(self.layout.weights)))
+        warm_start(self.config, model, self.mesh)
+        return self.start_from(arrays(model))
+
+    def start_from(self, weights: Arrays) -> FoldedState:
+        """These weights, which it consumes, with an optimizer that has taken no step."""
 
         def start(weights: Arrays) -> FoldedState:
-            params = self.params(self._folding.unfold(weights, jnp.unstack))
-            return FoldedState(weights, self._folding.fold(self._optimizer.init(params), jnp.stack))
+            _, *rest = self._fresh(self._folding.unfold(weights, jnp.unstack))
+            return FoldedState(weights, *self._folding.fold(rest, jnp.stack))
 
+        weights = self._folding.fold(weights, move_in)
         return jax.jit(start, out_shardings=self._shardings, donate_argnums=0)(weights)
 
     def step(self, state: TrainState, batch: Batch, done: int) -> tuple[FoldedState, Stats]:
         """The step after `done` others. It consumes `state`. `batch` has the `local_rows`."""
-        if not isinstance(state, FoldedState):
-            state = FoldedState(*self._folding.fold(state, move_in))
-        batches = self.spread(batch)
+        state, batches = self.folded(state), self.spread(batch)
         with jax.set_mesh(self.mesh):
             return self.jitted_step(state, batches, done)
+
+    def folded(self, state: TrainState) -> FoldedState:
+        """It consumes `state`."""
+        if isinstance(state, FoldedState):
+            return state
+        return FoldedState(*self._folding.fold(state, move_in))
 
     def unfolded(self, state: TrainState) -> TrainState:
         """With an array for each path, as a checkpoint and `model` need. It consumes `state`."""
@@ -142,59 +159,91 @@ class Trainer:
         return with_arrays(self._model, weights)
 
     def gradients(
-        self, weights: Arrays, batches: Batch, key: Array
+        self, weights: Arrays, batches: Batch, done: Array | int, *, probe: bool = False
     ) -> tuple[Arrays, Arrays, Stats]:
         """The gradient over stacked micro-batches, the variables without one, and statistics.
 
         All are folded. A micro-batch counts by its share of the real targets, in its auxiliary
-        losses too.
+        losses too. `probe` adds the size of each layer's output to the statistics.
         """
         params = self.params(weights)
         buffers = {path: array for path, array in weights.items() if path not in params}
         total = jnp.maximum(batches["weights"].sum(), 1)
+        fields: dict[str, Any] = {"probe": probe}
+        fields["gradient_limit"] = self.train.clip_activation_gradients
+        if steps := self.train.dropout_anneal_steps:
+            fields["dropout_scale"] = jnp.maximum(1 - done / steps, 0)
         gradient = functools.partial(jax.grad(self._objective, has_aux=True), params, total)
 
         def accumulate(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Stats]:
-            grads, (buffers, stats) = gradient(carry[1], *inputs)
+            batch, key, is_last = inputs
+            batch = {**batch, "context": fields | {"ends_step": is_last}}
+            grads, (buffers, stats) = gradient(carry[1], batch, key)
+            grads = self._treatment.unfrozen(grads)
             return (jax.tree.map(jnp.add, carry[0], grads), buffers), stats
 
-        keys = jax.random.split(key, self.train.accumulate)
-        batches = {**batches, "ends_step": jnp.arange(len(keys)) == len(keys) - 1}
+        keys = jax.random.split(self._step_key(done), self.train.accumulate)
+        inputs = batches, keys, jnp.arange(len(keys)) == len(keys) - 1
         # A sum in bfloat16 would lose the later micro-batches.
         start = optax.tree.zeros_like(params, jnp.float32 if len(keys) > 1 else None), buffers
-        (grads, buffers), stats = jax.lax.scan(accumulate, start, (batches, keys))
+        (grads, buffers), stats = jax.lax.scan(accumulate, start, inputs)
         return grads, buffers, jax.tree.map(lambda a: a.sum(0), stats)
 
     def _objective(
         self, params: Arrays, total: Array, buffers: Arrays, batch: Batch, key: Array
     ) -> tuple[Array, tuple[Arrays, Stats]]:
-        model = with_arrays(self._folding.model, params | buffers)
+        model = with_arrays(self._folding.model, self._treatment.as_used(params, key) | buffers)
         x_BxLxD, _, stats = model(batch, key=key)
-        nats_BxL, terms = token_losses(
-            model.logits(x_BxLxD, batch.get("task")),
-            batch["targets"],
-            label_smoothing=self.train.label_smoothing,
-            z_loss=self.train.z_loss,
-        )
+        each = functools.partial(training_losses, self.config)
+        nats_BxL, terms = model.from_logits(each, x_BxLxD, batch)
         shares_BxL = batch["weights"] / total
         loss = (shares_BxL * nats_BxL).sum()
-        losses, means = jax.tree.map(lambda a: a * shares_BxL.sum(), (stats.losses, stats.means))
+        losses = stats.losses | self._treatment.penalties(params)
+        losses, means = jax.tree.map(lambda a: a * shares_BxL.sum(), (losses, stats.means))
         losses |= {name: (shares_BxL * term_BxL).sum() for name, term_BxL in terms.items()}
         objective = loss + sum(losses.values())
         stats = Stats(losses, means | {"loss": loss}, stats.counts)
         return objective, (arrays(model, nnx.Not(nnx.Param)), stats)
 
     def _step(self, state: FoldedState, batches: Batch, done: Array) -> tuple[FoldedState, Stats]:
-        key = jax.random.fold_in(self._key("steps"), done)
-        grads, buffers, stats = self.gradients(state.weights, batches, key)
-        grads, params = optax.tree.cast((grads, self.params(state.weights)), jnp.float32)
-        updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
-        more = {"grad_norm": optax.tree.norm(grads), "learning_rate": self._schedule(done)}
-        params = optax.apply_updates(params, updates)
-        for path in sorted(self._diet & params.keys()):
-            params[path] = round_at_random(params[path], fold_name(key, path))
-        state = FoldedState(params | buffers, optimizer)
+        grads, buffers, stats = self.gradients(state.weights, batches, done)
+        params, rate = self.params(state.weights), self._schedule(done)
+        grads, wide = optax.tree.cast((grads, params), jnp.float32)
+        direction, optimizer = self._optimizer.update(grads, state.optimizer, wide)
+        weights = self._treatment.stepped(params, direction, rate, self._step_key(done)) | buffers
+        new = weights, dict(optimizer), self._averaged(state.average, weights, done)
+
+        norms = self.norms(grads)
+        norm = jnp.linalg.norm(norms)
+        is_bad = ~jnp.isfinite(norm + stats.means["loss"] + sum(stats.losses.values()))
+        old = state.weights, {name: state.optimizer[name] for name in optimizer}, state.average
+        weights, optimizer, average = optax.tree.where(is_bad, old, new)
+        before = state.optimizer["skipped"]
+        counts = {"total": before["total"] + is_bad, "in_a_row": (before["in_a_row"] + 1) * is_bad}
+        more = {"grad_norm": norm, LAYER_NORMS: norms, "learning_rate": rate}
+        more |= {"skipped_steps": counts["total"], "skipped_in_a_row": counts["in_a_row"]}
+        state = FoldedState(weights, optimizer | {"skipped": counts}, average)
         return state, Stats(stats.losses, stats.means | more, stats.counts)
+
+    def _averaged(self, average: Arrays, weights: Arrays, done: Array) -> Arrays:
+        """Corrected for its start, as Adam's moments are, so the initial weights have no share."""
+        if not (decay := self.train.ema_decay):
+            return {}
+        share = (1 - decay) / -jnp.expm1((done + 1) * math.log(decay))
+        params = optax.tree.cast(self.params(weights), jnp.float32)
+        return weights | optax.incremental_update(params, self.params(average), share)
+
+    def fresh_average(self, weights: Arrays) -> Arrays:
+        wide = weights | optax.tree.cast(self.params(weights), jnp.float32)
+        return jax.tree.map(jnp.copy, wide) if self.train.ema_decay else {}
+
+    def _fresh(self, weights: Arrays) -> TrainState:
+        stages = self._optimizer.init(optax.tree.cast(self.params(weights), jnp.float32))
+        skipped = {"total": jnp.int32(0), "in_a_row": jnp.int32(0)}
+        return TrainState(weights, {**stages, "skipped": skipped}, self.fresh_average(weights))
+
+    def _step_key(self, done: Array | int) -> Array:
+        return jax.random.fold_in(self._key("steps"), done)
 
     def _key(self, purpose: str) -> Array:
         return fold_name(jax.random.key(self.train.seed), purpose)
@@ -214,5 +263,8 @@ class Trainer:
             )
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement)
 
-        optimizer = jax.eval_shape(self._optimizer.init, self.params(weights))
-        return TrainState(weights, jax.tree.map_with_path(place, optimizer))
+        return jax.tree.map_with_path(place, jax.eval_shape(self._fresh, weights))
+
+
+def _places(layout: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, layout)

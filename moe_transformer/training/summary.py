@@ -7,6 +7,8 @@ import numpy as np
 
 from moe_transformer.layers import Stats
 
+LAYER_NORMS = "layer_grad_norms"
+"""A statistic that has one value for each layer, and is logged under their names."""
 _HEADLINES = ("bits_per_byte", "bits_per_dim", "accuracy")
 
 
@@ -27,6 +29,7 @@ def headline(scores: Mapping[str, float]) -> str:
 
 def _row(stats: Stats) -> dict[str, Any]:
     row = {name: np.asarray(value).tolist() for name, value in stats.means.items()}
+    row.pop(LAYER_NORMS, None)
     row["aux_loss"] = sum(map(float, stats.losses.values()), 0.0)
     row |= {f"aux/{name}": float(value) for name, value in stats.losses.items()}
     for name, counts in stats.counts.items():

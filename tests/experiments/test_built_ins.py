@@ -22,6 +22,9 @@ SMALL = {
     "conv.dilation": 2,
     "sepconv_ffn": {"hidden_size": 8, "first_kernel": 2, "second_kernel": 3, "dropout": 0.1},
     "conv_block": {"filter_size": 8, "small_kernel": 2, "large_kernel": 2, "dropout": 0.1},
+    "grid": {"width": 3, "height": 2, "kernel": 2},
+    "lconv": {"kernel": 3, "dropout": 0.1},
+    "lstm": {"hidden_size": 8, "dropout": 0.1},
     "ffn.hidden_size": 16,
     "ffn.dropout": 0.1,
     "moe.num_experts": 4,
@@ -61,6 +64,18 @@ def test_a_built_in_keeps_its_promises(kind, name):
     ],
 )
 def test_the_other_forms_of_attention_keep_them(layers):
+    require_clean(check(layer=layers, settings=SMALL))
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "lconv[normalization=batch],lstm[bidirectional=yes]",
+        "lconv[normalization=group],lstm[layer_norm=yes,multiplicative=yes],pool2d[pool=mean]",
+        "attention_lstm[score=coverage],attention_lstm[score=recurrent],ffn[blocks=2,tasks=2]",
+    ],
+)
+def test_the_other_forms_of_the_other_layers_keep_them(layers):
     require_clean(check(layer=layers, settings=SMALL))
 
 

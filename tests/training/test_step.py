@@ -18,7 +18,7 @@ def gradients(rows, settings):
     quiet = {"model.dropout": 0, "moe.router": "top_k", "train.batch_size": len(rows)}
     trainer = Trainer(tiny(quiet | settings), 11, make_mesh("data=1"))
     batches = trainer.split(pack(*rows, length=16))
-    grads, _, stats = jax.jit(trainer.gradients)(trainer.init().weights, batches, jax.random.key(0))
+    grads, _, stats = jax.jit(trainer.gradients)(trainer.init().weights, batches, 0)
     return grads, stats.losses, stats.means
 
 
@@ -41,17 +41,15 @@ def test_accumulation_keeps_the_balance_loss_at_its_scale():
 
 
 @pytest.mark.parametrize("optimizer", list(register.optimizer))
-def test_an_optimizer_descends_and_decays_matrices_only(optimizer):
-    config = Experiment({"train": {"optimizer": optimizer, "weight_decay": 0.5}})
-    transform = build_optimizer(config, lambda step: 0.1)
+def test_an_optimizer_gives_a_direction_of_the_size_of_one(optimizer):
+    transform = build_optimizer(Experiment({"train": {"optimizer": optimizer, "clip_norm": 0}}))
     params = {"w": np.ones((2, 2), np.float32), "scale": np.ones(2, np.float32)}
-    updates, _ = transform.update(params, transform.init(params), params)
-    close(updates["scale"], -0.1)
-    close(updates["w"], -0.15)
+    direction, _ = transform.update(params, transform.init(params), params)
+    jax.tree.map(close, direction, params)
 
 
 def test_gradients_are_clipped_before_the_optimizer_sees_them():
-    transform = build_optimizer(Experiment({"train.clip_norm": 2}), lambda step: 0.1)
+    transform = build_optimizer(Experiment({"train.clip_norm": 2}))
     params = {"scale": np.array([30, 40], np.float32)}
     _, state = transform.update(params, transform.init(params), params)
     close(state["direction"].mu["scale"], [0.12, 0.16])
@@ -65,6 +63,11 @@ def test_gradients_are_clipped_before_the_optimizer_sees_them():
         ("cosine", {"warmup_steps": 4000}, {0: 0.02, 49: 1, 100: 0.1}),
         ("wsd", {"steps": 1}, {0: 1}),
         ("cosine", {"steps": 1}, {0: 1}),
+        (
+            "piecewise",
+            {"milestones": "20,30", "milestone_fractions": "0.5,0.1"},
+            {0: 0.1, 19: 1, 20: 0.5, 29: 0.5, 30: 0.1},
+        ),
         ("noam", {"warmup_steps": 200}, {49: 10 / 160, 199: 5 / 160}),
     ],
 )

@@ -19,6 +19,7 @@ from moe_transformer.layers.positions import rotate
 from moe_transformer.parameters import project, weight
 
 Project = Callable[[Array, nnx.Param], Array]
+_USUAL_KEY_SIZE = 32
 
 
 class Attention(Layer):
@@ -42,6 +43,9 @@ class Attention(Layer):
                 f"attention.rotary turns pairs of channels, and a head has {self.key_size}. "
                 "Set an even attention.key_size."
             )
+        # muP divides the logits by a head's width, and not by its root.
+        is_standard = config.model.parametrization == "standard"
+        self.query_scale = 1 if is_standard else (_USUAL_KEY_SIZE / self.key_size) ** 0.5
         self.block_sizes = (*self.block_sizes, attention.tile)
         self.w_q = self._matrix(rngs, (width, self.heads * self.key_size), ("width", "heads"))
         self.w_k = self._matrix(rngs, (width, self.kv_heads * self.key_size), ("width", "heads"))
@@ -75,7 +79,8 @@ class Attention(Layer):
 
     def queries(self, x_BxLxD: Array, positions: Array, by: Project = project) -> Array:
         q = by(x_BxLxD, self.w_q).reshape(*x_BxLxD.shape[:2], self.heads, -1)
-        return self._placed(_normed(q, self.q_norm) if self.config.qk_norm else q, positions)
+        q = _normed(q, self.q_norm) if self.config.qk_norm else q
+        return self._placed(q * self.query_scale, positions)
 
     def keys_and_values(
         self, x_BxLxD: Array, positions: Array, by: Project = project

@@ -112,7 +112,9 @@ class Local2D(GroupAttention):
 
     def _image(self, context: Context) -> tuple[int | None, int]:
         shape = context.image_shape
-        return (shape[0], math.prod(shape[1:])) if shape else (None, self.local.image_width)
+        if not shape:
+            return None, self.local.image_width
+        return (shape[0] if shape[0] > 0 else None), math.prod(shape[1:])
 
     def _group_count(self, slots: int, context: Context) -> int:
         local, (_, width) = self.local, self._image(context)

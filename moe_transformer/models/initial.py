@@ -1,0 +1,38 @@
+"""Gives a model's parameters their stored form and their first values."""
+
+
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment
+from moe_transformer.context import fold_name
+from moe_transformer.models.initializers import InitConfig
+from moe_transformer.models.rules import RulesConfig
+from moe_transformer.models.settings import ModelConfig
+from moe_transformer.parameters import Weight, draw, variables
+from moe_transformer.registry import register
+
+
+def choose_storage(model: nnx.Module, config: Experiment) -> None:
+    params = variables(model, nnx.Param)
+    for path, dtype in config[RulesConfig].values("dtype", params).items():
+        params[path].set_value(params[path].get_value().astype(dtype))
+    if config[ModelConfig].parametrization == "unit":
+        for matrix in variables(model, Weight).values():
+            matrix.set_metadata(multiplier=matrix.std or matrix.fan_in**-0.5)
+
+
+def initializers(model: nnx.Module, config: Experiment) -> dict[str, str]:
+    """By path, the name of each matrix's."""
+    matrices = variables(model, Weight)
+    usual = {p: "normal" if w.has_own_std else config[InitConfig].kind for p, w in matrices.items()}
+    return usual | config[RulesConfig].values("init", matrices)
+
+
+def draw_matrices(model: nnx.Module, config: Experiment, key: Array) -> None:
+    """Each is seeded by its path, so no other part of the model can change its values."""
+    matrices, own = variables(model, Weight), Experiment({"init": config[InitConfig].model_dump()})
+    for path, name in initializers(model, config).items():
+        w, initializer = matrices[path], register.initializer[name]
+        form = w.get_value().shape, w.axes, str(w.get_value().dtype)
+        w.set_value(draw(initializer, own, fold_name(key, path), w.std / w.multiplier, *form))

@@ -1,0 +1,77 @@
+"""Settings for some of a model's arrays, chosen by regular expressions on their paths."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from flax.core import FrozenDict
+from pydantic import NonNegativeFloat
+
+from moe_transformer.config import Section, name_in
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.registry import register
+
+_V = TypeVar("_V")
+
+
+def _is_mapping(rule: Any, info: pydantic.ValidationInfo) -> Any:
+    if not isinstance(rule, Mapping):
+        raise ValueError(f"a rule is written rules.{info.field_name}.PATTERN=VALUE.")
+    for pattern in rule:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"{pattern} is not a regular expression: {error}.") from None
+    return rule
+
+
+Rule = Annotated[
+    Mapping[str, _V],
+    pydantic.BeforeValidator(_is_mapping),
+    pydantic.AfterValidator(lambda rule: FrozenDict(rule)),
+    pydantic.PlainSerializer(dict),
+]
+_NONE: Any = FrozenDict()
+
+
+@register.section("rules")
+class RulesConfig(Section):
+    """Each is written `rules.NAME.PATTERN=VALUE`. The last pattern found in a path wins."""
+
+    freeze: Rule[bool] = _NONE
+    """Whether a parameter stays as it is."""
+    learning_rate: Rule[NonNegativeFloat] = _NONE
+    """A multiplier of the rate."""
+    weight_decay: Rule[NonNegativeFloat] = _NONE
+    """In place of `train.weight_decay`, for vectors too."""
+    l1: Rule[NonNegativeFloat] = _NONE
+    """The weight of Σ |w| in the objective."""
+    l2: Rule[NonNegativeFloat] = _NONE
+    """The weight of Σ w² / 2 in the objective."""
+    noise: Rule[NonNegativeFloat] = _NONE
+    """The deviation of normal noise that each training micro-batch adds to the parameter."""
+    dtype: Rule[Literal["float32", "bfloat16"]] = _NONE
+    """How it is stored. Steps in bfloat16 are rounded at random, without bias."""
+    init: Rule[Annotated[str, name_in(register.initializer)]] = _NONE
+    """In place of `init.kind`, for a matrix."""
+    warm_start: Rule[str] = _NONE
+    """The run that a new run's array comes from: DIR, DIR@STEP, or none."""
+    rename: Rule[str] = _NONE
+    """Turns a path into that of the warm start's source, as `re.sub` does."""
+
+    def values(self, name: str, paths: Collection[str]) -> dict[str, Any]:
+        """What the rule `name` says, for each path that it speaks of."""
+        rule = getattr(self, name)
+        return {path: rule[pattern] for path, pattern in self.patterns(name, paths).items()}
+
+    def patterns(self, name: str, paths: Collection[str]) -> dict[str, str]:
+        winners: dict[str, str] = {}
+        for pattern in getattr(self, name):
+            if not (found := [path for path in paths if re.search(pattern, path)]):
+                raise UserError(
+                    f"the pattern of rules.{name}.{pattern} matches nothing that this rule applies "
+                    f"to. {suggest(pattern, paths)} `moe show --paths` lists the arrays."
+                )
+            winners |= dict.fromkeys(found, pattern)
+        return winners

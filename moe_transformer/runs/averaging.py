@@ -1,0 +1,54 @@
+"""`moe average`: a new run whose weights are the mean of some checkpoints."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from moe_transformer.errors import UserError
+from moe_transformer.models import abstract_model
+from moe_transformer.parameters import arrays
+from moe_transformer.runs.checkpoints import restore, saved_steps
+from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.paths import absolute, run_path
+from moe_transformer.runs.record import environment
+from moe_transformer.runs.run import read_run
+
+_log = logging.getLogger(__name__)
+
+
+def average(
+    run_dir: str | Path, out: str | Path, *, steps: Sequence[int] = (), last: int | None = None
+) -> None:
+    """Of the checkpoints of `steps`, or the `last` so many, or else all. The new run is at step 0.
+
+    Variables without a gradient, such as a router's bias, are the newest checkpoint's.
+    """
+    require_vacant(out := run_path(out))
+    record, config, _, tokenizer = read_run(run_dir := run_path(run_dir), None, None)
+    saved = saved_steps(run_dir)
+    if steps and last is not None:
+        raise UserError("give --step or --last, not both.")
+    if last is not None and not 1 <= last <= len(saved):
+        raise UserError(f"--last {last}: {run_dir} has {len(saved)} checkpoints.")
+    steps = sorted({read_run(run_dir, step, None)[2] for step in steps or saved[-(last or 0) :]})
+    if len(steps) < 2:
+        raise UserError("an average needs two checkpoints or more. See train.keep_checkpoints.")
+
+    model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
+    layout = jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), arrays(model))
+    sums = {path: np.zeros(a.shape, np.float32) for path, a in arrays(model, nnx.Param).items()}
+    for step in steps:
+        weights = restore(run_dir, step, "weights", layout)
+        for path in sums:
+            sums[path] += weights[path]
+    weights |= {path: np.asarray(a / len(steps), layout[path].dtype) for path, a in sums.items()}
+    fields = {
+        "history": [{"step": 0, **environment(), "changed": {}}],
+        "origin": record.origin | {"averaged": {"source": str(absolute(run_dir)), "steps": steps}},
+    }
+    create_run(out, record.model_copy(update=fields), tokenizer, weights)
+    _log.info(f"the mean of steps {str(steps)[1:-1]} of {run_dir} is step 0 of {out}")

@@ -1,0 +1,38 @@
+"""Which of a run's evaluations is the best."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from moe_transformer.runs.metrics import read_metrics
+
+
+class Standings:
+    """By `train.best_metric`. It follows from metrics.jsonl, so a resumed run has the same."""
+
+    def __init__(self, train: Any, costs: list[Any]) -> None:
+        self._train, self.costs = train, costs
+        """For each evaluation in order, a number that is best when lowest, and the step."""
+
+    @classmethod
+    def read(cls, run_dir: Path, train: Any, last_step: int) -> Self:
+        standings = cls(train, [])
+        for row in read_metrics(run_dir):
+            if "eval/loss" in row and row["step"] <= last_step:
+                standings.add(row)
+        return standings
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        """A mixture's accuracy is the mean of its parts'."""
+        shares = [v for k, v in row.items() if k.startswith("eval/") and k.endswith("/accuracy")]
+        cost = row["eval/loss"] if self._train.best_metric == "loss" else -statistics.mean(shares)
+        self.costs.append([cost, row["step"]])
+
+    def best(self) -> int | None:
+        """Its step: the earliest, in a tie."""
+        return min(self.costs)[1] if self.costs else None
+
+    def is_out_of_patience(self) -> bool:
+        since = len(self.costs) - 1 - self.costs.index(min(self.costs)) if self.costs else 0
+        return 0 < self._train.patience <= since

@@ -1,0 +1,102 @@
+"""Starts some of a new run's arrays from those of other runs."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh
+
+from moe_transformer.config import Experiment
+from moe_transformer.data import Tokenizer
+from moe_transformer.errors import UserError
+from moe_transformer.models import Model
+from moe_transformer.models.rules import RulesConfig
+from moe_transformer.parameters import variables
+from moe_transformer.runs import load
+from moe_transformer.runs.paths import run_path
+from moe_transformer.runs.run import TOKENIZER_SETTINGS, read_run
+from moe_transformer.sharding import mesh_text
+
+_log = logging.getLogger(__name__)
+
+
+def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
+    """Checks that each source exists. An embedding is of use only with its own tokenizer."""
+    found = None
+    for source, paths in _sources(config, model).items():
+        folder, step = _place(source)
+        _, theirs, _, tokenizer = read_run(run_path(folder), step, None)
+        if any(path.startswith("symbols/") for path in paths):
+            differences = theirs.differences(config)
+            if changed := TOKENIZER_SETTINGS.intersection(differences):
+                key = min(changed)
+                raise UserError(
+                    f"rules.warm_start takes the embeddings of {source}, which has another "
+                    f"tokenizer. Set {key}={differences[key][0]}, or leave them out by "
+                    "rules.warm_start.symbols=none."
+                )
+            found = tokenizer
+    return found
+
+
+def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
+    """Changes `model` in place, and says what came from where."""
+    ours, loaded = variables(model), set[str]()
+    renames = config[RulesConfig].patterns("rename", ours)
+    for source, paths in _sources(config, model).items():
+        folder, step = _place(source)
+        run = load(folder, step=step, mesh=mesh_text(mesh.shape))
+        theirs, taken, faults = variables(run.model), {}, []
+        for path in paths:
+            name = _renamed(config, path, renames.get(path))
+            if name not in theirs:
+                faults.append(f"{path} (there is no {name})")
+            elif theirs[name].shape != ours[path].shape:
+                faults.append(f"{path} (it is {ours[path].shape}, and there {theirs[name].shape})")
+            else:
+                _copy(theirs[name], ours[path])
+                taken[path] = name
+        if not taken:
+            raise UserError(f"rules.warm_start can load nothing from {source}:{_listed(faults)}")
+        shown = (path if path == name else f"{path} (from {name})" for path, name in taken.items())
+        _log.info(f"loaded from step {run.step} of {folder}:{_listed(shown)}")
+        if faults:
+            _log.warning(f"not loaded from {folder}:{_listed(faults)}")
+        if unused := sorted(theirs.keys() - taken.values()):
+            _log.info(f"left unused in {folder}:{_listed(unused)}")
+        loaded |= taken.keys()
+    if loaded and (fresh := sorted(ours.keys() - loaded)):
+        _log.info(f"started afresh:{_listed(fresh)}")
+
+
+def _sources(config: Experiment, model: Model) -> dict[str, list[str]]:
+    sources: dict[str, list[str]] = {}
+    for path, source in config[RulesConfig].values("warm_start", variables(model)).items():
+        if source.lower() != "none":
+            sources.setdefault(source, []).append(path)
+    return sources
+
+
+def _place(source: str) -> tuple[str, str | None]:
+    found = re.fullmatch(r"(.+)@(\d+|best)", source)
+    return (found[1], found[2]) if found else (source, None)
+
+
+def _renamed(config: Experiment, path: str, pattern: str | None) -> str:
+    try:
+        return re.sub(pattern, config[RulesConfig].rename[pattern], path) if pattern else path
+    except (re.error, IndexError) as error:
+        raise UserError(f"rules.rename.{pattern} has a replacement that fails: {error}.") from None
+
+
+def _copy(source: nnx.Variable, target: nnx.Variable) -> None:
+    """What the layer reads is the same, whichever way each run stores it."""
+    old, multiplier = target.get_value(), target.get_metadata().get("multiplier", 1)
+    value = source[...] if multiplier == 1 else source[...] / multiplier
+    target.set_value(jax.device_put(value.astype(old.dtype).copy(), old.sharding))
+
+
+def _listed(items: Iterable[str]) -> str:
+    return "".join(f"\n  {item}" for item in items)
