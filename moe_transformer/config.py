@@ -68,7 +68,8 @@ class Experiment:
 
     def override(self, settings: Mapping[str, Any]) -> "Experiment":
         """A copy with `settings` changed and every other value kept."""
-        return Experiment(flatten(self.to_dict()) | flatten(settings))
+        new = flatten(settings)  # They go last, as the order of a mapping's entries can matter.
+        return Experiment({k: v for k, v in flatten(self.to_dict()).items() if k not in new} | new)
 
     def including(self, sections: Iterable[str]) -> "Experiment":
         """A copy whose `to_dict` spells out these sections too, even if they hold only defaults."""
@@ -130,11 +131,12 @@ def is_method(key: str) -> bool:
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     """Splits `KEY=VALUE` strings. The values stay text until their setting's type reads them."""
-    settings = {}
+    settings: dict[str, str] = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not (key.strip() and equals):
             raise UserError(f"{assignment!r} is not of the form KEY=VALUE.")
+        settings.pop(key.strip(), None)
         settings[key.strip()] = value.strip()
     return settings
 

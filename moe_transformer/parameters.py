@@ -19,11 +19,12 @@ _M = TypeVar("_M", bound=nnx.Module)
 
 
 class Weight(nnx.Param):
-    """A matrix that `weight` declared. `w[...]` is what it stores times its `multiplier`."""
+    """A matrix that `weight` declared. However it is read, it is `multiplier` times the stored."""
 
-    def __getitem__(self, key: Any) -> Array:
-        stored = super().__getitem__(key)
-        return stored if self.multiplier == 1 else stored * self.multiplier
+    def get_value(self, **index: Any) -> Any:
+        stored = super().get_value(**index)
+        is_plain = self.multiplier == 1 or isinstance(stored, jax.ShapeDtypeStruct)
+        return stored if is_plain else stored * self.multiplier
 
 
 def weight(
@@ -102,8 +103,8 @@ def variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:
 
 
 def arrays(model: nnx.Module, kind: Any = ...) -> Arrays:
-    """The values of the variables that pass the NNX filter `kind`, by path."""
-    return {path: variable.get_value() for path, variable in variables(model, kind).items()}
+    """The stored values of the variables that pass the NNX filter `kind`, by path."""
+    return {path: variable.get_raw_value() for path, variable in variables(model, kind).items()}
 
 
 def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:
@@ -117,7 +118,7 @@ def demands(model: nnx.Module) -> list[sharding.Demand]:
     return [
         sharding.Demand(f"the {axis} axis of {path} ({size})", size, axis)
         for path, variable in variables(model).items()
-        for axis, size in zip(_axes(variable), variable.get_value().shape, strict=True)
+        for axis, size in zip(_axes(variable), variable.get_raw_value().shape, strict=True)
     ]
 
 
@@ -126,7 +127,7 @@ def layout(model: nnx.Module, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     sharding.require_fit(mesh, demands(model))
     result = {}
     for path, variable in variables(model).items():
-        shape, dtype = variable.get_value().shape, variable.get_value().dtype
+        shape, dtype = variable.get_raw_value().shape, variable.get_raw_value().dtype
         placement = NamedSharding(mesh, sharding.spec(_axes(variable), shape, mesh))
         result[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
     return result
@@ -134,7 +135,7 @@ def layout(model: nnx.Module, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
 
 def _axes(variable: nnx.Variable) -> Axes:
     """An array without logical axes is replicated."""
-    return variable.get_metadata().get("axes", (None,) * len(variable.get_value().shape))
+    return variable.get_metadata().get("axes", (None,) * len(variable.get_raw_value().shape))
 
 
 def _path(keys: tuple[Any, ...]) -> str:

@@ -52,6 +52,8 @@ def export_hf(
     )
     if not model.causal:
         raise UserError(f"{REFUSAL} its {config.model.name} is not causal.")
+    if config.model.parametrization != "standard":
+        raise UserError(f"{REFUSAL} model.parametrization is {config.model.parametrization}.")
     weights = read_weights(run_dir, step, config, model)
     config = _plain_embeddings(config, weights)
     imported = record.origin.get("imported", {})

@@ -24,9 +24,11 @@ from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.model import body, resolve
 from moe_transformer.parameters import with_arrays
 from moe_transformer.runs.creation import create_run, require_vacant
-from moe_transformer.runs.paths import absolute, run_path
+from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import Step, read_run
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.step import Trainer
 
 _log = logging.getLogger(__name__)
 _LAYER_STRINGS = "model.layers", "model.encoder_layers"
@@ -52,6 +54,7 @@ def upcycle(
     if any(isinstance(layer, MoE) for _, layer in nnx.iter_graph(dense)):
         raise UserError(f"{run_dir} already has moe layers, and only a dense run can be upcycled.")
     config = _sparse_config(before, settings or {})
+    Trainer(config, vocab_size, make_mesh("data=1"), tasks)  # A rule may name a layer that is gone.
     sparse = abstract_model(config, vocab_size, tasks)
     sources = renamed(sparse, dense)
     layers = {new: old for new, old in sources.items() if isinstance(module_at(sparse, new), MoE)}
@@ -73,7 +76,7 @@ def upcycle(
     fields = {
         "config": config.to_dict(),
         "history": [{"step": 0, **environment(), "changed": before.differences(config)}],
-        "origin": record.origin | {"upcycled": {"source": str(absolute(run_dir)), "step": step}},
+        "origin": record.derived("upcycled", run_dir, step=step),
     }
     create_run(out, record.model_copy(update=fields), tokenizer, weights)
     _log.info(f"step {step} of {run_dir} is step 0 of {out}, with experts in {len(layers)} layers")

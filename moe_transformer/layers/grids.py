@@ -128,6 +128,7 @@ class Coarse2D(GridLayer):
                 f"at coarse.stride={own.stride}, grid.kernel must be {own.stride} or more and "
                 "grid.dilation 1, or some tokens would get no output."
             )
+        self.ahead = max(self.grid.kernel // 2, own.stride - 1)  # A window covers its own cell.
         self.inner_share = own.stride**-self.rank
         self.up = Filter(self.grid.kernel**self.rank, width, rngs)
         if own.down == "conv":
@@ -149,7 +150,8 @@ class Coarse2D(GridLayer):
         x_BxLxD, within, stats = run_chosen(self.inner, x_BxLxD, kept_BxL, room, coarse, within)
 
         # A transposed convolution is a convolution of the coarse values with zeros between them.
-        y_BxLxD, after = window.slide(self.up, x_BxLxD, context, after)
+        mirrored = dataclasses.replace(window, behind=self.ahead)
+        y_BxLxD, after = mirrored.slide(self.up, x_BxLxD, context, after)
         return y_BxLxD, state and (before, within, after), stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
@@ -162,8 +164,10 @@ class Coarse2D(GridLayer):
     def _down(self, context: Context) -> tuple[Callable[[Array, Taps], Array], Window]:
         window = self.window(context)
         if self.config.down == "conv":
-            return self.down, window
-        return _POOLS[self.config.down], dataclasses.replace(window, kernel=self.config.stride)
+            return self.down, dataclasses.replace(window, behind=window.kernel - 1 - self.ahead)
+        return _POOLS[self.config.down], dataclasses.replace(
+            window, kernel=self.config.stride, behind=0
+        )
 
     def _coarse(self, context: Context) -> Context:
         first = (context.image_shape or [_ANY])[0]

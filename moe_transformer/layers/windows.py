@@ -25,6 +25,8 @@ class Window:
     dilation: int = 1
     sides: tuple[int, ...] = ()
     """Those of the grid after the first, which is as long as the document needs."""
+    behind: int | None = None
+    """The taps before the token on each axis, if it is not to be centred."""
 
     @property
     def reach(self) -> int:
@@ -44,7 +46,8 @@ class Window:
     ) -> tuple[Array, State]:
         """Applies a kernel such as `convolve`."""
         rank, length = len(self.sides) + 1, x_BxLxI.shape[1]
-        behind = self.kernel - 1 if context.causal else (self.kernel - 1) // 2
+        behind = (self.kernel - 1) // 2 if self.behind is None else self.behind
+        behind = self.kernel - 1 if context.causal else behind
         steps_WxR = (np.indices((self.kernel,) * rank).reshape(rank, -1).T - behind) * self.dilation
         segments_BxL, positions_BxL, usable_WxBxL = context.segments, context.positions, None
         if state is not None:

@@ -1,6 +1,5 @@
 """Gives a model's parameters their stored form and their first values."""
 
-
 from flax import nnx
 from jax import Array
 
@@ -16,7 +15,7 @@ from moe_transformer.registry import register
 def choose_storage(model: nnx.Module, config: Experiment) -> None:
     params = variables(model, nnx.Param)
     for path, dtype in config[RulesConfig].values("dtype", params).items():
-        params[path].set_value(params[path].get_value().astype(dtype))
+        params[path].set_value(params[path].get_raw_value().astype(dtype))
     if config[ModelConfig].parametrization == "unit":
         for matrix in variables(model, Weight).values():
             matrix.set_metadata(multiplier=matrix.std or matrix.fan_in**-0.5)
@@ -34,5 +33,5 @@ def draw_matrices(model: nnx.Module, config: Experiment, key: Array) -> None:
     matrices, own = variables(model, Weight), Experiment({"init": config[InitConfig].model_dump()})
     for path, name in initializers(model, config).items():
         w, initializer = matrices[path], register.initializer[name]
-        form = w.get_value().shape, w.axes, str(w.get_value().dtype)
+        form = w.get_raw_value().shape, w.axes, str(w.get_raw_value().dtype)
         w.set_value(draw(initializer, own, fold_name(key, path), w.std / w.multiplier, *form))

@@ -71,7 +71,8 @@ class RulesConfig(Section):
             if not (found := [path for path in paths if re.search(pattern, path)]):
                 raise UserError(
                     f"the pattern of rules.{name}.{pattern} matches nothing that this rule applies "
-                    f"to. {suggest(pattern, paths)} `moe show --paths` lists the arrays."
+                    f"to. {suggest(pattern, paths)} `moe show --paths` lists the arrays, and "
+                    f"--set 'rules.{name}={{}}' clears the rule."
                 )
             winners |= dict.fromkeys(found, pattern)
         return winners

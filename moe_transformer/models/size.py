@@ -25,7 +25,7 @@ def model_size(model: Model, length: int) -> dict[str, int]:
 
     flops = sum(share(p) * m.mixing_flops(math.ceil(share(p) * length)) for p, m in layers.items())
     for path, param in variables(model, nnx.Param).items():
-        array, metadata = param.get_value(), param.get_metadata()
+        array, metadata = param.get_raw_value(), param.get_metadata()
         used = array.size * metadata.get("active", 1) * share(path)
         total += array.size
         active += used

@@ -13,7 +13,7 @@ from moe_transformer.models import abstract_model
 from moe_transformer.parameters import arrays
 from moe_transformer.runs.checkpoints import restore, saved_steps
 from moe_transformer.runs.creation import create_run, require_vacant
-from moe_transformer.runs.paths import absolute, run_path
+from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import read_run
 
@@ -48,7 +48,7 @@ def average(
     weights |= {path: np.asarray(a / len(steps), layout[path].dtype) for path, a in sums.items()}
     fields = {
         "history": [{"step": 0, **environment(), "changed": {}}],
-        "origin": record.origin | {"averaged": {"source": str(absolute(run_dir)), "steps": steps}},
+        "origin": record.derived("averaged", run_dir, steps=steps),
     }
     create_run(out, record.model_copy(update=fields), tokenizer, weights)
     _log.info(f"the mean of steps {str(steps)[1:-1]} of {run_dir} is step 0 of {out}")

@@ -35,7 +35,7 @@ class MetricsLog:
 
     def __init__(self, run_dir: Path, step: int) -> None:
         self._run_dir = run_dir
-        self.last: Row = {"step": 0}
+        self.last: Row = {"step": -1}
         write_atomically(run_dir / METRICS_FILE, self._lines_up_to(step))
 
     def write(self, row: Row) -> None:
@@ -64,7 +64,7 @@ class BucketMetricsLog:
 
     def __init__(self, run_dir: Path, step: int) -> None:
         self._path = run_dir / METRICS_FILE
-        self.last: Row = {"step": 0}
+        self.last: Row = {"step": -1}
         self._lines: dict[int, bytes] = {}
         for row in read_metrics(run_dir):
             if row["step"] <= step:

@@ -9,8 +9,10 @@ from typing import Any
 
 import pydantic
 
+from moe_transformer.config import Experiment, flatten
 from moe_transformer.data.cache import write_atomically
 from moe_transformer.errors import UserError
+from moe_transformer.runs.paths import absolute
 from moe_transformer.tasks import Task
 
 FORMAT_VERSION = 1
@@ -38,6 +40,24 @@ class Record(pydantic.BaseModel, frozen=True):
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))
+
+    def derived(self, how: str, source: Path, **facts: Any) -> dict[str, Any]:
+        """The `origin` of a run that is made from this one. The latest entry is the last."""
+        earlier = {name: entry for name, entry in self.origin.items() if name != how}
+        return earlier | {how: {"source": str(absolute(source)), **facts}}
+
+    def first_step(self) -> int:
+        """The steps before it were another run's."""
+        is_fork = list(self.origin)[-1:] == ["forked"]
+        return self.origin["forked"]["step"] if is_fork else 0
+
+    def config_at(self, step: int) -> Experiment:
+        """The settings under which the step after `step` was taken."""
+        settings = flatten(self.config)
+        for entry in reversed([entry for entry in self.history if entry["step"] > step]):
+            settings |= {key: before for key, (before, _) in entry["changed"].items()}
+        # An entry that a mapping did not have yet is None.
+        return Experiment({k: v for k, v in settings.items() if v is not None or k.count(".") < 2})
 
     def write(self, run_dir: Path) -> None:
         write_atomically(run_dir / RECORD_FILE, [self.model_dump_json(indent=2).encode(), b"\n"])

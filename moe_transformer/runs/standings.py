@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from moe_transformer.runs.metrics import read_metrics
+from moe_transformer.runs.record import read_record
 
 
 class Standings:
@@ -17,9 +18,9 @@ class Standings:
 
     @classmethod
     def read(cls, run_dir: Path, train: Any, last_step: int) -> Self:
-        standings = cls(train, [])
+        standings, first = cls(train, []), read_record(run_dir).first_step()
         for row in read_metrics(run_dir):
-            if "eval/loss" in row and row["step"] <= last_step:
+            if "eval/loss" in row and first <= row["step"] <= last_step:
                 standings.add(row)
         return standings
 
@@ -34,5 +35,9 @@ class Standings:
         return min(self.costs)[1] if self.costs else None
 
     def is_out_of_patience(self) -> bool:
-        since = len(self.costs) - 1 - self.costs.index(min(self.costs)) if self.costs else 0
-        return 0 < self._train.patience <= since
+        """An evaluation that only a stop brought about uses none up."""
+        best, train = self.best() or 0, self._train
+        later = [step for _, step in self.costs if step > best]
+        return bool(train.patience) and train.patience <= sum(
+            s % train.eval_every == 0 for s in later
+        )

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.config import Experiment, section_name
+from moe_transformer.config import section_name
 from moe_transformer.errors import UserError
 from moe_transformer.models.model import resolve
 from moe_transformer.registry import register
 from moe_transformer.runs.checkpoints import copy_checkpoint, require_fit
 from moe_transformer.runs.creation import new_folder, require_vacant
 from moe_transformer.runs.metrics import copy_metrics
-from moe_transformer.runs.paths import absolute, run_path
+from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import TOKENIZER_FOLDER, Step, read_run
 from moe_transformer.sharding import make_mesh
@@ -34,26 +34,27 @@ def fork(
     `settings` may change whatever leaves the arrays' shapes and the order of the data alone.
     """
     require_vacant(out := run_path(out))
-    record, config, step, tokenizer = read_run(run_dir := run_path(run_dir), step, settings)
-    config = resolve(config)
-    changes = Experiment(record.config).differences(config)
+    record, _, step, tokenizer = read_run(run_dir := run_path(run_dir), step, settings)
+    config = resolve(record.config_at(step).override(settings or {}))
+    changes = record.config_at(step).differences(config)
     sections = register.problem[record.problem].sections if record.problem else ()
     data = ("data", *map(section_name, sections))
     for key, (before, _) in changes.items():
-        if step and (key in FIXED or key.partition(".")[0] in data):
+        is_fixed = step and (key in FIXED or key.partition(".")[0] in data)
+        if is_fixed or key == "model.parametrization":
             raise UserError(
-                f"{key} must stay {before}, as a fork keeps the optimizer's state and its place in "
-                "the data. To take the weights alone, train a new run with rules.warm_start."
+                f"{key} must stay {before}, as a fork keeps the stored arrays and its place in the "
+                "data. To take the weights alone, train a new run with rules.warm_start."
             )
     layout = Trainer(config, tokenizer.vocab_size, make_mesh("data=1"), record.model_tasks()).layout
     for item in ("weights", "optimizer") if step else ("weights",):
         require_fit(run_dir, step, item, getattr(layout, item))
 
-    history = [entry for entry in record.history if entry["step"] < max(step, 1)]
+    history = [entry for entry in record.history if entry["step"] <= step]
     fields = {
         "config": config.to_dict(),
         "history": [*history, {"step": step, **environment(), "changed": changes}],
-        "origin": record.origin | {"forked": {"source": str(absolute(run_dir)), "step": step}},
+        "origin": record.derived("forked", run_dir, step=step),
     }
     with new_folder(out) as folder:
         tokenizer.save(folder / TOKENIZER_FOLDER)

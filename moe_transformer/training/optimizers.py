@@ -50,10 +50,17 @@ def muon(config: Experiment) -> optax.GradientTransformation:
         ),
         optax.stateless(lambda u, _: jax.tree.map(lambda a: 0.2 * max(a.shape[-2:]) ** 0.5 * a, u)),
     )
-    return optax.named_chain(
+    both = optax.named_chain(
         ("hidden", _only(is_hidden, orthogonal)),
         ("rest", _only(lambda *item: not is_hidden(*item), adamw(config))),
     )
+
+    def init(params: dict[str, Array]) -> Any:
+        if not any(is_hidden(*item) for item in params.items()):
+            raise UserError(f"train.muon_matrices={train.muon_matrices.pattern} matches no matrix.")
+        return both.init(params)
+
+    return optax.GradientTransformation(init, both.update)
 
 
 def build_optimizer(

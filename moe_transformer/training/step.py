@@ -28,6 +28,7 @@ from moe_transformer.training.losses import training_losses
 from moe_transformer.training.norms import LayerNorms
 from moe_transformer.training.optimizers import build_optimizer
 from moe_transformer.training.settings import TrainConfig
+from moe_transformer.training.skipping import by_choice, by_loop
 from moe_transformer.training.summary import LAYER_NORMS
 from moe_transformer.training.treatment import Treatment
 from moe_transformer.training.warm_start import warm_start
@@ -67,6 +68,7 @@ class Trainer:
         self._schedule = register.schedule[train.schedule](config)
         diet = set(arrays(self._model, is_diet))
         self._optimizer = build_optimizer(config, self._folding.per_repeat, diet)
+        self._unless = by_choice if diet else by_loop
         self._treatment = Treatment(config, self._model, self._folding)
         self.norms = LayerNorms(self._model, self._folding)
         self.layout = self._state_layout()
@@ -207,22 +209,24 @@ class Trainer:
 
     def _step(self, state: FoldedState, batches: Batch, done: Array) -> tuple[FoldedState, Stats]:
         grads, buffers, stats = self.gradients(state.weights, batches, done)
-        params, rate = self.params(state.weights), self._schedule(done)
-        grads, wide = optax.tree.cast((grads, params), jnp.float32)
-        direction, optimizer = self._optimizer.update(grads, state.optimizer, wide)
-        weights = self._treatment.stepped(params, direction, rate, self._step_key(done)) | buffers
-        new = weights, dict(optimizer), self._averaged(state.average, weights, done)
-
-        norms = self.norms(grads)
+        norms, rate = self.norms(grads), self._schedule(done)
         norm = jnp.linalg.norm(norms)
         is_bad = ~jnp.isfinite(norm + stats.means["loss"] + sum(stats.losses.values()))
-        old = state.weights, {name: state.optimizer[name] for name in optimizer}, state.average
-        weights, optimizer, average = optax.tree.where(is_bad, old, new)
+
+        def update(state: FoldedState, grads: Arrays) -> FoldedState:
+            params, key = self.params(state.weights), self._step_key(done)
+            wide_grads, wide = optax.tree.cast((grads, params), jnp.float32)
+            direction, stages = self._optimizer.update(wide_grads, state.optimizer, wide)
+            weights = self._treatment.stepped(params, direction, rate, key) | buffers
+            average = self._averaged(state.average, weights, done)
+            return FoldedState(weights, state.optimizer | dict(stages), average)
+
+        state = self._unless(is_bad, update, state, grads)
         before = state.optimizer["skipped"]
         counts = {"total": before["total"] + is_bad, "in_a_row": (before["in_a_row"] + 1) * is_bad}
         more = {"grad_norm": norm, LAYER_NORMS: norms, "learning_rate": rate}
         more |= {"skipped_steps": counts["total"], "skipped_in_a_row": counts["in_a_row"]}
-        state = FoldedState(weights, optimizer | {"skipped": counts}, average)
+        state = FoldedState(state.weights, state.optimizer | {"skipped": counts}, state.average)
         return state, Stats(stats.losses, stats.means | more, stats.counts)
 
     def _averaged(self, average: Arrays, weights: Arrays, done: Array) -> Arrays:

@@ -17,7 +17,8 @@ class Tracer(contextlib.ExitStack):
 
     def __init__(self, run_dir: Path, done: int, stop: int) -> None:
         super().__init__()
-        self._folder, self._first = run_dir / PROFILE_FOLDER, min(done + 1, stop - 1)
+        self._folder = run_dir / PROFILE_FOLDER / f"process_{jax.process_index()}"
+        self._first = min(done + 1, stop - 1)
         self._end = min(self._first + STEPS, stop)
 
     def before(self, done: int, state: Any) -> None:
@@ -25,7 +26,7 @@ class Tracer(contextlib.ExitStack):
         if done == self._first:
             jax.block_until_ready(state)
             self.callback(_log.info, "the trace is in %s", self._folder)
-            self.enter_context(jax.profiler.trace(str(self._folder), create_perfetto_trace=True))
+            self.enter_context(jax.profiler.trace(str(self._folder)))
         elif done == self._end:
             jax.block_until_ready(state)
             self.close()

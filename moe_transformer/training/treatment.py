@@ -25,7 +25,7 @@ class Treatment:
 
     def __init__(self, config: Experiment, model: Model, folding: Folding) -> None:
         rules, params = config[RulesConfig], variables(model, nnx.Param)
-        self._folding, self._ranks = folding, {p: w.get_value().ndim for p, w in params.items()}
+        self._folding, self._ranks = folding, {p: w.get_raw_value().ndim for p, w in params.items()}
         self._numbers = folding.fold({path: name_number(path) for path in params}, np.stack)
 
         frozen = rules.values("freeze", params)

@@ -2,32 +2,36 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from moe_transformer import cluster
 from moe_transformer.config import Experiment
 from moe_transformer.data import Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.parameters import variables
-from moe_transformer.runs import load
+from moe_transformer.runs import Run, load
 from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.run import TOKENIZER_SETTINGS, read_run
+from moe_transformer.runs.record import read_record
+from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
 from moe_transformer.sharding import mesh_text
 
 _log = logging.getLogger(__name__)
 
 
 def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
-    """Checks that each source exists. An embedding is of use only with its own tokenizer."""
+    """Checks that each source exists. An embedding is of use only with its own tokenizer.
+
+    Only the leader calls it, so it must not wait for the other processes.
+    """
     found = None
     for source, paths in _sources(config, model).items():
-        folder, step = _place(source)
-        _, theirs, _, tokenizer = read_run(run_path(folder), step, None)
+        theirs = Experiment(read_record(folder := run_path(_place(source)[0])).config)
         if any(path.startswith("symbols/") for path in paths):
             differences = theirs.differences(config)
             if changed := TOKENIZER_SETTINGS.intersection(differences):
@@ -37,7 +41,7 @@ def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
                     f"tokenizer. Set {key}={differences[key][0]}, or leave them out by "
                     "rules.warm_start.symbols=none."
                 )
-            found = tokenizer
+            found = Tokenizer.load(folder / TOKENIZER_FOLDER)
     return found
 
 
@@ -60,15 +64,20 @@ def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
                 taken[path] = name
         if not taken:
             raise UserError(f"rules.warm_start can load nothing from {source}:{_listed(faults)}")
-        shown = (path if path == name else f"{path} (from {name})" for path, name in taken.items())
-        _log.info(f"loaded from step {run.step} of {folder}:{_listed(shown)}")
-        if faults:
-            _log.warning(f"not loaded from {folder}:{_listed(faults)}")
-        if unused := sorted(theirs.keys() - taken.values()):
-            _log.info(f"left unused in {folder}:{_listed(unused)}")
+        if cluster.is_leader():
+            _report(run, taken, faults)
         loaded |= taken.keys()
-    if loaded and (fresh := sorted(ours.keys() - loaded)):
+    if loaded and (fresh := sorted(ours.keys() - loaded)) and cluster.is_leader():
         _log.info(f"started afresh:{_listed(fresh)}")
+
+
+def _report(run: Run, taken: Mapping[str, str], faults: list[str]) -> None:
+    shown = (path if path == name else f"{path} (from {name})" for path, name in taken.items())
+    _log.info(f"loaded from step {run.step} of {run.directory}:{_listed(shown)}")
+    if faults:
+        _log.warning(f"not loaded from {run.directory}:{_listed(faults)}")
+    if unused := sorted(variables(run.model).keys() - taken.values()):
+        _log.info(f"left unused in {run.directory}:{_listed(unused)}")
 
 
 def _sources(config: Experiment, model: Model) -> dict[str, list[str]]:
@@ -93,7 +102,7 @@ def _renamed(config: Experiment, path: str, pattern: str | None) -> str:
 
 def _copy(source: nnx.Variable, target: nnx.Variable) -> None:
     """What the layer reads is the same, whichever way each run stores it."""
-    old, multiplier = target.get_value(), target.get_metadata().get("multiplier", 1)
+    old, multiplier = target.get_raw_value(), target.get_metadata().get("multiplier", 1)
     value = source[...] if multiplier == 1 else source[...] / multiplier
     target.set_value(jax.device_put(value.astype(old.dtype).copy(), old.sharding))
 

@@ -85,6 +85,17 @@ def test_a_coarse_layer_is_a_strided_and_a_transposed_convolution(shape, down, i
     close(apply(stack, x, causal=False, image_shape=shape if is_image else None), wanted)
 
 
+@pytest.mark.parametrize("stride", [2, 4])
+def test_at_a_kernel_of_the_stride_each_cell_goes_down_and_comes_back_alone(stride):
+    stack, x = build(f"coarse2d[stride={stride},kernel={stride}](ffn)", (8, 8))
+    moved = x.copy()
+    moved[:, -1, -1] += 1
+    cell = np.zeros(x.shape, bool)
+    cell[:, -stride:, -stride:] = True
+    a, b = (apply(stack, y, causal=False) for y in (x, moved))
+    np.testing.assert_array_equal(a != b, cell)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_cutting_the_first_axis_over_devices_changes_nothing_and_gathers_nothing(shape):
     rank = len(shape)

@@ -1,8 +1,10 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from moe_transformer import Experiment, UserError, register
+from moe_transformer.config import parse_assignments
 from moe_transformer.models import build_model
 from moe_transformer.parameters import arrays
 from moe_transformer.sharding import make_mesh
@@ -89,6 +91,23 @@ def test_activations_keep_their_scale_as_width_grows_under_mup_and_unit_scaling(
         assert weights[path].std() == pytest.approx(1, rel=0.05)
 
 
+def test_a_unit_matrix_has_its_scale_however_it_is_read():
+    standard, unit = (
+        build_model(tiny({"model.parametrization": p}), 11).decoder.global_0.w_q
+        for p in ("standard", "unit")
+    )
+    eye = jax.numpy.eye(16)
+    for found in (unit[...], eye @ unit, unit * 1, unit.T.T, nnx.remat(lambda w: w[...])(unit)):
+        np.testing.assert_allclose(found, standard[...], rtol=1e-5)
+
+
+def test_a_pattern_that_is_given_again_is_the_last():
+    config = Experiment({"rules.freeze": {"a": True, ".": True}})
+    again = parse_assignments(["rules.freeze.a=1", "rules.freeze..=1", "rules.freeze.a=0"])
+    assert config.override(again).rules.values("freeze", ["a", "b"]) == {"a": False, "b": True}
+    assert not config.override({"rules.freeze": "{}"}).rules.freeze
+
+
 def test_soft_capped_logits():
     x = 9 * np.ones((1, 1, 16), np.float32)
     free, capped = (build_model(tiny({"model.softcap": c}), 11).logits(x) for c in (None, 2))
@@ -108,6 +127,7 @@ def test_soft_capped_logits():
         ({"rules.init.w_q": "hee"}, "Did you mean he"),
         ({"model.layers": "ffn*5", "rules.dtype.ffn_1/": "bfloat16"}, "model.scan_repeats above 5"),
         ({"model.parametrization": "mup", "train.optimizer": "sgd"}, "derived for"),
+        ({"train.optimizer": "muon", "train.muon_matrices": "w_z"}, "matches no matrix"),
         ({"train.patience": 2}, "need train.eval_every"),
         ({"train.milestones": "5,9"}, "milestone_fractions"),
     ],

@@ -127,9 +127,12 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
                 "--max-new-tokens=6",
                 f"--from-file={prompts if i == 0 else 'no'}",
             ],
+            warm,
             train,
         ]
 
+    warm = [*start, f"--run-dir={tmp_path / 'warm'}", f"--set=rules.warm_start..={run}"]
+    warm += ["--steps=2", "--profile", "--set=train.keep_best=true"]
     early = shutil.copytree(run, tmp_path / "early")
     leader, follower = run_pair(tmp_path / "second", second, signal.SIGTERM, 11, run)
     for host in (leader, follower):
@@ -137,7 +140,8 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
         assert "train.seed: stored 0, given 5" in host.err
         assert host.code == 128 + signal.SIGTERM
     assert saved_steps(run) == [4, 8, 12]  # The first step after the signal that logs.
-    assert follower.out == ""
+    assert follower.out == "" and "loaded from step 4" in leader.err
+    assert len(list((tmp_path / "warm/profile").rglob("*.trace.json.gz"))) == 2
     scores, *decoded = map(json.loads, leader.out.splitlines())
     alone = moe.load(early, mesh="data=1")
     assert scores == pytest.approx({"step": 4, **moe.evaluate(alone)}, rel=1e-4)

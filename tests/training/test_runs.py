@@ -11,6 +11,7 @@ import moe_transformer as moe
 from moe_transformer.cli import main
 from moe_transformer.parameters import arrays
 from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.record import read_record
 from moe_transformer.training import loop, warm_start, watching
 from tests.tiny import curve, tiny
 
@@ -42,7 +43,7 @@ def test_a_fork_goes_on_as_its_source_did_until_a_setting_differs(trained, tmp_p
     assert curve(same) == curve(trained.directory)[:40]
     cli("train", "--run-dir", same, "--mesh=data=1", "--profile")
     assert curve(same) == curve(trained.directory)
-    (trace,) = (same / "profile").rglob("perfetto_trace.json.gz")
+    (trace,) = (same / "profile").rglob("*.trace.json.gz")
     assert "_step" in gzip.decompress(trace.read_bytes()).decode()
 
     changes = {"train.steps": 44, "model.dropout": 0, "train.ema_decay": 0.5}
@@ -65,6 +66,7 @@ def test_a_fork_goes_on_as_its_source_did_until_a_setting_differs(trained, tmp_p
     [
         ("train.batch_size=4", "train.batch_size must stay 8"),
         ("moe.num_experts=8", "does not fit these settings"),
+        ("model.parametrization=unit", "must stay standard"),
         ("moe.diet=true", "does not fit these settings"),
     ],
 )
@@ -101,7 +103,9 @@ def test_an_average_of_checkpoints_is_a_run(trained, tmp_path, cli):
     a, b = (weights(trained.directory, step=step) for step in (40, 60))
     for path, found in weights(tmp_path / "mean").items():
         np.testing.assert_allclose(found, (a[path] + b[path]) / 2, rtol=1e-6)
-    assert "loss" in cli("eval", "--run-dir", tmp_path / "mean", "--mesh=data=1")
+    next(moe.watch(tmp_path / "mean", mesh="data=1"))
+    (folder,) = (tmp_path / "mean/evaluations").iterdir()
+    assert [row["step"] for row in moe.runs.read_metrics(folder)] == [0]
     with pytest.raises(moe.UserError, match="no checkpoint of step 30"):
         moe.average(trained.directory, tmp_path / "other", steps=[20, 30])
 
@@ -132,13 +136,18 @@ def test_the_best_checkpoint_stays_and_patience_runs_out_across_a_restart(
     monkeypatch.setattr(loop, "validate", lambda run, *_: {"loss": losses[run.step]})
     own = {"eval_every": 2, "keep_best": True, "patience": 3, "keep_checkpoints": 1}
     settings = {"train": own | {"checkpoint_every": 3}}
-    train(tmp_path, corpus, settings, steps=6)
+    losses[5] = 9.0  # A stop evaluates too.
+    train(tmp_path, corpus, settings, steps=5)
     for _ in range(2):
         assert train(tmp_path, corpus, settings).step == 10
         assert saved_steps(tmp_path) == [4, 10]
     assert moe.load(tmp_path, step="best", mesh="data=1").step == 4
-    train(tmp_path, corpus, settings | {"train.patience": 4}, steps=16)
+    moe.fork(tmp_path, fork := tmp_path / "fork")  # It is judged from its own first step.
+    assert moe.load(fork, step="best", mesh="data=1").step == 10
+    train(tmp_path, corpus, settings | {"train.patience": 4, "rules.l2.w_q": 0}, steps=16)
     assert saved_steps(tmp_path) == [12, 16]
+    record = read_record(tmp_path)
+    assert record.config_at(9) == tiny(settings) != record.config_at(10)
 
 
 def test_bad_batches_are_skipped_until_too_many_come_in_a_row(corpus, tmp_path, monkeypatch):

@@ -44,8 +44,9 @@ def test_accumulation_keeps_the_balance_loss_at_its_scale():
 def test_an_optimizer_gives_a_direction_of_the_size_of_one(optimizer):
     transform = build_optimizer(Experiment({"train": {"optimizer": optimizer, "clip_norm": 0}}))
     params = {"w": np.ones((2, 2), np.float32), "scale": np.ones(2, np.float32)}
-    direction, _ = transform.update(params, transform.init(params), params)
-    jax.tree.map(close, direction, params)
+    more = params | {"decoder/w": params["w"]}
+    direction, _ = transform.update(more, transform.init(more), more)
+    jax.tree.map(close, {path: direction[path] for path in params}, params)
 
 
 def test_gradients_are_clipped_before_the_optimizer_sees_them():

@@ -106,7 +106,7 @@ def random_weights(module: Layer, seed: int) -> Arrays:
     rng = np.random.default_rng(seed)
     weights: dict[str, Any] = {}
     for path, variable in variables(module).items():
-        weights[path] = value = variable.get_value()
+        weights[path] = value = variable.get_raw_value()
         if is_param(variable):
             std = 0.5 * (value.shape[-2] if value.ndim > 1 else 4) ** -0.5
             weights[path] = (np.asarray(value, float) + rng.normal(0, std, value.shape)).astype(
