@@ -36,7 +36,7 @@ def test_a_leaking_plug_in_exits_1(moe, tmp_path, monkeypatch):
     [
         ([], "exactly one of"),
         (["--layer=ffn", "--router=top_k"], "exactly one of"),
-        (["--layer=fnn"], "Did you mean ffn?"),
+        (["--layer=ffnn"], "Did you mean ffn?"),
         (["--layer=ffn["], "expected a setting's name"),
         (["--layer=ffn[gatd=no]"], "Did you mean gated?"),
         (["--router=topk"], "Did you mean top_k?"),

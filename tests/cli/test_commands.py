@@ -31,7 +31,7 @@ def test_list_and_show(moe):
         ([], "needs --hparams"),
         (["--hparams=attention_lm_moe_debg"], "Did you mean attention_lm_moe_debug?"),
         (["--hparams=attention_lm_moe_debug", "--problem=textfile"], "Did you mean text_file?"),
-        (["--hparams=attention_lm_moe_debug", "--set=model.layers=fnn"], "Did you mean ffn?"),
+        (["--hparams=attention_lm_moe_debug", "--set=model.layers=ffnn"], "Did you mean ffn?"),
         (["--hparams=attention_lm_moe_debug", "--steps=0"], "--steps 0"),
         (["--hparams=attention_lm_moe_debug", "--problem=text_file", "--data=no.txt"], "no.txt"),
         (["--user-dir=nowhere"], "nowhere is not a folder"),

@@ -48,7 +48,7 @@ def test_samples_follow_the_seed_and_not_the_batch_or_the_mesh(trained):
 def test_a_continuation_ends_with_its_document(trained):
     tokenizer = ByteTokenizer()
     tokenizer.end_id = ord(" ")
-    texts = moe.generate(dataclasses.replace(trained, tokenizer=tokenizer), PROMPTS)
+    texts = moe.generate(dataclasses.replace(trained, tokenizer=tokenizer), PROMPTS, top_k=4)
     assert all(text.index(" ") == len(text) - 1 for text in texts)
 
 
