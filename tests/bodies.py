@@ -60,7 +60,7 @@ class Several(MixtureProblem):
 
 BLOCKS = "local_2d[block_height=2,block_width=2,flange_height=2,flange_width=2]"
 BODIES = {
-    "attention_lm_moe": ("shout", {}),
+    "attention_lm_moe": ("shout", {"train.steps": 240}),
     "aligned": ("shout", {}),
     "transformer_moe": ("shout", {"model.layers": "timing,global,cross,moe"}),
     "multimodel": (

@@ -86,6 +86,7 @@ class Trainer:
 
     def choose_kernels(self) -> list[str]:
         """Tries the kernels on this machine's devices, before the first step. Names those used."""
+        choose_kernels(self._folding.model, self.config.model.dtype)  # A step runs this copy.
         return choose_kernels(self._model, self.config.model.dtype)
 
     def size(self) -> dict[str, int]:

@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from moe_transformer import Experiment, register, sharding
+from moe_transformer.data import Task
 from moe_transformer.experiments.checker.building import random_weights
 from moe_transformer.experiments.collectives import collective_bytes
 from moe_transformer.layers import Context
@@ -81,8 +82,10 @@ def test_dropout_acts_in_training(name):
 
 
 def test_flops_are_the_multiply_adds_of_the_taps_and_the_projection():
-    flops = {n: model_size(build(n, {}), 8)["flops_per_token"] for n in ("conv", "sepconv")}
-    assert flops == {"conv": 2 * 3 * WIDTH**2, "sepconv": 2 * (3 * WIDTH + WIDTH**2)}
+    for name, wanted in {"conv": 3 * WIDTH**2, "sepconv": 3 * WIDTH + WIDTH**2}.items():
+        layer = build(name, {})
+        layer.tasks = (Task(),)
+        assert model_size(layer, 8)["flops_per_token"] == 2 * wanted
 
 
 @pytest.mark.parametrize(("causal", "dilation"), [(True, 1), (False, 1), (False, 11), (True, 40)])
@@ -96,7 +99,8 @@ def test_devices_exchange_only_the_halos(causal, dilation):
         return y, pull_back(y)
 
     expected, mesh = jax.jit(both_ways)(x, context), sharding.make_mesh("context=4")
-    inputs = jax.device_put((x, context), NamedSharding(mesh, PartitionSpec(None, "context")))
+    cut = NamedSharding(mesh, PartitionSpec(None, "context"))
+    inputs = jax.tree.map(lambda a: jax.device_put(a, cut) if np.ndim(a) else a, (x, context))
     with jax.set_mesh(mesh):
         compiled = jax.jit(both_ways).lower(*inputs).compile()
         jax.tree.map(close, jax.device_get(compiled(*inputs)), expected)
