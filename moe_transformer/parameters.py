@@ -26,6 +26,11 @@ class Weight(nnx.Param):
         is_plain = self.multiplier == 1 or isinstance(stored, jax.ShapeDtypeStruct)
         return stored if is_plain else stored * self.multiplier
 
+    def __getattr__(self, name: str) -> Any:
+        """Flax would take `w.T` or `w.astype` from the stored array."""
+        is_own = name.startswith("_") or name in self.get_metadata()
+        return super().__getattr__(name) if is_own else getattr(self.get_value(), name)
+
 
 def weight(
     rngs: nnx.Rngs,

@@ -108,8 +108,9 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
     print(f"the survivor exited after {leader.ended - follower.ended:.1f} s")
     assert saved_steps(run) == [4]
     # Each loads row 0 once to check the data, and then its half of each micro-batch of 4.
-    assert leader.rows[1:25] == [row for row in range(48) if row % 4 < 2]
-    assert follower.rows[1:25] == [row for row in range(48) if row % 4 >= 2]
+    for half, host in enumerate((leader, follower)):
+        loaded = list(dict.fromkeys(host.rows[1:]))  # A save tries the last batch again.
+        assert loaded[:24] == [row for row in range(48) if row % 4 // 2 == half]
     assert list(leader.cache.glob("tokenizer-*")) and not list(follower.cache.glob("tokenizer-*"))
     assert "step 1/20" in leader.err and "step" not in follower.err
     for host in (leader, follower):
