@@ -141,7 +141,8 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
         assert "train.seed: stored 0, given 5" in host.err
         assert host.code == 128 + signal.SIGTERM
     assert saved_steps(run) == [4, 8, 12]  # The first step after the signal that logs.
-    assert follower.out == "" and "loaded from step 4" in leader.err
+    assert follower.out == ""
+    assert curve(tmp_path / "warm")[0]["train/loss"] < curve(run)[0]["train/loss"] - 0.1
     assert len(list((tmp_path / "warm/profile").rglob("*.trace.json.gz"))) == 2
     scores, *decoded = map(json.loads, leader.out.splitlines())
     alone = moe.load(early, mesh="data=1")
