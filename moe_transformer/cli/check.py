@@ -10,9 +10,21 @@ import typer
 from moe_transformer.cli import options
 
 
+def _simulate_devices(layer: str | None) -> str | None:
+    """For the meshes. JAX reads it as it loads, which --user-dir brings about, so it is eager."""
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+    return layer
+
+
 def command(
     layer: Annotated[
-        str | None, typer.Option(metavar="NAME", help="See `moe list layers`. Or a layer string.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="See `moe list layers`. Or a layer string.",
+            callback=_simulate_devices,
+            is_eager=True,
+        ),
     ] = None,
     router: Annotated[
         str | None, typer.Option(metavar="NAME", help="See `moe list routers`.")
@@ -28,8 +40,6 @@ def command(
 
     Exits 1 if it breaks a promise that it has not declared.
     """
-    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the meshes. JAX reads it as it loads.
-
     from moe_transformer import check
     from moe_transformer.config import parse_assignments
 

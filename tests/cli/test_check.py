@@ -48,3 +48,9 @@ def test_a_mistake_exits_2_with_one_message(moe, arguments, message):
     code, out, err = moe("check", *arguments)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert err.startswith("error: ") and message in err
+
+
+def test_devices_are_simulated_before_a_plug_in_loads_jax(moe, tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    (tmp_path / "mine.py").write_text("import os; print(os.environ['JAX_NUM_CPU_DEVICES'])")
+    assert moe("check", "--user-dir", tmp_path)[1] == "8\n"
