@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
@@ -110,6 +111,11 @@ def variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:
 def arrays(model: nnx.Module, kind: Any = ...) -> Arrays:
     """The stored values of the variables that pass the NNX filter `kind`, by path."""
     return {path: variable.get_raw_value() for path, variable in variables(model, kind).items()}
+
+
+def placeholders(model: nnx.Module) -> dict[str, np.ndarray]:
+    """Arrays of the model's shapes and dtypes, which take no memory."""
+    return {p: np.broadcast_to(np.zeros((), a.dtype), a.shape) for p, a in arrays(model).items()}
 
 
 def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:

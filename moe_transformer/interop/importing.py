@@ -12,9 +12,10 @@ from moe_transformer.interop.files import CONFIG_FILE, INDEX_FILE, STORED_DTYPES
 from moe_transformer.interop.shape import experiment, read_shape
 from moe_transformer.interop.tensors import EMBEDDING, UNEMBEDDING, tensor_views
 from moe_transformer.interop.vocabularies import TOKENIZER_FILES, read_tokenizer
-from moe_transformer.interop.weights import TRAINED_K, keep_normalising, placeholders, require_room
+from moe_transformer.interop.weights import TRAINED_K, keep_normalising, require_room
 from moe_transformer.models import abstract_model
 from moe_transformer.models.model import resolve
+from moe_transformer.parameters import placeholders
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, environment

@@ -10,10 +10,10 @@ import numpy as np
 from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.errors import UserError
-from moe_transformer.interop.weights import Weights, keep_normalising, placeholders
+from moe_transformer.interop.weights import Weights, keep_normalising
 from moe_transformer.models import Model, build_model
 from moe_transformer.models.stack import Stack
-from moe_transformer.parameters import arrays
+from moe_transformer.parameters import arrays, placeholders
 
 
 def renamed(sparse: Model, dense: Model) -> dict[str, str]:

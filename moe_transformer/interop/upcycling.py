@@ -13,16 +13,12 @@ from moe_transformer.errors import UserError
 from moe_transformer.interop.inheritance import inherit, module_at, renamed
 from moe_transformer.interop.probe import require_same_outputs
 from moe_transformer.interop.settings import decides_outputs, spell_layers
-from moe_transformer.interop.weights import (
-    placeholders,
-    read_weights,
-    require_room,
-)
+from moe_transformer.interop.weights import read_weights, require_room
 from moe_transformer.layers.moe import MoE
 from moe_transformer.models import abstract_model
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.model import body, resolve
-from moe_transformer.parameters import with_arrays
+from moe_transformer.parameters import placeholders, with_arrays
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment

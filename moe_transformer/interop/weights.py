@@ -9,16 +9,11 @@ import numpy as np
 from moe_transformer.config import Experiment
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model
-from moe_transformer.parameters import arrays
+from moe_transformer.parameters import placeholders
 from moe_transformer.runs.checkpoints import restore_for_use
 
 TRAINED_K = "/router/trained_k"
 Weights = dict[str, np.ndarray]
-
-
-def placeholders(model: Model) -> Weights:
-    """Arrays of the model's shapes and dtypes, which take no memory."""
-    return {p: np.broadcast_to(np.zeros((), a.dtype), a.shape) for p, a in arrays(model).items()}
 
 
 def read_weights(run_dir: Path, step: int, config: Experiment, model: Model) -> Weights:

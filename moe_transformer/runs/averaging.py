@@ -4,18 +4,17 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 from flax import nnx
 
 from moe_transformer.errors import UserError
 from moe_transformer.models import abstract_model
-from moe_transformer.parameters import arrays
+from moe_transformer.parameters import arrays, placeholders
 from moe_transformer.runs.checkpoints import restore, saved_steps
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
-from moe_transformer.runs.run import read_run
+from moe_transformer.runs.run import read_run, saved_step
 
 _log = logging.getLogger(__name__)
 
@@ -34,12 +33,12 @@ def average(
         raise UserError("give --step or --last, not both.")
     if last is not None and not 1 <= last <= len(saved):
         raise UserError(f"--last {last}: {run_dir} has {len(saved)} checkpoints.")
-    steps = sorted({read_run(run_dir, step, None)[2] for step in steps or saved[-(last or 0) :]})
+    steps = sorted({saved_step(run_dir, step, saved) for step in steps or saved[-(last or 0) :]})
     if len(steps) < 2:
         raise UserError("an average needs two checkpoints or more. See train.keep_checkpoints.")
 
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
-    layout = jax.tree.map(lambda a: np.broadcast_to(np.zeros((), a.dtype), a.shape), arrays(model))
+    layout = placeholders(model)
     sums = {path: np.zeros(a.shape, np.float32) for path, a in arrays(model, nnx.Param).items()}
     for step in steps:
         weights = restore(run_dir, step, "weights", layout)

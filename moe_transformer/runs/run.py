@@ -57,14 +57,19 @@ def read_run(
         if step is None:
             raise UserError(f"{run_dir} has no evaluation yet, so no step is the best.")
         hint = " That step was the best: train.keep_best=true would have kept it."
-    if step is not None and str(step) not in map(str, steps):
-        raise UserError(
-            f"{run_dir} has no checkpoint of step {step}. It has: {str(steps)[1:-1]}.{hint}"
-        )
-    step = steps[-1] if step is None else int(step)
+    step = steps[-1] if step is None else saved_step(run_dir, step, steps, hint)
     with cluster.together():
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     return record, config, step, tokenizer
+
+
+def saved_step(run_dir: Path, step: int | str, steps: list[int], hint: str = "") -> int:
+    """`step` as a number, if it is one of the saved `steps`."""
+    if str(step) not in map(str, steps):
+        raise UserError(
+            f"{run_dir} has no checkpoint of step {step}. It has: {str(steps)[1:-1]}.{hint}"
+        )
+    return int(step)
 
 
 def load(

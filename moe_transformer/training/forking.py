@@ -35,8 +35,9 @@ def fork(
     """
     require_vacant(out := run_path(out))
     record, _, step, tokenizer = read_run(run_dir := run_path(run_dir), step, settings)
-    config = resolve(record.config_at(step).override(settings or {}))
-    changes = record.config_at(step).differences(config)
+    source = record.config_at(step)
+    config = resolve(source.override(settings or {}))
+    changes = source.differences(config)
     sections = register.problem[record.problem].sections if record.problem else ()
     data = ("data", *map(section_name, sections))
     for key, (before, _) in changes.items():
