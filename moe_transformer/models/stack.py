@@ -134,7 +134,8 @@ def name_numbers(names: Sequence[str]) -> list[np.uint32]:
 
 def layer_paths(module: nnx.Module, prefix: str = "") -> Iterator[str]:
     """Those of the layers of each stack in `module`, in the order in which they finish."""
-    for name, stack in vars(module).items():
+    # Flax sorts attributes by name, which puts a decoder before the encoder that feeds it.
+    for name, stack in sorted(vars(module).items(), key=lambda item: item[0] != "encoder"):
         for layer in chain(*stack.blocks) if isinstance(stack, Stack) else ():
             yield from layer_paths(getattr(stack, layer), f"{prefix}{name}/{layer}/")
             yield f"{prefix}{name}/{layer}"

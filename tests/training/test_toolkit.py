@@ -17,6 +17,7 @@ from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.losses import training_losses
 from moe_transformer.training.optimizers import build_optimizer
 from moe_transformer.training.step import Trainer
+from tests.bodies import body_config
 from tests.reference.vectors import whole
 from tests.tiny import pack, tiny
 
@@ -196,3 +197,14 @@ def test_a_bad_step_changes_nothing_and_its_first_layer_is_found(monkeypatch, to
     assert first_fault(trainer, state, bad, 2).startswith(fault)
     _, stats = trainer.step(state, BATCH, 3)
     assert (stats.means["skipped_in_a_row"], stats.means["skipped_steps"]) == (0, 2)
+
+
+def test_a_fault_in_an_encoder_is_not_blamed_on_the_decoder_that_reads_it(monkeypatch):
+    monkeypatch.setitem(register.layer._entries, "fragile", Fragile)
+    layers = {"model.encoder_layers": "fragile", "model.layers": "cross"}
+    trainer = Trainer(body_config("transformer_moe").override(layers), 16, make_mesh("data=1"))
+    inputs = {f"input_{name}": BATCH[name] for name in ("positions", "segments")}
+    batch = BATCH | inputs | {"inputs": np.full_like(BATCH["tokens"], 12)}
+    assert first_fault(trainer, trainer.init(), batch, 0).startswith(
+        "the output of encoder/fragile"
+    )
