@@ -1,4 +1,4 @@
-"""The built-in hparam sets. They use the public API only, as a `--user-dir` would."""
+"""The built-in hparam sets and sweeps. They use the public API only, as a `--user-dir` would."""
 
 from . import (  # noqa: F401 (they register)
     attention_lm,
@@ -9,4 +9,5 @@ from . import (  # noqa: F401 (they register)
     classic_transformer,
     hybrids,
     published,
+    sweeps,
 )

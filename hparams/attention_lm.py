@@ -44,10 +44,18 @@ def attention_lm_moe_laptop() -> Experiment:
 
 
 @register.hparams
-def attention_lm_dense_laptop() -> Experiment:
-    """The quickstart's equal-FLOP twin: each FFN is as wide as k experts."""
+def attention_lm_moe_wikitext() -> Experiment:
+    """The model of docs/results.md: 32 narrow experts, for WikiText-2 on 2 cores."""
     return attention_lm_moe_laptop().override(
-        {"model.layers": "(global,ffn)*3", "ffn.hidden_size": 256}
+        {
+            "model.hidden_size": 96,
+            "attention.num_heads": 3,
+            "moe": {"num_experts": 32, "hidden_sizes": 64},
+            "data.vocab_size": 1024,
+            "train": {"steps": 2000, "batch_size": 32, "learning_rate": 6e-3},
+            "train.eval_every": 200,
+            "train.checkpoint_every": 700,
+        }
     )
 
 

@@ -9,8 +9,8 @@ from moe_transformer.registry import load_user_dir, register
 
 if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
-    from moe_transformer.decoding import ensemble, generate, score
-    from moe_transformer.experiments import check
+    from moe_transformer.decoding import ensemble, generate, route, score
+    from moe_transformer.experiments import check, compare, report, sweep
     from moe_transformer.interop import export_hf, import_hf, upcycle
     from moe_transformer.runs import average, load
     from moe_transformer.training import evaluate, fork, train, watch
@@ -22,6 +22,7 @@ __all__ = [
     "UserError",
     "average",
     "check",
+    "compare",
     "ensemble",
     "evaluate",
     "export_hf",
@@ -32,7 +33,10 @@ __all__ = [
     "load",
     "load_user_dir",
     "register",
+    "report",
+    "route",
     "score",
+    "sweep",
     "train",
     "upcycle",
     "watch",
@@ -46,7 +50,11 @@ _HOMES = {
     "ensemble": "decoding",
     "generate": "decoding",
     "score": "decoding",
+    "route": "decoding",
     "check": "experiments",
+    "compare": "experiments",
+    "report": "experiments",
+    "sweep": "experiments",
     "import_hf": "interop",
     "export_hf": "interop",
     "upcycle": "interop",

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,8 @@ class Context:
     """The longest gradient that a token passes from one layer to the one before. 0 is any."""
     probe: bool = _static(False)
     """Whether stacks report the size of each layer's output."""
+    trace: Literal["routing", "attention"] | None = _static(None)
+    """What layers add to `Stats.traces`. Only a call without a state asks."""
     tokens: Array | None = None
     """[B, L]: the input ids."""
     tasks: Array | None = None

@@ -113,6 +113,17 @@ def arrays(model: nnx.Module, kind: Any = ...) -> Arrays:
     return {path: variable.get_raw_value() for path, variable in variables(model, kind).items()}
 
 
+def active_size(param: nnx.Variable) -> float:
+    """How many of its numbers one token uses."""
+    return param.get_raw_value().size * param.get_metadata().get("active", 1)
+
+
+def matmul_flops(param: nnx.Variable) -> float:
+    """What it costs one token in the forward pass. A multiply-add is 2."""
+    is_multiplied = param.get_raw_value().ndim > 1 and not param.get_metadata().get("lookup")
+    return 2 * active_size(param) * is_multiplied
+
+
 def placeholders(model: nnx.Module) -> dict[str, np.ndarray]:
     """Arrays of the model's shapes and dtypes, which take no memory."""
     return {p: np.broadcast_to(np.zeros((), a.dtype), a.shape) for p, a in arrays(model).items()}

@@ -68,6 +68,7 @@ class register:
 
     problem = Registry("problem")
     hparams = Registry("hparam set")
+    sweep = Registry("sweep")
     model = Registry("model")
     layer = Registry("layer")
     router = Registry("router")

@@ -1,4 +1,4 @@
-"""TPU devices to compile for, on a machine that has none."""
+"""Accelerators: their peak rates, and TPU devices to compile for on a machine that has none."""
 
 import importlib.util
 import os
@@ -6,6 +6,20 @@ from typing import Any
 from unittest import mock
 
 from moe_transformer.errors import UserError
+
+PEAK_FLOPS = {
+    "TPU v4": 275e12,
+    "TPU v5 lite": 197e12,
+    "TPU v5": 459e12,
+    "TPU v5p": 459e12,
+    "TPU v6 lite": 918e12,
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-SXM4-80GB": 312e12,
+    "NVIDIA H100 PCIe": 756e12,
+    "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H200": 989e12,
+}
+"""By `device_kind`: the maker's figure for dense bfloat16 matmuls, in FLOPs a second."""
 
 
 def tpu_devices(topology: str) -> list[Any]:

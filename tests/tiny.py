@@ -46,4 +46,4 @@ def curve(run_dir):
     """The metrics that do not depend on the clock."""
     from moe_transformer.runs import read_metrics
 
-    return [row | {"tokens_per_second": None} for row in read_metrics(run_dir)]
+    return [row | {"tokens_per_second": None, "seconds": None} for row in read_metrics(run_dir)]

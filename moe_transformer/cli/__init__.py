@@ -9,6 +9,7 @@ from moe_transformer import cluster
 from moe_transformer.cli import (
     average,
     check,
+    compare,
     decode,
     evaluate,
     export_hf,
@@ -16,11 +17,15 @@ from moe_transformer.cli import (
     import_hf,
     listing,
     plan,
+    report,
     score,
     show,
+    sweep,
     train,
+    trial,
     upcycle,
 )
+from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.errors import TrainingError, UserError
 
 _app = typer.Typer(
@@ -38,6 +43,10 @@ _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)
 _app.command("score")(score.command)
+_app.command("sweep")(sweep.command)
+_app.command("trial")(trial.command)
+_app.command("compare")(compare.command)
+_app.command("report")(report.command)
 _app.command("fork")(fork.command)
 _app.command("average")(average.command)
 _app.command("import-hf")(import_hf.command)
@@ -53,6 +62,8 @@ class _Notices(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # The process is ours, and not a calling program's.
+        keep_freed_memory()
     for name in ("moe_transformer", "moe_transformer_problems"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Notices()], False

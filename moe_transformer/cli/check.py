@@ -29,9 +29,7 @@ def command(
     router: Annotated[
         str | None, typer.Option(metavar="NAME", help="See `moe list routers`.")
     ] = None,
-    hparams: Annotated[
-        str | None, typer.Option(metavar="NAME", help="See `moe list hparams`.")
-    ] = None,
+    hparams: options.Hparams = None,
     settings: options.Settings = None,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,

@@ -13,7 +13,7 @@ from moe_transformer.errors import UserError
 
 def command(
     run_dir: options.RunDir,
-    split: Annotated[str, typer.Option(help="train, validation or test.")] = "validation",
+    split: options.Split = "validation",
     problem: options.Problem = None,
     data: options.Data = None,
     beam: Annotated[int, typer.Option(help="The beam's size, for metrics such as BLEU.")] = 4,

@@ -15,6 +15,7 @@ _KINDS = {
     "models": register.model,
     "layers": register.layer,
     "routers": register.router,
+    "sweeps": register.sweep,
 }
 
 

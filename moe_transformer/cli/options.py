@@ -8,9 +8,10 @@ import typer
 from moe_transformer.registry import load_user_dir
 
 
-def _load(folders: list[Path] | None) -> None:
+def _load(folders: list[Path] | None) -> list[Path] | None:
     for folder in folders or ():
         load_user_dir(folder)
+    return folders
 
 
 UserDir = Annotated[
@@ -62,3 +63,9 @@ LengthPenalty = Annotated[
 ]
 BatchSize = Annotated[int, typer.Option(help="Prompts to work on at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wandb = Annotated[
+    str | None, typer.Option(metavar="MODE", help="Also log to wandb: online or offline.")
+]
+Hparams = Annotated[str | None, typer.Option(metavar="NAME", help="See `moe list hparams`.")]
+Split = Annotated[str, typer.Option(help="train, validation or test.")]
+Trials = Annotated[str, typer.Option(metavar="DIR", help="Where each trial gets a run directory.")]

@@ -6,15 +6,12 @@ import typer
 
 from moe_transformer import cluster
 from moe_transformer.cli import options
-from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.errors import UserError
 
 
 def command(
     run_dir: options.RunDir,
-    hparams: Annotated[
-        str | None, typer.Option(metavar="NAME", help="See `moe list hparams`.")
-    ] = None,
+    hparams: options.Hparams = None,
     problem: options.Problem = None,
     data: options.Data = None,
     settings: options.Settings = None,
@@ -25,6 +22,7 @@ def command(
     profile: Annotated[
         bool, typer.Option("--profile", help="Write a JAX trace of a few steps to DIR/profile.")
     ] = False,
+    wandb: options.Wandb = None,
     mesh: options.Mesh = None,
     coordinator: options.Coordinator = None,
     processes: options.Processes = None,
@@ -35,7 +33,6 @@ def command(
 
     When resuming, --hparams, --problem and --data default to the run's own.
     """
-    keep_freed_memory()
     cluster.join(coordinator, processes, process_id)
 
     from moe_transformer import config as configs
@@ -50,4 +47,13 @@ def command(
     base = configs.hparams(hparams) if hparams else configs.Experiment(read_record(folder).config)
     changes = configs.parse_assignments(settings or ())
     config = base.override(changes if seed is None else {**changes, "train.seed": seed})
-    train(config, folder, problem=problem, data=data, steps=steps, mesh=mesh, profile=profile)
+    train(
+        config,
+        folder,
+        problem=problem,
+        data=data,
+        steps=steps,
+        mesh=mesh,
+        profile=profile,
+        wandb=wandb,
+    )

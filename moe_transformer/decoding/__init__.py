@@ -2,6 +2,7 @@
 
 from moe_transformer.decoding.ensembles import ensemble
 from moe_transformer.decoding.generation import generate, stream
+from moe_transformer.decoding.routes import Routes, route
 from moe_transformer.decoding.scoring import score
 
-__all__ = ["ensemble", "generate", "score", "stream"]
+__all__ = ["Routes", "ensemble", "generate", "route", "score", "stream"]

@@ -42,6 +42,15 @@ class Frame:
             return np.array(ids, np.uint8)[self.rows.order.argsort()].reshape(targets.shape)
         return self.run.tokenizer.decode(ids)
 
+    def input_value(self, ids: np.ndarray) -> Any:
+        """The input that `ids` made these of."""
+        inputs = self.task.inputs
+        if isinstance(inputs, Label):
+            return inputs.names[ids[0]]
+        if isinstance(inputs, Image):
+            return ids[0]
+        return inputs and self.run.tokenizer.decode(ids)
+
     def fitted(self, piece: Piece, where: str) -> Piece:
         if not self.rows.fits(piece):
             sides = (piece.inputs, self.rows.input_length), (piece.tokens, self.rows.length)

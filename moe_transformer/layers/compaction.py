@@ -1,5 +1,6 @@
 """Runs wrapped layers on some of a row's tokens. C is the length of the buffer that holds them."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -31,9 +32,16 @@ def run_chosen(
     own = own.replace(positions=positions_BxC * valid_BxC).scope("inner")
 
     y_BxCxD, inner_state, stats = inner(x_BxLxD[rows_Bx1, slots_BxC], own, inner_state)
-    y_BxLxD = y_BxCxD[rows_Bx1, (chosen_BxL.cumsum(1) - 1).clip(0)]
+
+    def put_back(a_BxC: Array) -> Array:
+        """The others get zero or, for an id, -1."""
+        a_BxL = a_BxC[rows_Bx1, (chosen_BxL.cumsum(1) - 1).clip(0)]
+        nothing = -1 if jnp.issubdtype(a_BxC.dtype, jnp.integer) else 0
+        return jnp.where(jnp.expand_dims(chosen_BxL, range(2, a_BxL.ndim)), a_BxL, nothing)
+
+    stats = dataclasses.replace(stats, traces=jax.tree.map(put_back, stats.traces))
     state = None if done_B is None else (done_B + chosen_BxL.sum(1), inner_state)
-    return jnp.where(chosen_BxL[..., None], y_BxLxD, 0), state, Stats().merge("inner", stats)
+    return put_back(y_BxCxD), state, Stats().merge("inner", stats)
 
 
 def init_chosen(inner: Layer, context: Context, max_length: int, dtype: Any) -> State:

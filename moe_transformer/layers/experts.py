@@ -38,6 +38,8 @@ class MoEConfig(RoutedConfig):
     """The hidden width of a feed-forward expert that every token uses. 0 is none."""
     diet: bool = False
     """Whether experts have bfloat16 weights, factored moments and recomputed activations."""
+    dense_twin: bool = False
+    """Puts in each layer's place a dense FFN of the same FLOPs, those of the router included."""
     capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
     """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""
     backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"

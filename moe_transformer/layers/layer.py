@@ -27,15 +27,15 @@ class Stats:
     """Means over real tokens, which are logged."""
     counts: dict[str, Array] = dataclasses.field(default_factory=dict)
     """[E] int32 tokens per expert, logged as their load, its entropy and the dead experts."""
+    traces: dict[str, Array] = dataclasses.field(default_factory=dict)
+    """[B, L, ...]: what `context.trace` asks for about each token. At padding it is anything."""
 
     def __or__(self, other: "Stats") -> "Stats":
-        return Stats(
-            self.losses | other.losses, self.means | other.means, self.counts | other.counts
-        )
+        return Stats(**{kind: own | getattr(other, kind) for kind, own in vars(self).items()})
 
     def merge(self, name: str, other: "Stats") -> "Stats":
         """These statistics, and those of `other` under `name/`."""
-        groups = other.losses, other.means, other.counts
+        groups = vars(other).values()
         return self | Stats(*({f"{name}/{k}": v for k, v in group.items()} for group in groups))
 
 
@@ -86,6 +86,11 @@ class Layer(nnx.Module):
     def mixing_flops(self, length: int) -> float:
         """Forward FLOPs per token in a document of `length`, other than products with weights."""
         return 0
+
+    @classmethod
+    def build(cls, config: Experiment, width: int, rngs: nnx.Rngs) -> "Layer":
+        """What a stack calls. A setting may put another layer in this one's place."""
+        return cls(config, width, rngs)
 
     @classmethod
     def image_order(cls, config: Experiment, height: int, width: int) -> np.ndarray | None:

@@ -12,7 +12,7 @@ from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.layers.experts import MoEConfig
 from moe_transformer.layers.layer import State, Stats
-from moe_transformer.layers.routed import routing_stats
+from moe_transformer.layers.routed import routing_stats, routing_traces
 from moe_transformer.layers.with_experts import WithExperts
 from moe_transformer.registry import register
 from moe_transformer.routing.capacity import limit
@@ -51,6 +51,7 @@ class MoE(WithExperts):
             stats |= Stats(means={"drop_rate": dropped / jnp.maximum(asked, 1)})
             state = None if state is None else taken_BxE
         ids_BxLxK = jnp.where(context.valid[..., None], routing.expert_ids, -1)
+        stats |= routing_traces(ids_BxLxK, routing.gates, context)
         y_BxLxD = self.experts(x_BxLxD, ids_BxLxK, routing.gates)
         return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from typing import Annotated, Self
 
 import jax
+import jax.numpy as jnp
 import pydantic
 from flax import nnx
 from flax.core import FrozenDict
+from jax import Array
 
 from moe_transformer.config import Count, Experiment, Section, name_in, section_name
 from moe_transformer.context import Context
@@ -55,4 +57,12 @@ def routing_stats(
         },
         means={"router_entropy": token_mean(entropy_BxL, context)},
         counts={"experts": routing.counts(context.valid)},
+    )
+
+
+def routing_traces(ids_BxLxK: Array, gates_BxLxK: Array, context: Context) -> Stats:
+    if context.trace != "routing":
+        return Stats()
+    return Stats(
+        traces={"expert_ids": ids_BxLxK, "gates": jnp.where(ids_BxLxK < 0, 0, gates_BxLxK)}
     )

@@ -13,7 +13,7 @@ from moe_transformer.layers.expert_parallel import run_experts
 from moe_transformer.layers.experts import Expert, MoEConfig
 from moe_transformer.layers.ffn import FFN
 from moe_transformer.layers.layer import Layer
-from moe_transformer.parameters import is_param, weight
+from moe_transformer.parameters import is_param, matmul_flops, variables, weight
 from moe_transformer.registry import register
 
 
@@ -36,10 +36,18 @@ class WithExperts(Layer):
         for name, value in weights.items():
             setattr(self, name, nnx.data(value))
         if moe.shared_size:
-            form = {"activation": moe.activation, "gated": moe.gated, "dropout": 0}
-            form |= {"blocks": 1, "tasks": 1}
-            config = config.override({"ffn": form | {"hidden_size": moe.shared_size}})
-            self.shared = FFN(config, width, rngs)
+            self.shared = _dense(config, width, moe.shared_size, rngs)
+
+    @classmethod
+    def build(cls, config: Experiment, width: int, rngs: nnx.Rngs) -> Layer:
+        if not (moe := config[MoEConfig]).dense_twin:
+            return cls(config, width, rngs)
+        sparse = jax.eval_shape(lambda: cls(config, width, nnx.Rngs(0)))
+        flops = sum(map(matmul_flops, variables(sparse, nnx.Param).values()))
+        flops += sparse.mixing_flops(config.train.seq_len)
+        hidden = flops / (2 * width * (3 if moe.gated else 2))
+        # A multiple of 8 is fair to the twin's matmuls, and lets a mesh cut them.
+        return _dense(config, width, max(8 * round(hidden / 8), 8), rngs)
 
     def add_routing(self, config: Experiment, width: int, rngs: nnx.Rngs) -> float:
         """Makes what chooses the experts, and returns how many of them run for each token."""
@@ -65,3 +73,10 @@ class WithExperts(Layer):
 
     def _weights(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.weight_names}
+
+
+def _dense(config: Experiment, width: int, hidden: int, rngs: nnx.Rngs) -> FFN:
+    """Of the form of an expert."""
+    moe = config[MoEConfig]
+    form = {"activation": moe.activation, "gated": moe.gated, "dropout": 0, "blocks": 1, "tasks": 1}
+    return FFN(config.override({"ffn": form | {"hidden_size": hidden}}), width, rngs)

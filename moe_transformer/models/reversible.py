@@ -1,5 +1,6 @@
 """Layers whose inputs the backward pass works out from their outputs (Gomez et al., 2017)."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -91,7 +92,7 @@ def _change(block: nnx.Module, dtype: Any) -> Change:
         parts: Any = with_arrays(shapes, params | buffers)
         x = x.astype(dtype)
         y, _, stats = run_block(parts, numbers, x, context.replace(memory=memory), None)
-        plain = [Stats(means=s.means, counts=s.counts) for s in stats]
+        plain = [dataclasses.replace(s, losses={}) for s in stats]
         added = (y - x).astype(jnp.float32)
         return (added, [s.losses for s in stats]), (plain, arrays(parts, _BUFFER))
 

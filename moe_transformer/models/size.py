@@ -6,7 +6,7 @@ from flax import nnx
 
 from moe_transformer.layers import Layer
 from moe_transformer.models.model import Model
-from moe_transformer.parameters import variables
+from moe_transformer.parameters import active_size, matmul_flops, variables
 
 
 def model_size(model: Model, length: int) -> dict[str, int]:
@@ -25,10 +25,7 @@ def model_size(model: Model, length: int) -> dict[str, int]:
 
     flops = sum(share(p) * m.mixing_flops(math.ceil(share(p) * length)) for p, m in layers.items())
     for path, param in variables(model, nnx.Param).items():
-        array, metadata = param.get_raw_value(), param.get_metadata()
-        used = array.size * metadata.get("active", 1) * share(path)
-        total += array.size
-        active += used
-        if array.ndim > 1 and not metadata.get("lookup"):
-            flops += 2 * used
+        total += param.get_raw_value().size
+        active += share(path) * active_size(param)
+        flops += share(path) * matmul_flops(param)
     return {"params_total": total, "params_active": round(active), "flops_per_token": round(flops)}

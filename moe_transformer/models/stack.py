@@ -234,7 +234,7 @@ def _build(spec: LayerSpec, config: Experiment, width: int, rngs: nnx.Rngs) -> L
         raise UserError(f"{spec.name} wraps other layers: write {spec.name}(global,ffn), say.")
     if spec.inner and not kind.wraps:
         raise UserError(f"{spec.name} wraps no layers. Is a comma missing before its bracket?")
-    layer = kind(_own_config(spec, config), width, rngs)
+    layer = kind.build(_own_config(spec, config), width, rngs)
     inner = layer_kinds(config, spec.inner) if not kind.keeps_grid else ()
     if any(kind.image_order(own, 1, 1) is not None for kind, own in inner):
         raise UserError(f"{spec.name} skips tokens, so it cannot wrap a layer that reads a grid.")

@@ -43,6 +43,16 @@ def evaluate(
     The problem's own metrics, such as `bleu`, are taken on outputs found by this beam search.
     """
     options = Options(temperature=0, beam=beam, length_penalty=length_penalty)
+    cluster.require_same({"--beam": [beam, length_penalty]})
+    return _by_part(
+        open_data(run, split, problem, data),
+        split,
+        lambda part: _likelihood(run, part, split) | _decoded(run, part, split, options),
+    )
+
+
+def open_data(run: Run, split: str, problem: str | None, data: str | Path | None) -> Dataset:
+    """By default the run's own, under its tokenizer."""
     record = read_record(run.directory)
     if not (name := problem or record.problem):
         raise UserError(f"{run.directory} has no data of its own yet. Give --problem and --data.")
@@ -53,8 +63,7 @@ def evaluate(
         dataset = source.prepare(run.tokenizer, run.model.tasks)
         dataset.require_split(split)
         fingerprint = dataset.fingerprint()[split]
-    asked = {"--split": split, "--problem": problem, "--beam": [beam, length_penalty]}
-    cluster.require_same({**asked, "the data": fingerprint})
+    cluster.require_same({"--split": split, "--problem": problem, "the data": fingerprint})
     if is_own and fingerprint != record.fingerprint.get(split):
         _log.warning("the %s split has changed since this run was trained.", split)
     if data and "test" not in dataset.splits and fingerprint != record.fingerprint.get(split):
@@ -62,11 +71,7 @@ def evaluate(
             f"only the {split} split of {data} is scored. To score all of it, put it in a folder "
             "named test, give that folder's parent as --data, and use --split test."
         )
-    return _by_part(
-        dataset,
-        split,
-        lambda part: _likelihood(run, part, split) | _decoded(run, part, split, options),
-    )
+    return dataset
 
 
 def validate(run: Run, dataset: Dataset, stops: Callable[[], bool]) -> Scores:

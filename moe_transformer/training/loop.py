@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -17,19 +17,21 @@ from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, has_item, restore, saved_steps
-from moe_transformer.runs.metrics import open_metrics
+from moe_transformer.runs.metrics import MetricsLog, Row
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
 from moe_transformer.runs.standings import Standings
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.evaluation import batch_totals, validate
+from moe_transformer.training.meter import Meter
 from moe_transformer.training.opening import open_run
 from moe_transformer.training.progress import Progress
 from moe_transformer.training.signals import deferred_stop
 from moe_transformer.training.step import Trainer, TrainState
 from moe_transformer.training.summary import LAYER_NORMS, headline, summarise
 from moe_transformer.training.tracing import Tracer
+from moe_transformer.training.tracking import Tracker, require_mode
 
 _log = logging.getLogger(__name__)
 
@@ -43,19 +45,24 @@ def train(
     steps: int | None = None,
     mesh: str | None = None,
     profile: bool = False,
+    wandb: str | None = None,
+    stop_when: Callable[[Row], bool] | None = None,
 ) -> Run:
     """Trains up to step `steps`, by default `train.steps`, and resumes a run that exists.
 
     `problem` and `data` default to that run's, and for a new run to `python_stdlib`.
     `profile` writes a JAX trace of a few steps to the folder profile in the run.
+    `wandb` is "online" or "offline". `stop_when` is given each logged step's row, with its
+    evaluation, and true saves and stops.
     """
+    require_mode(wandb)
     if steps is not None and steps < 1:
         raise UserError(f"--steps {steps}: the first step is 1.")
     run_dir, path = run_path(run_dir), None if data is None else Path(data)
     with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
         try:
-            loop = _Loop(run_dir, trainer, dataset, record)
-            loop.run(steps or trainer.train.steps, profile)
+            loop = _Loop(run_dir, trainer, dataset, record, stop_when)
+            loop.run(steps or trainer.train.steps, profile, wandb)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -85,7 +92,15 @@ class _Loop:
     In a cluster, every process takes the same branches, and only the leader has `metrics`.
     """
 
-    def __init__(self, run_dir: Path, trainer: Trainer, dataset: Dataset, record: Record) -> None:
+    def __init__(
+        self,
+        run_dir: Path,
+        trainer: Trainer,
+        dataset: Dataset,
+        record: Record,
+        stop_when: Callable[[Row], bool] | None,
+    ) -> None:
+        self.stop_when = stop_when
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         self.train, self.kernels = trainer.train, trainer.choose_kernels()
         newest = max(saved_steps(run_dir), default=None)
@@ -100,19 +115,22 @@ class _Loop:
         self.bad_steps = 0
         """How many of the latest steps were skipped."""
         with cluster.together():
-            self.metrics = open_metrics(run_dir, self.step) if cluster.is_leader() else None
+            self.metrics = MetricsLog(run_dir, self.step) if cluster.is_leader() else None
             costs = Standings.read(run_dir, self.train, self.step).costs if self.metrics else []
         self.standings = Standings(self.train, cluster.from_leader(costs))
-        # Along `tensor` or `context`, several processes hold the same rows.
-        rows = cluster.gather(sum(map(len, trainer.local_rows)))
-        self.copies = sum(rows) / self.train.batch_size
+        last = cluster.from_leader(self.metrics.last if self.metrics else {})
+        self.meter = Meter(trainer, last)
+        for done in range(last["step"], self.step) if "tokens" in last else ():
+            self.meter.count(self.batch(done))  # Saved, and not yet logged.
 
-    def run(self, stop: int, profile: bool) -> None:
-        cluster.require_same({"--steps": stop})
+    def run(self, stop: int, profile: bool, wandb: str | None) -> None:
+        cluster.require_same({"--steps": stop, "--wandb": wandb})
         self.announce(stop)
         with deferred_stop() as self.signals, contextlib.ExitStack() as at_end:
             if self.metrics:  # The rows before a divergence must reach a bucket too.
-                at_end.callback(self.metrics.sync)
+                at_end.callback(self.metrics.close)
+            self.tracker = Tracker(wandb, self.run_dir, self.record)
+            at_end.push(lambda kind, *_: self.tracker.close(failed=kind is not None))
             with CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints:
                 self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
                 if self.step < stop:
@@ -155,7 +173,8 @@ class _Loop:
             _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
 
     def advance(self, stop: int, tracer: Tracer) -> None:
-        first, since, tokens = self.step + 1, time.perf_counter(), 0.0
+        first = self.step + 1
+        self.meter.start()
         unchecked: list[tuple[int, Stats]] = []
         latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
         while self.step < stop and not (self.signals or self.standings.is_out_of_patience()):
@@ -163,7 +182,7 @@ class _Loop:
             batch = self.batch(self.step)
             self.state, stats = self.trainer.step(self.state, batch, self.step)
             self.step += 1
-            tokens += float(batch["weights"].sum())
+            self.meter.count(batch)
             unchecked.append((self.step, stats))
             if "task" in batch:
                 latest[batch["task"].name] = stats
@@ -174,17 +193,17 @@ class _Loop:
             while len(unchecked) > (0 if logs or saves else 1):
                 self.note_if_skipped(*unchecked.pop(0))
             if logs:
-                tokens = sum(cluster.gather(tokens)) / self.copies
-                self.log(stats, latest, tokens / (time.perf_counter() - since))
+                self.log(stats, latest)
                 latest = {}
                 self.signals.agree()
-            if logs or self.step == first:  # The first step's time is the compiler's.
-                since, tokens = time.perf_counter(), 0.0
-            if saves:
-                self.save()
-            started = time.perf_counter()
-            self.evaluate_if_due(stop)
-            since += time.perf_counter() - started
+            if self.step == first:
+                self.meter.warm()
+            with self.meter.paused():
+                if saves:
+                    self.save()
+                self.evaluate_if_due(stop)
+            if logs and self.is_told_to_stop():
+                break
         tracer.before(stop, self.state)
         for step, stats in unchecked:
             self.note_if_skipped(step, stats)
@@ -201,7 +220,13 @@ class _Loop:
     def is_due(self, every: int, stop: int) -> bool:
         return self.step in (stop, self.train.steps) or (every > 0 and self.step % every == 0)
 
-    def log(self, stats: Stats, parts: dict[str, Stats], tokens_per_second: float) -> None:
+    def is_told_to_stop(self) -> bool:
+        if not self.stop_when:
+            return False
+        return cluster.from_leader(bool(self.metrics and self.stop_when(self.metrics.last)))
+
+    def log(self, stats: Stats, parts: dict[str, Stats]) -> None:
+        spent = self.meter.read()
         norms = {"weight": self.weight_norms(self.state.weights), "grad": stats.means[LAYER_NORMS]}
         if not self.metrics:
             return
@@ -209,10 +234,9 @@ class _Loop:
         for kind, each in norms.items():
             row |= {f"train/{k}/{kind}_norm": v for k, v in self.trainer.norms.named(each).items()}
         epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
-        self.metrics.write(
-            {"step": self.step, "epochs": epochs, "tokens_per_second": tokens_per_second, **row}
-        )
-        self.progress.update(self.step, row["train/loss"], tokens_per_second)
+        self.metrics.write(row := {"step": self.step, "epochs": epochs, **spent, **row})
+        self.tracker.log(row)
+        self.progress.update(row)
 
     def save(self, vouched: bool = False) -> None:
         """Unless `vouched`, the weights must first give a finite loss."""
@@ -245,6 +269,8 @@ class _Loop:
         if self.metrics:
             self.metrics.write(row)
             _log.info(f"step {self.step}  validation {headline(scores)}")
+        self.tracker.log(row)
+        self.tracker.log_samples(self.as_run(), self.dataset)
         if self.train.keep_best and self.standings.best() == self.step > self.saved:
             self.save(vouched=True)
 

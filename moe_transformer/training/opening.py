@@ -109,7 +109,7 @@ def _lead(
         fingerprint=dataset.fingerprint(),
         tasks=[task.to_dict() for task in tasks],
         config=config.to_dict(),
-        history=_history(run_dir, stored, config),
+        history=_history(run_dir, stored, config, mesh),
         origin=stored.origin if stored else {},
     )
     if not exists:
@@ -191,8 +191,10 @@ def _refuse(run_dir: Path, what: str, changes: Mapping[str, tuple[Any, Any]]) ->
         )
 
 
-def _history(run_dir: Path, stored: Record | None, config: Experiment) -> list[dict[str, Any]]:
-    now = environment()
+def _history(
+    run_dir: Path, stored: Record | None, config: Experiment, mesh: Mesh
+) -> list[dict[str, Any]]:
+    now = environment() | {"devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}"}
     if not stored:
         return [{"step": 0, **now, "changed": {}}]
     changed = Experiment(stored.config).differences(config)

@@ -9,6 +9,7 @@ import rich.console
 import rich.progress
 
 from moe_transformer import cluster
+from moe_transformer.runs.metrics import Row
 
 
 class Progress:
@@ -24,13 +25,15 @@ class Progress:
         self._task = self._bar.add_task("compiling", total=stop, completed=start)
         self._is_terminal = sys.stderr.isatty() and cluster.is_leader()
 
-    def update(self, step: int, loss: float, tokens_per_second: float) -> None:
-        text = f"step {step}/{self._stop}  loss {loss:.4f}"
+    def update(self, row: Row) -> None:
+        step = row["step"]
+        text = f"step {step}/{self._stop}  loss {row['train/loss']:.4f}"
         last, self._last = self._last, (step, now := time.monotonic())
         if last:  # The first interval's time is the compiler's.
             seconds = (self._stop - step) * (now - last[1]) / (step - last[0])
             left = datetime.timedelta(seconds=round(seconds))
-            text += f"  {tokens_per_second:,.0f} tokens/s  {left} left"
+            text += f"  {row['tokens_per_second']:,.0f} tokens/s"
+            text += (f"  MFU {row['mfu']:.1%}" if "mfu" in row else "") + f"  {left} left"
         self._bar.update(self._task, completed=step, description=text)
         if not self._is_terminal:
             print(text, file=sys.stderr, flush=True)

@@ -15,7 +15,7 @@ from moe_transformer.errors import UserError
 from moe_transformer.runs import load, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import locked
-from moe_transformer.runs.metrics import open_metrics
+from moe_transformer.runs.metrics import MetricsLog
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import read_record
 from moe_transformer.runs.standings import Standings
@@ -47,7 +47,7 @@ def watch(
     folder = run_dir / EVALUATIONS_FOLDER / _name(split, asked)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, f"another process is making the same evaluation of {run_dir}. Stop it."):
-        done = open_metrics(folder, sys.maxsize)
+        done = MetricsLog(folder, sys.maxsize)
         seen = {row["step"] for row in read_metrics(folder)}
         _log.info("watching %s; the results go to %s", run_dir, folder)
         while True:

@@ -86,7 +86,7 @@ def test_a_run_in_a_bucket_resumes_past_an_uncommitted_save(folder, trained, cor
 
 
 def test_metrics_are_uploaded_on_a_timer_and_not_for_each_row(folder, monkeypatch):
-    log = metrics.open_metrics(run_path(RUN), 0)
+    log = metrics.MetricsLog(run_path(RUN), 0)
     log.write({"step": 1})
     assert not list(read_metrics(RUN))
     monkeypatch.setattr(metrics, "UPLOAD_SECONDS", -1)

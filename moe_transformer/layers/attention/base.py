@@ -12,6 +12,7 @@ from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.kernels.attention import Attended, Scoring, Span, span_attention
+from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
@@ -64,7 +65,8 @@ class Attention(Layer):
         q = self.queries(x_BxLxD, context.positions)
         k, v = self.keys_and_values(x_BxLxD, context.positions)
         attended, state = self.attend(q, k, v, context, state)
-        return self.output(attended, x_BxLxD.dtype), state, Stats()
+        stats = weight_traces(lambda v: self.attend(q, k, v, context, None)[0].values, v, context)
+        return self.output(attended, x_BxLxD.dtype), state, stats
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State

@@ -14,6 +14,7 @@ from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.cache import document_span, read, write
+from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.reductions import REDUCTIONS
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.ffn import Activation
@@ -83,7 +84,8 @@ class Compressed(Attention):
         attended = self.attend_over(q, k, v, span, context)
         if state is not None:
             state = cache, read(joined, context.valid.sum(1, keepdims=True) + jnp.arange(factor))
-        return self.output(attended, x_BxLxD.dtype), state, Stats()
+        stats = weight_traces(lambda v: self.attend_over(q, k, v, span, context).values, v, context)
+        return self.output(attended, x_BxLxD.dtype), state, stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         """The entries' keys and values, and the latest tokens, of which the next block is made."""

@@ -14,6 +14,7 @@ from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.cache import document_ends, read
 from moe_transformer.layers.attention.full import is_dense
+from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.registry import register
 
@@ -36,7 +37,8 @@ class Cross(Attention):
         span = Span(start, jnp.where(found, read(document_ends(segments_BxS), start), start), start)
         q, dense = self.queries(x_BxLxD, context.positions), is_dense(self.config, k.shape[1])
         attended = self.attend_over(q, k, v, span, context, dense=dense)
-        return self.output(attended, x_BxLxD.dtype), state, Stats()
+        stats = weight_traces(lambda v: self.attend_over(q, k, v, span, context).values, v, context)
+        return self.output(attended, x_BxLxD.dtype), state, stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         """The memory is projected here, once."""

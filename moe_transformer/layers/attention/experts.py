@@ -12,9 +12,10 @@ from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.kernels.linear import expert_linear
 from moe_transformer.layers.attention.by_group import GroupAttention
+from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State, Stats
-from moe_transformer.layers.routed import RoutedConfig, routing_stats
+from moe_transformer.layers.routed import RoutedConfig, routing_stats, routing_traces
 from moe_transformer.parameters import project, weight
 from moe_transformer.registry import register
 
@@ -64,14 +65,25 @@ class ExpertAttention(GroupAttention):
         q = self.queries(x_BxNxD, positions, by_expert)
         k, v = self.keys_and_values(x_BxNxD, positions, by_expert)
         groups = (ids_BxN[..., None, None].repeat(n, 2) for n in (self.heads, self.kv_heads))
-        attended, state = self.attend_in_groups(q, k, v, *groups, _repeated(context, copies), state)  # type: ignore
+        rest: Any = *groups, _repeated(context, copies)
+        attended, state = self.attend_in_groups(q, k, v, *rest, state)  # type: ignore
         y = self.output(attended, x.dtype, by_expert).reshape(*routing.gates.shape, -1)
 
         gates = jnp.where(ids_BxN.reshape(routing.gates.shape) >= 0, routing.gates, 0)
         y = (gates[..., None] * y).sum(2).astype(x.dtype)
         if self.expands:
             y = project(y.reshape(batch, length, -1), self.w_compress)
-        return y, state, routing_stats(experts, self.router, routing, context)
+
+        def by_token(v_BxSxGxC: Array) -> Array:
+            """A token's copies have one value, and the result is their mean."""
+            v_BxNxGxC = v_BxSxGxC.repeat(v.shape[1] // length, 1)
+            found = self.attend_in_groups(q, k, v_BxNxGxC, *rest, None)[0].values  # type: ignore
+            return found.reshape(batch, length, -1, *found.shape[2:]).mean(2)
+
+        stats = routing_stats(experts, self.router, routing, context)
+        ids, gates = (a.reshape(batch, length, -1) for a in (ids_BxN, gates))
+        stats |= routing_traces(ids, gates, context)
+        return y, state, stats | weight_traces(by_token, v[:, :length], context)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         x = jax.ShapeDtypeStruct((*context.positions.shape, self.w_q.shape[1]), jnp.float32)

@@ -16,6 +16,7 @@ from moe_transformer.kernels.attention import Span
 from moe_transformer.kernels.attention.softmax import FLOOR
 from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention
 from moe_transformer.layers.attention.cache import document_span, read
+from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.parameters import weight
@@ -83,8 +84,11 @@ class Grouped(GroupAttention):
         k, v = self.keys_and_values(x_BxLxD, context.positions)
         attended, state = self.attend_in_groups(q, k, v, *groups, context, state)
         y_BxLxD = self.output(attended, x_BxLxD.dtype)
+        stats = weight_traces(
+            lambda v: self.attend_in_groups(q, k, v, *groups, context, None)[0].values, v, context
+        )
         if state is not None or not self.grouped.loss_weight:
-            return y_BxLxD, state, Stats()
+            return y_BxLxD, state, stats
 
         log_total = stop_gradient(attended.log_total)
         query_errors = log_total - jnp.take_along_axis(raw_q, choice, -1)[..., 0]
@@ -108,7 +112,7 @@ class Grouped(GroupAttention):
         loss_BxL += crowding(biased_q, choice == ids_E, 1)
         loss_BxL += crowding(biased_k, joins, self.grouped.density)
         loss = self.grouped.loss_weight * token_mean(loss_BxL, context)
-        return y_BxLxD, state, Stats(losses={"groups": loss})
+        return y_BxLxD, state, stats | Stats(losses={"groups": loss})
 
     def _received(self, q: Array, k: Array, groups: tuple[Array, Array], context: Context) -> Array:
         """[B, L, G]: the attention that each key gets, which is the gradient for its value."""

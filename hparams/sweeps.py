@@ -1,0 +1,45 @@
+"""Sweeps, in wandb's format. Each starts from a set that `--hparams` can replace."""
+
+from typing import Any
+
+from moe_transformer import register
+
+_ROUTERS = ("top_k", "switch", "sigmoid", "hash")
+_TWIN = {"moe.dense_twin": True}
+
+
+def _grid(parameters: dict[str, list[Any]], hparams: str = "attention_lm_moe_wikitext") -> Any:
+    return {
+        "method": "grid",
+        "metric": {"name": "eval/loss", "goal": "minimize"},
+        "parameters": {"hparams": {"value": hparams}}
+        | {key: {"values": values} for key, values in parameters.items()},
+    }
+
+
+@register.sweep
+def router_comparison() -> dict[str, Any]:
+    """The dense twin and four routers, at three seeds each."""
+    variants = [_TWIN, *({"moe.router": name} for name in _ROUTERS)]
+    return _grid({"train.seed": [0, 1, 2], "variant": variants})
+
+
+@register.sweep
+def expert_scaling() -> dict[str, Any]:
+    """The dense twin, and from 4 to 128 experts."""
+    return _grid({"variant": [_TWIN, *({"moe.num_experts": n} for n in (4, 16, 32, 128))]})
+
+
+@register.sweep
+def attention_mix() -> dict[str, Any]:
+    """Global attention against mixes of local, compressed and LSH, at length 2,048."""
+    pairs = [("global", "global"), ("local", "local")]
+    pairs += [("local", kind) for kind in ("global", "compressed", "lsh")]
+    layers = [f"({first},ffn,{second},moe)*2" for first, second in pairs]
+    return _grid({"model.layers": layers}, "attention_lm_moe_hybrid")
+
+
+@register.sweep
+def learning_rate() -> dict[str, Any]:
+    """Three rates, for a set and for its dense twin."""
+    return _grid({"moe.dense_twin": [True, False], "train.learning_rate": [3e-3, 6e-3, 1.2e-2]})

@@ -1,0 +1,53 @@
+"""`moe sweep`."""
+
+from typing import Annotated
+
+import typer
+
+from moe_transformer.cli import options
+from moe_transformer.errors import TrainingError, UserError
+
+
+def command(
+    definition: Annotated[
+        str, typer.Argument(metavar="NAME_OR_YAML", help="See `moe list sweeps`. Or a wandb file.")
+    ],
+    out: options.Trials,
+    hparams: options.Hparams = None,
+    problem: options.Problem = None,
+    data: options.Data = None,
+    settings: options.Settings = None,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", help="How many in all. By default run_cap.")
+    ] = None,
+    mesh: options.Mesh = None,
+    wandb: options.Wandb = None,
+    for_wandb: Annotated[
+        bool, typer.Option("--for-wandb", help="Only print it as a file for `wandb sweep`.")
+    ] = False,
+    user_dir: options.UserDir = None,
+) -> None:
+    """Run a sweep's trials and compare them. The same command resumes it, or adds a worker."""
+    from moe_transformer import compare, sweep
+    from moe_transformer.config import parse_assignments
+    from moe_transformer.experiments.comparisons.tables import as_text
+    from moe_transformer.experiments.sweeps.agents import wandb_yaml
+    from moe_transformer.experiments.sweeps.definition import read_definition
+    from moe_transformer.experiments.sweeps.worker import pinned
+
+    changes = parse_assignments(settings or ())
+    chosen = read_definition(definition, pinned(hparams, problem, data, changes), trials)
+    if for_wandb:
+        flags = ["--out", out, *(["--mesh", mesh] if mesh else [])]
+        flags += [flag for folder in user_dir or () for flag in ("--user-dir", str(folder))]
+        print(wandb_yaml(chosen, flags), end="")
+        return
+    done = sweep(chosen.to_dict(), out, mesh=mesh, wandb=wandb)
+    if all(trial.state == "failed" for trial in done):
+        raise TrainingError(f"every trial failed. The first: {done[0].error}")
+    if not (finished := [trial for trial in done if trial.state == "finished"]):
+        return  # Other workers have the rest.
+    try:
+        print(as_text(compare([out], metric=chosen.metric.name)))
+    except UserError as error:  # The sweep is done all the same.
+        print(f"{len(finished)} trials finished. They are not ranked: {error}")

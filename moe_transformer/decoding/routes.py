@@ -1,0 +1,90 @@
+"""What each layer did with each token of a text: its experts, and its attention."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental.multihost_utils import process_allgather
+
+from moe_transformer.data.rows import NOTHING
+from moe_transformer.decoding.framing import Frame, choose_task
+from moe_transformer.errors import UserError
+from moe_transformer.models import Batch, Model
+from moe_transformer.runs import Run
+from moe_transformer.tasks import Image, Text
+
+_ROWS = 16
+
+
+class Routes(NamedTuple):
+    """One layer's choices for T tokens."""
+
+    token_ids: np.ndarray
+    """[T]. -1 where a token is part of an image."""
+    expert_ids: np.ndarray
+    """[T, K]. -1 is no expert: the choice was dropped or skipped."""
+    gates: np.ndarray
+    """[T, K]."""
+
+
+def route(run: Run, text: Any, *, target: Any = None, task: str | None = None) -> dict[str, Routes]:
+    """For each layer with a router, the experts and gates of every token of `text`.
+
+    A text longer than `train.seq_len` is cut as in evaluation. In a task with inputs, `text` is the
+    input, a decoder reads `target`, and the start and end tokens are included.
+    """
+    frame = Frame(run, choose_task(run, task))
+    inputs, targets = frame.task.inputs, frame.task.targets
+    if inputs:
+        wanted = NOTHING if target is None else frame.ids(target, targets, "the target")
+        pieces = [frame.fitted(frame.rows.piece(frame.ids(text, inputs, "it"), wanted), "the text")]
+        kept = slice(None)
+    elif target is None:
+        ids = frame.ids(text, targets, "the text")
+        pieces = frame.rows.pieces(NOTHING, ids, "the text")
+        kept = slice(int(targets == Text()), None)  # The start token is none of the text's.
+    else:
+        raise UserError(f"this task is {frame.task.kinds}, so it takes a text and no target.")
+    rows = min(_ROWS, len(pieces))
+    padded = [*pieces, *[None] * (-len(pieces) % rows)]
+    batches = (frame.batch(padded[i : i + rows]) for i in range(0, len(padded), rows))
+    if not (found := routes_of(run, batches)):
+        raise UserError(f"no layer of {run.directory} routes these tokens to experts.")
+    return {layer: Routes(*(a[kept] for a in routes)) for layer, routes in found.items()}
+
+
+def routes_of(run: Run, batches: Iterator[Batch]) -> dict[str, Routes]:
+    """Of the real tokens of these batches, in order."""
+    parts: dict[str, list[Routes]] = {}
+    for batch in batches:
+        found = traces(run, batch, "routing")
+        for layer in (key.rpartition("/")[0] for key in found if key.endswith("/gates")):
+            ids_BxLxK, gates_BxLxK = found[f"{layer}/expert_ids"], found[f"{layer}/gates"]
+            tokens_BxL, valid_BxL = slots(batch, layer, ids_BxLxK.shape[1])
+            own = Routes(*(a[valid_BxL] for a in (tokens_BxL, ids_BxLxK, gates_BxLxK)))
+            parts.setdefault(layer, []).append(own)
+    return {k: Routes(*map(np.concatenate, zip(*own, strict=True))) for k, own in parts.items()}
+
+
+def traces(run: Run, batch: Batch, kind: str) -> dict[str, np.ndarray]:
+    """`Stats.traces` under `Context.trace = kind`."""
+    with jax.set_mesh(run.mesh):
+        return process_allgather(_traces(run.model, batch, kind), tiled=True)
+
+
+def slots(batch: Batch, layer: str, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """[B, length] each: the ids of the tokens that a layer sees, and which of them are real."""
+    task = batch["task"]
+    modality, tokens, segments = task.targets, batch["tokens"], batch["segments"]
+    if layer.startswith("encoder/"):
+        modality, tokens, segments = task.inputs, batch["inputs"], batch["input_segments"]
+    valid_BxL = np.broadcast_to(segments > 0, (len(segments), length))
+    return np.full(valid_BxL.shape, -1) if isinstance(modality, Image) else tokens, valid_BxL
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _traces(model: Model, batch: Batch, kind: str) -> dict[str, Array]:
+    return model({**batch, "context": {"trace": kind}})[2].traces

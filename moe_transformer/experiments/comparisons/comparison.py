@@ -1,0 +1,171 @@
+"""Each group's metric at the budgets that all of them reached, against a baseline."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moe_transformer.errors import UserError
+from moe_transformer.experiments.comparisons.groups import (
+    AXES,
+    Curve,
+    by_settings,
+    read_curves,
+    require_comparable,
+)
+from moe_transformer.experiments.comparisons.intervals import margin
+from moe_transformer.runs.paths import absolute, run_path
+
+TOLERANCE = 0.02
+"""A run that ends within this share of a budget is read at its end."""
+_HIGHER_IS_BETTER = ("accuracy", "tokens_per_second", "mfu")
+
+
+@dataclasses.dataclass
+class Estimate:
+    values: list[float]
+    """One for each seed."""
+    mean: float
+    margin: float | None
+    """Half of the 95% interval. One seed has none."""
+    is_midway: bool
+    """Whether it was read before the end of the runs' schedule."""
+    verdict: str = "baseline"
+    """Or `better`, `worse`, `within noise` or, with one seed, `untested`."""
+    difference: float | None = None
+    """From the baseline's mean."""
+    difference_margin: float | None = None
+
+
+@dataclasses.dataclass
+class Group:
+    settings: dict[str, Any]
+    """Those in which the groups differ."""
+    runs: list[str]
+    spent: dict[str, list[float]]
+    """By axis: the seeds' mean at each value of `curve`."""
+    curve: list[float]
+    """The seeds' mean metric."""
+    at_equal: dict[str, Estimate | None]
+    """By axis. None if its first value came after the budget."""
+
+
+@dataclasses.dataclass
+class Comparison:
+    metric: str
+    budgets: dict[str, float]
+    """`tokens`, `flops` and `seconds`: the most that every group reached."""
+    groups: list[Group]
+    """The best at equal tokens comes first."""
+    notes: list[str]
+
+
+def compare(
+    run_dirs: Iterable[str | Path], *, metric: str = "eval/loss", baseline: str | Path | None = None
+) -> Comparison:
+    """Of runs, sweeps, or folders of runs.
+
+    `baseline` is a run of the group to measure the others by: by default the best dense twin, and
+    else the best group.
+    """
+    if isinstance(run_dirs, str):
+        raise UserError("run_dirs is a list of folders: put a single one in brackets.")
+    notes: list[str] = []
+    curves = read_curves(run_dirs, metric, notes)
+    require_comparable(curves, metric)
+    members = by_settings(curves, notes)
+    axes = [axis for axis in AXES if all(axis in curve.spent for curve in curves)]
+    if "tokens" not in axes:
+        raise UserError("the rows of a run's metrics.jsonl do not say how many tokens it had seen.")
+    spent = [{axis: _spent(own, axis) for axis in axes} for _, own in members]
+    budgets = {axis: min(float(s[-1]) for own in spent for s in own[axis]) for axis in axes}
+    groups = [_group(*pair, own, budgets) for pair, own in zip(members, spent, strict=True)]
+
+    sign = -1 if metric.rpartition("/")[2] in _HIGHER_IS_BETTER else 1
+    groups.sort(key=lambda g: sign * e.mean if (e := g.at_equal["tokens"]) else np.inf)
+    base = _baseline(groups, baseline)
+    for group in (group for group in groups if group is not base):
+        for axis, own in group.at_equal.items():
+            if own:
+                _judge(own, base.at_equal[axis], sign)
+    return Comparison(metric, budgets, groups, [*_caveats(groups, curves), *notes])
+
+
+def _spent(curves: Sequence[Curve], axis: str) -> list[np.ndarray]:
+    """Seeds do the same work, so their times differ by the machine's noise. That is evened out."""
+    each = [curve.spent[axis] for curve in curves]
+    if axis != "seconds":
+        return each
+    pace = statistics.median(c.spent[axis][-1] / max(c.spent["tokens"][-1], 1) for c in curves)
+    return [pace * curve.spent["tokens"] for curve in curves]
+
+
+def _group(
+    settings: dict[str, Any],
+    curves: Sequence[Curve],
+    spent: dict[str, list[np.ndarray]],
+    budgets: dict[str, float],
+) -> Group:
+    def estimate(axis: str) -> Estimate | None:
+        values, is_midway, reach = [], False, budgets[axis] * (1 + TOLERANCE)
+        for curve, x in zip(curves, spent[axis], strict=True):
+            if x[0] > reach:
+                return None
+            is_midway |= bool(x[-1] > reach) or not curve.is_finished
+            read = np.interp(budgets[axis], x, curve.values) if x[-1] > reach else curve.values[-1]
+            values.append(float(read))
+        return Estimate(values, statistics.fmean(values), margin(values), is_midway)
+
+    grid = min(spent["tokens"], key=lambda tokens: tokens[-1])
+
+    def mean(series: Sequence[np.ndarray]) -> list[float]:
+        pairs = zip(spent["tokens"], series, strict=True)
+        return np.mean([np.interp(grid, *pair) for pair in pairs], 0).tolist()
+
+    return Group(
+        settings,
+        [str(curve.directory) for curve in curves],
+        {axis: mean(own) for axis, own in spent.items()},
+        mean([curve.values for curve in curves]),
+        {axis: estimate(axis) for axis in budgets},
+    )
+
+
+def _baseline(groups: Sequence[Group], run: str | Path | None) -> Group:
+    if run is None:
+        return next((group for group in groups if group.settings.get("moe.dense_twin")), groups[0])
+    for group in groups:
+        if absolute(run_path(run)) in (absolute(run_path(own)) for own in group.runs):
+            return group
+    raise UserError(f"--baseline {run} is not one of the runs that are compared.")
+
+
+def _judge(own: Estimate, base: Estimate | None, sign: int) -> None:
+    own.verdict = "untested"
+    if base:
+        own.difference = own.mean - base.mean
+        own.difference_margin = margin(own.values, base.values)
+    if own.difference is not None and own.difference_margin is not None:
+        is_clear = abs(own.difference) > own.difference_margin
+        direction = "worse" if sign * own.difference > 0 else "better"
+        own.verdict = direction if is_clear else "within noise"
+
+
+def _caveats(groups: Sequence[Group], curves: Sequence[Curve]) -> Iterable[str]:
+    best, close = groups[0].at_equal["tokens"], []
+    for number, group in enumerate(groups[1:], 2):
+        if best and (own := group.at_equal["tokens"]):
+            noise = margin(own.values, best.values)
+            close += [str(number)] * (noise is not None and abs(own.mean - best.mean) <= noise)
+    if close:
+        yield f"At equal tokens, row 1 is within noise of row {', '.join(close)}."
+    if len(groups) > 1 and any(len(group.runs) == 1 for group in groups):
+        yield "One seed cannot tell a difference from noise. Add runs with another --seed."
+    devices = {entry.get("devices") for curve in curves for entry in curve.record.history} - {None}
+    if len(devices) > 1:
+        yield f"The times are from different devices: {', '.join(sorted(map(str, devices)))}."
+    for curve in (curve for curve in curves if not curve.is_finished):
+        yield f"{curve.directory} has not reached the end of its schedule."

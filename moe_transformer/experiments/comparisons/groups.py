@@ -1,0 +1,145 @@
+"""Reads runs, and puts together those that differ only in their seed."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moe_transformer.config import flatten
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, read_ledger
+from moe_transformer.runs import read_metrics
+from moe_transformer.runs.paths import absolute, run_path
+from moe_transformer.runs.record import RECORD_FILE, Record, read_record
+from moe_transformer.runs.run import TOKENIZER_FOLDER
+
+AXES = ("tokens", "flops", "seconds")
+_WITHOUT_EFFECT = frozenset(
+    f"train.{name}"
+    for name in ("log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best")
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Curve:
+    """One run's metric, at each step that has it."""
+
+    directory: Path
+    record: Record
+    values: np.ndarray
+    spent: dict[str, np.ndarray]
+    """By axis."""
+    is_finished: bool
+
+    @property
+    def seed(self) -> int:
+        return self.record.config["train"]["seed"]
+
+    def tokenizer(self) -> Any:
+        return json.loads((self.directory / TOKENIZER_FOLDER / "tokenizer.json").read_bytes())
+
+    def settings(self) -> dict[str, Any]:
+        """With what else decides its result."""
+        record = self.record
+        settings = {k: v for k, v in flatten(record.config).items() if k not in _WITHOUT_EFFECT}
+        del settings["train.seed"]
+        changes = [
+            f"{key} was {before} up to step {entry['step']}"
+            for entry in record.history
+            for key, (before, _) in entry["changed"].items()
+            if key not in _WITHOUT_EFFECT and entry["step"]
+        ]
+        return settings | {
+            "run.problem": record.problem,
+            "run.training_data": record.fingerprint.get("train"),
+            "run.origin": "; ".join(f"{k} {v.get('source')}" for k, v in record.origin.items()),
+            "run.changes": "; ".join(changes),
+        }
+
+
+def read_curves(folders: Iterable[str | Path], metric: str, notes: list[str]) -> list[Curve]:
+    """A folder is a run, or holds runs. What is left out goes in `notes`."""
+    found = {absolute(run): run for folder in folders for run in _runs(run_path(folder), notes)}
+    curves, logged = [], set[str]()
+    for folder in found.values():
+        record, rows = read_record(folder), []
+        for row in read_metrics(folder):
+            logged |= row.keys()
+            if isinstance(row.get(metric), int | float):
+                rows.append({key: row[key] for key in ("step", metric, *AXES) if key in row})
+        if not rows:
+            notes.append(f"Left out: {folder}, which has no {metric}.")
+            continue
+        spent = {
+            a: np.array([r[a] for r in rows], float) for a in AXES if all(a in r for r in rows)
+        }
+        is_finished = rows[-1]["step"] >= record.config["train"]["steps"]
+        curves.append(
+            Curve(folder, record, np.array([r[metric] for r in rows]), spent, is_finished)
+        )
+    if not curves:
+        hint = suggest(metric, logged) if logged else " ".join(notes)
+        raise UserError(f"no run has logged {metric}. {hint}".strip())
+    return curves
+
+
+def _runs(folder: Path, notes: list[str]) -> Iterator[Path]:
+    if (folder / LEDGER_FILE).exists():
+        for trial in read_ledger(folder).trials:
+            if trial.state == "finished":
+                yield folder / trial.name
+            else:
+                state = {"running": "is not finished", "stopped": "was stopped early"}
+                reason = state.get(trial.state) or f"failed ({str(trial.error).rstrip('.')})"
+                notes.append(f"Left out: {folder / trial.name}, which {reason}.")
+    else:
+        inner = [path.parent for path in sorted(folder.glob(f"*/{RECORD_FILE}"))]
+        yield from [folder] if (folder / RECORD_FILE).exists() or not inner else inner
+
+
+def require_comparable(curves: Sequence[Curve], metric: str) -> None:
+    """A figure per byte or per word does not depend on the tokenizer."""
+    first, name = curves[0], metric.rpartition("/")[2]
+    if "/" not in metric:  # A speed.
+        return
+    is_per_token = name not in ("bits_per_byte", "bits_per_dim", "word_perplexity")
+    hint = " On the same validation text, --metric eval/bits_per_byte can rank them."
+    for other in curves[1:]:
+        ours, theirs = first.record.fingerprint, other.record.fingerprint
+        start = f"{first.directory} and {other.directory} have different"
+        end = f"so {metric} cannot rank them."
+        if ours.get("validation") != theirs.get("validation"):
+            raise UserError(f"{start} validation data, {end} Score both on one text by moe eval.")
+        if is_per_token and first.tokenizer() != other.tokenizer():
+            raise UserError(f"{start} tokenizers, {end}{hint}")
+        if is_per_token and ours.get("train") != theirs.get("train"):
+            raise UserError(f"{start} training data, {end}{hint}")
+
+
+def by_settings(
+    curves: Sequence[Curve], notes: list[str]
+) -> list[tuple[dict[str, Any], list[Curve]]]:
+    """Each group's runs, under the settings in which the groups differ.
+
+    A section that only some runs use, such as one router's, is compared among those.
+    """
+    each = [curve.settings() for curve in curves]
+    sections = [{key.partition(".")[0] for key in settings} for settings in each]
+
+    def differs(key: str) -> bool:
+        users = (s for s, own in zip(each, sections, strict=True) if key.partition(".")[0] in own)
+        return len({json.dumps(settings.get(key)) for settings in users}) > 1
+
+    keys = [key for key in sorted({key for settings in each for key in settings}) if differs(key)]
+    groups: dict[str, tuple[dict[str, Any], list[Curve]]] = {}
+    for curve, settings in zip(curves, each, strict=True):
+        shown = {key: settings.get(key) for key in keys}
+        members = groups.setdefault(json.dumps(shown), (shown, []))[1]
+        if twin := next((other for other in members if other.seed == curve.seed), None):
+            notes.append(f"Left out: {curve.directory}, which repeats {twin.directory}.")
+        else:
+            members.append(curve)
+    return list(groups.values())

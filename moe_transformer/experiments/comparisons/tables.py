@@ -1,0 +1,69 @@
+"""A comparison as text."""
+
+import json
+import re
+from typing import Any
+
+from moe_transformer.experiments.comparisons.comparison import Comparison, Estimate
+
+TITLES = {"tokens": "tokens", "flops": "FLOPs", "seconds": "seconds"}
+
+
+def as_text(comparison: Comparison) -> str:
+    rows = [[_plain(cell) for cell in row] for row in _cells(comparison)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, "", *map(_plain, _notes(comparison))])
+
+
+def as_markdown(comparison: Comparison) -> str:
+    head, *rows = ([_escaped(cell) for cell in row] for row in _cells(comparison))
+    lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
+    return "\n".join([*lines, "", *(f"- {_escaped(note)}" for note in _notes(comparison))])
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "-" if value in (None, "") else value if isinstance(value, str) else json.dumps(value)
+
+
+def _cells(comparison: Comparison) -> list[list[str]]:
+    budgets = [f"at {size:.3g} {TITLES[axis]}" for axis, size in comparison.budgets.items()]
+    rows = [["", *comparison.groups[0].settings, "seeds", "seconds", *budgets]]
+    for number, group in enumerate(comparison.groups, 1):
+        start = [str(number), *map(shown, group.settings.values()), str(len(group.runs))]
+        seconds = f"{group.spent['seconds'][-1]:.1f}" if "seconds" in group.spent else "-"
+        rows.append([*start, seconds, *map(_estimate, group.at_equal.values())])
+    return rows
+
+
+def _estimate(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "not logged so early"
+
+    def interval(mean: float, margin: float | None, sign: str = "") -> str:
+        return f"{mean:{sign}.3f}" + ("" if margin is None else f" ± {margin:.3f}")
+
+    verdict = estimate.verdict
+    if estimate.difference is not None:
+        verdict = f"{interval(estimate.difference, estimate.difference_margin, '+')}, {verdict}"
+    return f"{interval(estimate.mean, estimate.margin)}{'†' * estimate.is_midway} ({verdict})"
+
+
+def _notes(comparison: Comparison) -> list[str]:
+    notes = [f"{comparison.metric}, and its difference from the baseline, with 95% intervals."]
+    if any(e and e.is_midway for group in comparison.groups for e in group.at_equal.values()):
+        notes.append(
+            "† Read before its schedule's end. A run planned for this budget may do better."
+        )
+    return notes + comparison.notes
+
+
+def _plain(text: str) -> str:
+    """A setting or a path must not steer the terminal, or break a row."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", _plain(text))

@@ -1,0 +1,110 @@
+"""The part of a report that comes from running the model on some of its data."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from moe_transformer import sharding
+from moe_transformer.data import Dataset
+from moe_transformer.decoding import Routes
+from moe_transformer.decoding.routes import routes_of, slots, traces
+from moe_transformer.experiments.reports import experts, pictures
+from moe_transformer.models import Batch
+from moe_transformer.parameters import layout, with_arrays
+from moe_transformer.routing import Router
+from moe_transformer.runs import Run
+from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
+
+TOKENS = 2**15
+"""About as many as the statistics are taken over."""
+SAMPLE_TOKENS = 256
+TYPICAL_TOKENS = 10
+MAX_CHECKPOINTS = 8
+MAX_HEADS = 4
+MAX_ATTENTION_LAYERS = 12
+
+
+def inside(run: Run, part: Dataset, split: str) -> dict[str, Any]:
+    seq_len, pieces = run.config.train.seq_len, sharding.shards("batch", run.mesh)
+    rows = pieces * max(min(2048 // seq_len, 16) // pieces, 1)
+    source = ({**batch, "task": part.tasks[0]} for batch in part.eval_batches(split, rows, seq_len))
+    batches = [next(source)]
+    batches += itertools.islice(source, max(TOKENS // batches[0]["tokens"].size - 1, 0))
+    found = routes_of(run, iter(batches))
+    routers = {
+        "/".join(map(str, path[:-1])): module.num_experts
+        for path, module in nnx.iter_graph(run.model)
+        if isinstance(module, Router)
+    }
+    sizes = {name: routers.get(name, own.expert_ids.max() + 1) for name, own in found.items()}
+    pairs = {name: experts.together(own, sizes[name]) for name, own in found.items()}
+    return {
+        "name": part.tasks[0].name,
+        "layers": {name: _layer(run, own, sizes[name]) for name, own in found.items()},
+        "changes": _changes(run, batches, found) if found else None,
+        "together": pictures.matrices(
+            {name: a for name, a in pairs.items() if a.any()}, "also chosen", "expert", 3
+        ),
+        "attention": _attention(run, jax.tree.map(lambda a: a[:pieces], batches[0])),
+    }
+
+
+def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:
+    def spelled(token: int) -> str:
+        return run.tokenizer.continuing.decode([token]) or "␃"
+
+    load_E = experts.load(routes, count)
+    tokens, ids_TxK, gates_TxK = (a[:SAMPLE_TOKENS] for a in routes)
+    strongest_T = np.take_along_axis(ids_TxK, gates_TxK.argmax(1)[:, None], 1)[:, 0]
+    sample = zip(tokens.tolist(), strongest_T.tolist(), ids_TxK, gates_TxK, strict=True)
+    return {
+        "tokens": len(routes.token_ids),
+        "dead": np.flatnonzero(load_E == 0).tolist(),
+        "experts": [
+            (share, [*map(spelled, experts.typical_tokens(routes, expert, TYPICAL_TOKENS))])
+            for expert, share in enumerate(load_E)
+        ],
+        "sample": [
+            (spelled(token), expert, [(e, g) for e, g in zip(ids, gates, strict=True) if e >= 0])
+            for token, expert, ids, gates in sample
+            if token >= 0
+        ],
+    }
+
+
+def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> str | None:
+    if not (earlier := [step for step in saved_steps(run.directory) if step < run.step]):
+        return None
+    steps = [*earlier[:: -(-len(earlier) // (MAX_CHECKPOINTS - 1))], run.step]
+    places = layout(run.model, run.mesh)
+
+    def routes_at(step: int) -> dict[str, Routes]:
+        model = with_arrays(run.model, restore_for_use(run.directory, step, run.config, places))
+        return routes_of(dataclasses.replace(run, model=model), iter(batches))
+
+    each = [*map(routes_at, steps[:-1]), last]
+    pairs = list(itertools.pairwise(each))
+    since = {n: (steps[1:], [experts.change(a[n], b[n]) for a, b in pairs]) for n in last}
+    until = {n: (steps, [experts.change(a[n], last[n]) for a in each]) for n in last}
+    return pictures.lines(
+        {"changed since the checkpoint before": since, f"not those of step {run.step}": until}
+    )
+
+
+def _attention(run: Run, batch: Batch) -> str | None:
+    """Of the first row. A long text is cut: the weights take the square of its length."""
+    is_text = "inputs" not in batch and batch["task"].kinds.endswith("text")
+    batch = jax.tree.map(lambda a: a[:, :SAMPLE_TOKENS], batch) if is_text else batch
+    shown, columns = {}, 3
+    for key, weights in list(traces(run, batch, "attention").items())[:MAX_ATTENTION_LAYERS]:
+        layer, heads = key.rpartition("/")[0], min(weights.shape[2], MAX_HEADS)
+        weights_LxHxS = weights[0][slots(batch, layer, weights.shape[1])[1][0]]
+        seen = 1 + np.flatnonzero(weights_LxHxS.any((0, 1))).max(initial=0)
+        shown |= {f"{layer}, head {h}": weights_LxHxS[:, h, :seen].clip(0) for h in range(heads)}
+        columns = max(columns, heads)
+    return pictures.matrices(shown, "key", "query", columns, power=0.4)

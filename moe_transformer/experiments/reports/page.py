@@ -1,0 +1,43 @@
+"""Puts a run's report together."""
+
+from pathlib import Path
+
+import jinja2
+
+from moe_transformer.config import flatten
+from moe_transformer.data.cache import write_atomically
+from moe_transformer.experiments.reports.history import history
+from moe_transformer.experiments.reports.inside import inside
+from moe_transformer.models import model_size
+from moe_transformer.runs import Run
+from moe_transformer.runs.paths import run_path
+from moe_transformer.training.evaluation import open_data
+
+
+def report(
+    run: Run,
+    out: str | Path | None = None,
+    *,
+    split: str = "validation",
+    problem: str | None = None,
+    data: str | Path | None = None,
+) -> Path:
+    """Writes one HTML file, by default report.html in the run, and returns its path.
+
+    The routing is that of the start of `split`, by default in the run's own data.
+    """
+    path = run_path(out) if out else run.directory / "report.html"
+    parts = [part for part in open_data(run, split, problem, data).parts() if split in part.splits]
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    page = templates.get_template("page.html").render(
+        run=run,
+        split=split,
+        size=model_size(run.model, run.config.train.seq_len),
+        settings=flatten(run.config.to_dict()),
+        history=history(run.directory, run.step),
+        parts=[inside(run, part, split) for part in parts],
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, [page.encode(errors="replace")])
+    return path

@@ -1,0 +1,1 @@
+"""Sweeps in wandb's format, run with no server. See docs/experiments.md."""

@@ -1,0 +1,73 @@
+"""Finds a sweep's mistakes before its first trial."""
+
+import functools
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from moe_transformer.config import Experiment
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.experiments.sweeps.definition import Definition
+from moe_transformer.experiments.sweeps.parameter import Parameter
+from moe_transformer.experiments.sweeps.recipe import Recipe, recipe
+from moe_transformer.models.model import abstract_model, require_fit, resolve
+from moe_transformer.registry import register
+
+_ATTEMPTS = 16
+_SCORES = ("loss", "accuracy", "bits_per_byte", "bits_per_dim", "perplexity", "word_perplexity")
+_PLAIN = ("tokens_per_second", "seconds", "mfu")
+
+
+def validate(definition: Definition) -> None:
+    """Each listed value, and both ends and the inside of each range, must work in some trial.
+
+    A combination that does not, such as more choices than experts, is only a failed trial.
+    """
+    parameters, rng = definition.parameters, random.Random(0)
+    quantiles = [lambda: 1e-3, lambda: 1 - 1e-3, *[lambda: rng.uniform(0.01, 0.99)] * _ATTEMPTS]
+    contexts = [{key: p.at(u()) for key, p in parameters.items()} for u in quantiles]
+    build = functools.cache(abstract_model)
+    sources: dict[Any, Any] = {}
+
+    def attempt(values: Mapping[str, Any]) -> Recipe:
+        config, problem, data = found = recipe(values)
+        config = resolve(config, register.problem[problem].sections)
+        if (problem, data) not in sources:
+            sources[problem, data] = register.problem[problem](config, data).prepare()
+        require_fit(config, tasks := sources[problem, data].tasks, problem)
+        # Of `train`, a model reads only the length. So each seed and rate is not built again.
+        model = Experiment(config.to_dict() | {"train": {"seq_len": config.train.seq_len}})
+        build(model, 1, tuple(tasks))
+        return found
+
+    for key, parameter in parameters.items():
+        for value in _probes(parameter):
+            errors = []
+            for context in contexts:
+                try:
+                    config, problem, data = attempt(context | {key: value})
+                except UserError as error:
+                    errors.append(error)
+                else:
+                    _require_metric(definition, config, sources[problem, data].splits)
+                    contexts.insert(0, contexts.pop(contexts.index(context)))
+                    break
+            else:
+                raise errors[0]
+
+
+def _probes(parameter: Parameter) -> Iterator[Any]:
+    is_listed = isinstance(choices := parameter.choices(), list)
+    yield from choices if is_listed else map(parameter.at, (1e-3, 0.37, 1 - 1e-3))
+
+
+def _require_metric(definition: Definition, config: Experiment, splits: tuple[str, ...]) -> None:
+    name = definition.metric.name
+    is_score = name.startswith("eval/") and name.rpartition("/")[2] in _SCORES
+    if not (is_score or name.startswith("train/") or name in _PLAIN):
+        valid = [*(f"eval/{score}" for score in _SCORES), "train/loss", *_PLAIN]
+        raise UserError(f"training logs no metric {name}. {suggest(name, valid)}")
+    if is_score and "validation" not in splits:
+        raise UserError(f"the metric {name} needs a validation split, and the data has none.")
+    if is_score and definition.early_terminate and not config.train.eval_every:
+        raise UserError(f"early_terminate on {name} needs train.eval_every.")

@@ -1,0 +1,175 @@
+"""Runs a sweep's trials, one after another, beside any other workers on the same folder."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+
+from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.experiments.sweeps.definition import Definition, read_definition
+from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, Trial, editing, read_ledger
+from moe_transformer.experiments.sweeps.recipe import recipe
+from moe_transformer.experiments.sweeps.validation import validate
+from moe_transformer.runs import read_metrics
+from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.metrics import Row
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training import train
+from moe_transformer.training.tracking import require_mode
+
+_log = logging.getLogger(__name__)
+MAX_STARTS = 3
+"""A trial that dies this often before it saves anything new has failed."""
+
+
+def sweep(
+    definition: str | Path | Mapping[str, Any],
+    out: str | Path,
+    *,
+    hparams: str | None = None,
+    problem: str | None = None,
+    data: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    mesh: str | None = None,
+    wandb: str | None = None,
+) -> list[Trial]:
+    """Runs or resumes a sweep, given as a registered name, a YAML file or a mapping.
+
+    `hparams`, `problem`, `data` and `settings` hold for every trial, and `trials` replaces
+    `run_cap`. It returns every trial, once none is left to start.
+    """
+    if "://" in str(out):
+        raise UserError(f"--out {out}: workers share a sweep by file locks, so use a local folder.")
+    require_mode(wandb)
+    make_mesh(mesh)
+    chosen = read_definition(definition, pinned(hparams, problem, data, settings), trials)
+    if not chosen.size():
+        raise UserError(f"a {chosen.method} search has no end. Give --trials, or a run_cap.")
+    worker = _Worker(chosen, Path(out), {"mesh": mesh, "wandb": wandb})
+    while True:
+        with contextlib.ExitStack() as holding:
+            if not (trial := worker.claim(holding)):
+                return read_ledger(Path(out)).trials
+            worker.run(trial)
+
+
+def pinned(
+    hparams: str | None,
+    problem: str | None,
+    data: str | Path | None,
+    settings: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    """As a sweep's parameters."""
+    given = {
+        "hparams": hparams,
+        "problem": problem,
+        "data_path": data and str(Path(data).resolve()),
+    }
+    return {key: value for key, value in given.items() if value} | dict(
+        sorted((settings or {}).items())
+    )
+
+
+class _Worker:
+    def __init__(self, definition: Definition, out: Path, options: dict[str, Any]) -> None:
+        self.definition, self.out, self.options = definition, out, options
+        others = any(not path.name.startswith(LEDGER_FILE) for path in out.glob("[!.]*"))
+        if out.is_file() or (others and not (out / LEDGER_FILE).exists()):
+            raise UserError(f"{out} holds files that are not a sweep's. Use a new --out.")
+        validate(definition)
+        out.mkdir(parents=True, exist_ok=True)
+        with self.editing() as ledger:
+            stored, given = (
+                Definition(**ledger.definition).search_space(),
+                definition.search_space(),
+            )
+            for key in stored | given:
+                if stored.get(key) != given.get(key):
+                    raise UserError(
+                        f"{out} holds another sweep: {key} is {stored.get(key)} there, and "
+                        f"{given.get(key)} here. Use a new --out."
+                    )
+            ledger.definition = definition.to_dict()
+
+    def editing(self) -> Any:
+        return editing(self.out, self.definition.to_dict())
+
+    def claim(self, holding: contextlib.ExitStack) -> Trial | None:
+        """One whose worker has died, which frees its lock, or else a new one."""
+        from moe_transformer.experiments.sweeps.search import next_trial
+
+        with self.editing() as ledger:
+            for trial in (trial for trial in ledger.trials if trial.state == "running"):
+                if self.take(trial, holding):
+                    return trial
+            if len(ledger.trials) >= (self.definition.size() or 0) or self.is_met(ledger.trials):
+                return None
+            ledger.trials.append(trial := next_trial(self.definition, ledger.trials))
+            self.take(trial, holding)
+            return trial
+
+    def take(self, trial: Trial, holding: contextlib.ExitStack) -> bool:
+        try:
+            holding.enter_context(filelock.FileLock(self.out / f".{trial.name}.lock", timeout=0))
+        except filelock.Timeout:
+            return False
+        trial.starts.append(max(saved_steps(self.out / trial.name), default=0))
+        return True
+
+    def is_met(self, trials: list[Trial]) -> bool:
+        metric = self.definition.metric
+        results = (t.result for t in trials if t.state == "finished" and t.result is not None)
+        target = metric.target
+        return target is not None and any(metric.cost(r) <= metric.cost(target) for r in results)
+
+    def run(self, trial: Trial) -> None:
+        varied = json.dumps(self.definition.varied(trial.values))
+        _log.info("%s of %d: %s", trial.name, self.definition.size(), varied)
+        try:
+            self.train(trial)
+        except (OSError, KeyboardInterrupt, SystemExit):  # No fault of this trial's.
+            trial.starts.pop()
+            raise
+        except Exception as error:  # A user's own layer may raise anything.
+            is_ours = isinstance(error, UserError | TrainingError)
+            trial.state, trial.error = "failed", str(error) if is_ours else repr(error)
+            _log.warning("%s failed: %s", trial.name, trial.error)
+        finally:
+            with self.editing() as ledger:
+                ledger.trials = [trial if t.name == trial.name else t for t in ledger.trials]
+            jax.clear_caches()  # Or else each trial's programs would stay in memory.
+
+    def train(self, trial: Trial) -> None:
+        from moe_transformer.experiments.sweeps.search import falls_behind
+
+        if trial.starts.count(trial.starts[-1]) > MAX_STARTS:
+            raise TrainingError(f"its worker died {MAX_STARTS} times, perhaps for lack of memory.")
+        folder, name = self.out / trial.name, self.definition.metric.name
+        stopping = self.definition.early_terminate
+        rungs, is_stopped = stopping.rungs() if stopping else set(), False
+        config, problem, data = recipe(trial.values)
+        steps = {row["step"] for row in read_metrics(folder) if name in row}
+        steps = {step for step in steps if step <= trial.starts[-1]}
+
+        def stop_when(row: Row) -> bool:
+            nonlocal is_stopped
+            if row.get(name) is not None:
+                steps.add(row["step"])
+                if len(steps) in rungs and row["step"] < config.train.steps:
+                    others = [t for t in read_ledger(self.out).trials if t.name != trial.name]
+                    is_stopped = falls_behind(self.definition, len(steps), row[name], others)
+            return is_stopped
+
+        train(config, folder, problem=problem, data=data, stop_when=stop_when, **self.options)
+        values = [row[name] for row in read_metrics(folder) if row.get(name) is not None]
+        if not values:
+            raise UserError(f"it logged no {name}.")
+        trial.rungs = {i: value for i, value in enumerate(values, 1) if i in rungs}
+        trial.state, trial.result = "stopped" if is_stopped else "finished", values[-1]
+        _log.info("%s %s with %s %.4f", trial.name, trial.state, name, values[-1])
