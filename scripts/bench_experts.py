@@ -5,28 +5,25 @@ accelerator the defaults are bfloat16 and real models' sizes, and `lax.ragged_do
 """
 
 import argparse
-import importlib.util
 import itertools
 import math
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from benchmarking import Run, peer_device, time_interleaved
 from jax import Array, lax
 
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.backends import choose_backend
 from moe_transformer.kernels.weights import Weights
-
-Run = Callable[[], Any]
 
 
 class Shape(NamedTuple):
@@ -168,20 +165,6 @@ def mixtral_modes(case: Case, device: str) -> dict[str, Run]:
     return {mode: partial(run, mode) for mode in modes}
 
 
-def peer_device() -> str | None:
-    """Where torch can run beside JAX. If nowhere, says why."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        print('Not timing transformers: it needs pip install ".[peers]".', file=sys.stderr)
-        return None
-    import torch
-
-    platform = jax.default_backend()
-    if platform == "cpu" or (platform == "gpu" and torch.cuda.is_available()):
-        return {"cpu": "cpu", "gpu": "cuda"}[platform]
-    print(f"Not timing transformers: torch cannot use this {platform}.", file=sys.stderr)
-    return None
-
-
 def require_close(name: str, got: Any, want: Any, tolerance: float) -> None:
     labels = ("y", "dx", "dgates", "dw_in", "dw_gate", "dw_out")
     for label, a, b in zip(labels, got, want, strict=False):
@@ -199,18 +182,6 @@ def check_against_reference(backend: str, case: Case, tolerance: float) -> None:
     got = jax.device_get(run_experts(backend, case._replace(dy_TxD=dy_TxD)))  # Frees the device.
     want = run_experts("reference", Case._make([*(a[sample] for a in case[:4]), *case[4:]]))
     require_close(backend, [*(a[sample] for a in got[:3]), *got[3:]], want, tolerance)
-
-
-def time_interleaved(runs: dict[str, Run], repeats: int) -> dict[str, float]:
-    """Median milliseconds. Taking turns spreads the machine's drift over all contenders."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _, name in itertools.product(range(1 + repeats), runs):
-        if jax.default_backend() == "cpu":
-            time.sleep(0.05)  # Threads spin after a call, which would help or hurt the next one.
-        start = time.perf_counter()
-        jax.block_until_ready(runs[name]())
-        times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
 def measure(

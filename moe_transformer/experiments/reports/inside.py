@@ -33,7 +33,7 @@ def inside(run: Run, part: Dataset, split: str) -> dict[str, Any]:
     seq_len, pieces = run.config.train.seq_len, sharding.shards("batch", run.mesh)
     rows = pieces * max(min(2048 // seq_len, 16) // pieces, 1)
     source = ({**batch, "task": part.tasks[0]} for batch in part.eval_batches(split, rows, seq_len))
-    batches = [next(source)]
+    batches: list[Batch] = [next(source)]
     batches += itertools.islice(source, max(TOKENS // batches[0]["tokens"].size - 1, 0))
     found = routes_of(run, iter(batches))
     routers = {
@@ -100,7 +100,8 @@ def _attention(run: Run, batch: Batch) -> str | None:
     """Of the first row. A long text is cut: the weights take the square of its length."""
     is_text = "inputs" not in batch and batch["task"].kinds.endswith("text")
     batch = jax.tree.map(lambda a: a[:, :SAMPLE_TOKENS], batch) if is_text else batch
-    shown, columns = {}, 3
+    shown: dict[str, np.ndarray] = {}
+    columns = 3
     for key, weights in list(traces(run, batch, "attention").items())[:MAX_ATTENTION_LAYERS]:
         layer, heads = key.rpartition("/")[0], min(weights.shape[2], MAX_HEADS)
         weights_LxHxS = weights[0][slots(batch, layer, weights.shape[1])[1][0]]
