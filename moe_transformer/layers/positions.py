@@ -78,6 +78,8 @@ def rotate(x_BxLxHxC: Array, positions_BxL: Array, base: float) -> Array:
     frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
     angles = positions_BxL[..., None, None, None] * frequencies
     pairs = x_BxLxHxC.reshape(*x_BxLxHxC.shape[:-1], 2, half)
-    signs = np.array([[-1], [1]], np.float32)
-    turned = pairs * jnp.cos(angles) + pairs[..., ::-1, :] * (signs * jnp.sin(angles))
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # By the matrix's columns: reversing the pairs instead cost a CPU a tenth of a small step.
+    turned = pairs[..., :1, :] * jnp.concatenate([cos, sin], -2)
+    turned += pairs[..., 1:, :] * jnp.concatenate([-sin, cos], -2)
     return turned.reshape(x_BxLxHxC.shape).astype(x_BxLxHxC.dtype)
