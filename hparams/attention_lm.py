@@ -48,13 +48,13 @@ def attention_lm_moe_wikitext() -> Experiment:
     """The model of docs/results.md: 32 narrow experts, for WikiText-2 on 2 cores."""
     return attention_lm_moe_laptop().override(
         {
-            "model.hidden_size": 96,
-            "attention.num_heads": 3,
+            "model": {"layers": "(global,moe)*2", "hidden_size": 64},
+            "attention.num_heads": 2,
             "moe": {"num_experts": 32, "hidden_sizes": 64},
-            "data.vocab_size": 1024,
-            "train": {"steps": 2000, "batch_size": 32, "learning_rate": 6e-3},
-            "train.eval_every": 200,
-            "train.checkpoint_every": 700,
+            "data.vocab_size": 512,
+            "train": {"steps": 1500, "batch_size": 64, "seq_len": 64, "learning_rate": 1e-2},
+            "train.eval_every": 375,
+            "train.checkpoint_every": 500,
         }
     )
 

@@ -89,9 +89,8 @@ def main() -> None:
             print(f"  {who:12}{ms:9.1f} ms{1e3 * tokens / ms:12,.0f} tokens/s")
         print(f"  {times['ours'] / times['dense twin']:.2f}x the time of the dense twin")
         if peers:
-            print(
-                f"  {min(map(times.__getitem__, peers)) / times['ours']:.2f}x as fast as transformers"
-            )
+            best = min(times[mode] for mode in peers)
+            print(f"  {best / times['ours']:.2f}x as fast as transformers")
         rate = 3e3 * counts["flops_per_token"] * tokens / times["ours"]
         share = f", MFU {rate / PEAK_FLOPS[kind]:.1%}" if kind in PEAK_FLOPS else ""
         print(f"  {rate / 1e9:,.0f} GFLOP/s{share}", flush=True)

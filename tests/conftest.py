@@ -14,6 +14,9 @@ os.environ |= {
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
     "TPU_SKIP_MDS_QUERY": "1",
     "MOE_CACHE_DIR": f"{SCRATCH}/data",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    **{f"WANDB_{kind}_DIR": f"{SCRATCH}/wandb" for kind in ("CACHE", "CONFIG", "DATA")},
 }
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort at this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"

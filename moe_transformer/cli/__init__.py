@@ -1,11 +1,13 @@
 """The `moe` command. A command imports what it runs only when it runs, so `--help` is quick."""
 
+import errno
 import logging
 import sys
 
 import typer
 
 from moe_transformer import cluster
+from moe_transformer.caches import keep_compiled_programs
 from moe_transformer.cli import (
     average,
     check,
@@ -64,6 +66,7 @@ class _Notices(logging.Handler):
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, and not a calling program's.
         keep_freed_memory()
+        keep_compiled_programs()
     for name in ("moe_transformer", "moe_transformer_problems"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Notices()], False
@@ -72,5 +75,7 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             _app(arguments, prog_name="moe")
         except (UserError, TrainingError, OSError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            hint = ". The disk is full. What was saved is kept: make room, and run this again."
+            print(f"error: {error}{hint * is_full}", file=sys.stderr)
             sys.exit(1 if isinstance(error, TrainingError) else 2)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import filelock
 import numpy as np
-import platformdirs
 
+from moe_transformer.caches import cache_folder
 from moe_transformer.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -41,9 +41,8 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
 
 def cached(kind: str, key: tuple[object, ...], build: Callable[[], Iterable[bytes]]) -> np.ndarray:
     """The bytes that `build` gives, memory-mapped. It runs only if `key` is new."""
-    folder = Path(os.environ.get("MOE_CACHE_DIR") or platformdirs.user_cache_dir("moe-transformer"))
-    digest = hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()
-    path = folder.expanduser() / f"{kind}-{digest[:32]}"
+    folder, digest = cache_folder(), hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()
+    path = folder / f"{kind}-{digest[:32]}"
     try:
         if not _is_whole(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,17 @@ from moe_transformer.runs.paths import absolute
 CHECKPOINTS_FOLDER = "checkpoints"
 
 
+class DamagedCheckpoint(UserError):
+    """`fault` says which, and what went wrong."""
+
+    def __init__(self, fault: str) -> None:
+        self.fault = fault
+        super().__init__(
+            f"{fault}. If a file in it is missing or damaged, choose an earlier one with --step, "
+            "or move this one away to resume."
+        )
+
+
 def saved_steps(run_dir: Path) -> list[int]:
     """A save in progress has a longer name, or in a bucket lacks Orbax's commit file."""
     paths = [path for path in (run_dir / CHECKPOINTS_FOLDER).glob("*") if path.name.isdecimal()]
@@ -86,12 +97,12 @@ def _reader(run_dir: Path, step: int) -> Iterator[Any]:
                     f"the checkpoint of step {step} does not fit in memory on this mesh. "
                     "Cut it over more devices, as with --mesh fsdp=N or expert=N."
                 ) from error
-            cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            raise UserError(
-                f"the checkpoint {_folder(run_dir, step)} cannot be read ({cause}). If a file in "
-                "it is missing or damaged, choose an earlier one with --step, or move this one "
-                "away to resume."
-            ) from error
+            fault = f"the checkpoint {_folder(run_dir, step)} cannot be read ({_cause(error)})"
+            raise DamagedCheckpoint(fault) from error
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
 @dataclasses.dataclass
@@ -110,7 +121,7 @@ class CheckpointWriter:
     """Saves in the background, and deletes an old checkpoint only once a new one is whole."""
 
     def __init__(self, run_dir: Path, keep: int) -> None:
-        self._kept = _Kept(keep)
+        self._kept, self._step = _Kept(keep), 0
         options = ocp.CheckpointManagerOptions(
             preservation_policy=self._kept, cleanup_tmp_directories=True
         )
@@ -122,15 +133,31 @@ class CheckpointWriter:
         """The checkpoint of the step `best` stays, however old."""
         self._kept.best = best
         args = {name: ocp.args.StandardSave(tree) for name, tree in items.items() if tree}
-        if not self._manager.save(step, args=ocp.args.Composite(**args), force=True):
-            raise TrainingError(f"the checkpoint of step {step} was not saved.")
+        with self._saving():
+            self._manager.wait_until_finished()
+            self._step = step
+            if not self._manager.save(step, args=ocp.args.Composite(**args), force=True):
+                raise RuntimeError("Orbax declined it")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._manager.wait_until_finished()
-        self._manager.close()
+        with self._saving():
+            self._manager.wait_until_finished()
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            is_full = "No space left" in str(error) or "quota exceeded" in str(error)
+            raise TrainingError(
+                f"the checkpoint of step {self._step} was not saved: "
+                f"{'the disk is full' if is_full else _cause(error)}. Earlier ones are kept, and "
+                "the same command resumes from the newest."
+            ) from error
 
 
 def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:

@@ -1,6 +1,7 @@
 """Loads a trained model from its run directory alone."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ from moe_transformer import cluster
 from moe_transformer.config import Experiment, flatten
 from moe_transformer.data import Tokenizer
 from moe_transformer.errors import UserError
+from moe_transformer.memory import require_room
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, read_record
+from moe_transformer.runs.recovery import newest_whole
 from moe_transformer.runs.standings import Standings
 from moe_transformer.sharding import make_mesh
 
@@ -81,14 +84,19 @@ def load(
 ) -> Run:
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
     run_dir = run_path(run_dir)
+    is_newest = step is None
     record, config, step, tokenizer = read_run(run_dir, step, settings)
     devices = make_mesh(mesh)
     cluster.require_same(
         {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}
     )
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
+    with cluster.together():
+        require_room(f"the weights of {run_dir}", places := layout(model, devices))
     choose_kernels(model, config.model.dtype)
-    model = with_arrays(model, restore_for_use(run_dir, step, config, layout(model, devices)))
+    read = functools.partial(restore_for_use, run_dir, config=config, layout=places)
+    step, weights = newest_whole(run_dir, step, read) if is_newest else (step, read(step))
+    model = with_arrays(model, weights)
     return Run(
         directory=run_dir, step=step, config=config, tokenizer=tokenizer, model=model, mesh=devices
     )

@@ -16,7 +16,7 @@ from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
-from moe_transformer.runs.checkpoints import CheckpointWriter, has_item, restore, saved_steps
+from moe_transformer.runs.checkpoints import CheckpointWriter
 from moe_transformer.runs.metrics import MetricsLog, Row
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
@@ -27,8 +27,9 @@ from moe_transformer.training.evaluation import batch_totals, validate
 from moe_transformer.training.meter import Meter
 from moe_transformer.training.opening import open_run
 from moe_transformer.training.progress import Progress
+from moe_transformer.training.resuming import starting_state
 from moe_transformer.training.signals import deferred_stop
-from moe_transformer.training.step import Trainer, TrainState
+from moe_transformer.training.step import Trainer
 from moe_transformer.training.summary import LAYER_NORMS, headline, summarise
 from moe_transformer.training.tracing import Tracer
 from moe_transformer.training.tracking import Tracker, require_mode
@@ -73,18 +74,6 @@ def train(
     return loop.as_run()
 
 
-def _stored_state(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
-    """A moving average that the checkpoint lacks starts at its weights."""
-    layout = trainer.layout
-    weights = restore(run_dir, step, "weights", layout.weights)
-    if not step:
-        return trainer.start_from(weights)
-    optimizer = restore(run_dir, step, "optimizer", layout.optimizer)
-    if layout.average and has_item(run_dir, step, "average"):
-        return TrainState(weights, optimizer, restore(run_dir, step, "average", layout.average))
-    return TrainState(weights, optimizer, trainer.fresh_average(weights))
-
-
 class _Loop:
     """A batch and the random numbers follow from the step, so a checkpoint is all the state.
 
@@ -102,15 +91,14 @@ class _Loop:
     ) -> None:
         self.stop_when = stop_when
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
+        with cluster.together():
+            trainer.require_room()  # Now with its vocabulary.
         self.train, self.kernels = trainer.train, trainer.choose_kernels()
-        newest = max(saved_steps(run_dir), default=None)
-        self.step = self.saved = newest or 0
-        cluster.require_same({"the newest checkpoint": newest, "the kernel": self.kernels})
-        if self.step:
-            _log.info("resuming %s from step %d", run_dir, self.step)
-        elif newest == 0:
-            _log.info("starting from the weights in %s", run_dir)
-        self.state = trainer.init() if newest is None else _stored_state(trainer, run_dir, newest)
+        cluster.require_same({"the kernel": self.kernels})
+        self.step, self.state = starting_state(trainer, run_dir)
+        self.saved = self.step
+        for entry in record.history:  # It may have gone back past a damaged checkpoint.
+            entry["step"] = min(entry["step"], self.step)
         self.weight_norms = jax.jit(lambda weights: trainer.norms(trainer.params(weights)))
         self.bad_steps = 0
         """How many of the latest steps were skipped."""

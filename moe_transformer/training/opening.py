@@ -97,6 +97,7 @@ def _lead(
     # Any mistake in the config shows before the data is tokenised.
     require_fit(config, tasks, problem)
     trainer = Trainer(config, 1, mesh, tasks)
+    trainer.require_room()
     trainer.choose_kernels()
     tokenizer = tokenizer or inherited_tokenizer(config, trainer.model(trainer.layout.weights))
     dataset = _started(source.prepare(tokenizer, tasks), config)

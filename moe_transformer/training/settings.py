@@ -19,7 +19,7 @@ class TrainConfig(Section):
     """The length of the schedule, in optimizer steps."""
     batch_size: Count = 16
     """Sequences in one optimizer step, over all devices."""
-    seq_len: Count = 128
+    seq_len: Annotated[int, pydantic.Field(ge=1, le=2**20)] = 128
     """Tokens in a sequence, and the most context that decoding uses."""
     accumulate: Count = 1
     """Into how many micro-batches a step is split."""

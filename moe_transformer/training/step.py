@@ -18,6 +18,7 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.data.rows import Rows
 from moe_transformer.layers import Stats
+from moe_transformer.memory import require_room
 from moe_transformer.models import Batch, Model, abstract_model, build_model, model_size
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import Arrays, arrays, demands, is_diet, layout, with_arrays
@@ -88,6 +89,11 @@ class Trainer:
         """Tries the kernels on this machine's devices, before the first step. Names those used."""
         choose_kernels(self._folding.model, self.config.model.dtype)  # A step runs this copy.
         return choose_kernels(self._model, self.config.model.dtype)
+
+    def require_room(self) -> None:
+        """For the state, and a gradient for each parameter."""
+        what = f"{self.size()['params_total']:,} parameters, their gradients and the optimizer"
+        require_room(what, (self.layout, self.params(self.layout.weights)))
 
     def size(self) -> dict[str, int]:
         return model_size(self._model, self.train.seq_len)

@@ -169,3 +169,30 @@ def test_adafactor_bfloat16_and_subwords_learn_and_resume_on_another_mesh(tmp_pa
     rows = curve(tmp_path)
     assert [row["step"] for row in rows] == list(range(1, 61))
     assert rows[-1]["eval/loss"] < rows[6]["eval/loss"] - 1
+
+
+def test_tokens_and_flops_add_up_across_a_stop_that_was_saved_and_not_logged(tmp_path, corpus):
+    config = tiny({"train": {"log_every": 4, "checkpoint_every": 6}})
+    options = {"problem": "text_file", "data": corpus, "mesh": "data=1"}
+
+    def crash(row):
+        if row["step"] == 8:
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        moe.train(config, tmp_path, stop_when=crash, **options)
+    run = moe.train(config, tmp_path, stop_when=lambda row: row["step"] >= 12, **options)
+    rows = list(moe.runs.read_metrics(tmp_path))
+    assert [(row["step"], row["tokens"]) for row in rows] == [(n, n * 128) for n in (1, 4, 8, 12)]
+    per_token = moe.models.model_size(run.model, 16)["flops_per_token"]
+    assert all(row["flops"] == 3 * per_token * row["tokens"] for row in rows)
+    assert all(np.diff([row["seconds"] for row in rows]) > 0) and "mfu" not in rows[-1]
+    assert moe.load(tmp_path).step == 12
+
+
+def test_mfu_is_logged_where_the_peak_is_known(tmp_path, corpus, monkeypatch):
+    monkeypatch.setitem(moe.topology.PEAK_FLOPS, "cpu", 1e9)
+    moe.train(tiny(), tmp_path, problem="text_file", data=corpus, mesh="data=1", steps=3)
+    *_, before, row = moe.runs.read_metrics(tmp_path)
+    rate = (row["flops"] - before["flops"]) / (row["seconds"] - before["seconds"])
+    assert row["mfu"] == pytest.approx(rate / 1e9)

@@ -1,0 +1,120 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import moe_transformer as moe
+from moe_transformer.experiments.comparisons import plots, tables
+from moe_transformer.experiments.comparisons.intervals import margin
+from moe_transformer.models import abstract_model, model_size
+from moe_transformer.parameters import arrays
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    """Makes up a run whose loss falls by 1 every 20 steps, to `final` at step 60."""
+
+    def make(name, seed, final, settings=(), flops=1, pace=1, **fields):
+        folder = tmp_path / f"{name}{seed}"
+        shutil.copytree(trained.directory / "tokenizer", folder / "tokenizer")
+        record = json.loads((trained.directory / "config.json").read_text()) | fields
+        config = trained.config.override({"train.seed": seed, **dict(settings)}).to_dict()
+        (folder / "config.json").write_text(json.dumps(record | {"config": config}))
+        with (folder / "metrics.jsonl").open("w") as file:
+            for step in (20, 40, 60):
+                row = {"step": step, "tokens": step, "flops": flops * step, "seconds": pace * step}
+                scores = ("eval/loss", "eval/bits_per_byte", "eval/accuracy")
+                print(json.dumps(row | dict.fromkeys(scores, final + 3 - step / 20)), file=file)
+        return folder
+
+    return make
+
+
+def test_intervals_match_scipy():
+    a, b = np.random.default_rng(0).normal(size=3), np.random.default_rng(1).normal(0, 3, 5)
+    one, two = scipy.stats.ttest_1samp(a, 0), scipy.stats.ttest_ind(a, b, equal_var=False)
+    for ours, test in ((margin(a), one), (margin(a, b), two)):
+        assert ours == pytest.approx(np.ptp(test.confidence_interval()) / 2)
+    assert margin([1.0], b) is None and margin([1, 1], [2, 2]) == 0
+
+
+def test_a_gain_that_came_from_compute_is_shown_as_such(run, tmp_path):
+    for seed, noise in enumerate((-0.01, 0, 0.01)):
+        run("dense", seed, 3 + noise, {"moe.dense_twin": True, "train.log_every": 1 + seed})
+        run("costly", seed, 2.5 + noise, {"moe.k": 4}, flops=2, pace=1.2)
+        run("lucky", seed, 2.99 + 3 * noise, {"switch.jitter": 0.5})
+    result = moe.compare([tmp_path])
+    costly, lucky, dense = result.groups
+    assert costly.settings == {"moe.dense_twin": False, "moe.k": 4}
+    assert result.budgets == {"tokens": 60, "flops": 60, "seconds": 60}
+    found = {
+        axis: (round(e.mean, 9), e.verdict, e.is_midway) for axis, e in costly.at_equal.items()
+    }
+    assert found == {
+        "tokens": (2.5, "better", False),
+        "flops": (4, "worse", True),
+        "seconds": (3, "within noise", True),
+    }
+    assert lucky.at_equal["tokens"].verdict == "within noise"
+    assert dense.at_equal["tokens"].verdict == "baseline"
+    other = moe.compare([tmp_path], metric="eval/accuracy", baseline=tmp_path / "costly1")
+    assert other.groups[0].at_equal["tokens"].verdict == "better"
+    assert "row 1 is within noise of row 2." in other.notes[0]
+
+
+def test_a_repeated_seed_is_no_evidence(run, tmp_path):
+    folders = [run("a", 0, 1), run("copy", 0, 1), run("b", 0, 2, {"moe.k": 1}), tmp_path / "a0"]
+    result = moe.compare(folders)
+    assert [len(group.runs) for group in result.groups] == [1, 1]
+    assert result.groups[1].at_equal["tokens"].verdict == "untested"
+    assert "repeats" in result.notes[-1]
+
+
+def test_runs_that_started_from_other_weights_are_no_seeds_of_each_other(run):
+    folders = run("a", 0, 1), run("b", 1, 1, origin={"upcycled": {"source": "dense"}})
+    assert len(moe.compare(folders).groups) == 2
+
+
+def test_losses_on_other_tokens_or_data_are_not_ranked(run):
+    first, other = run("a", 0, 1), run("b", 0, 2, {"data.vocab_size": 300})
+    (other / "tokenizer/tokenizer.json").write_text('{"name": "sentencepiece", "sha256": "0"}')
+    with pytest.raises(moe.UserError, match=r"different tokenizers.*bits_per_byte"):
+        moe.compare([first, other])
+    assert len(moe.compare([first, other], metric="eval/bits_per_byte").groups) == 2
+    elsewhere = run("c", 0, 2, fingerprint={"train": "x", "validation": "y"})
+    with pytest.raises(moe.UserError, match="different validation data"):
+        moe.compare([first, elsewhere], metric="eval/bits_per_byte")
+    with pytest.raises(moe.UserError, match="Did you mean eval/loss"):
+        moe.compare([first], metric="eval/los")
+
+
+def test_a_users_text_stays_text_in_tables_and_plots(run, tmp_path):
+    name = "<b>|$x^$\x1b[2J\n"
+    result = moe.compare([run("a", 0, 1), run("b", 0, 2, problem=name)])
+    assert "\x1b" not in tables.as_text(result)
+    rows = tables.as_markdown(result).split("\n\n")[0].splitlines()
+    assert len(rows) == 4 and len({len(re.findall(r"(?<!\\)\|", row)) for row in rows}) == 1
+    assert r"\<b\>" in rows[-1]
+    plots.plot(result, tmp_path / "new/plot.png")
+    assert (tmp_path / "new/plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"moe.router": "switch"},
+        {"moe": {"shared_size": 256, "granularity": 4, "gated": False}},
+        {"moe.hidden_sizes": "128,512"},
+        {"model.layers": "global,moe[k=4],mod(moe)"},
+    ],
+)
+def test_the_dense_twin_has_the_same_flops_and_no_experts(settings):
+    config = moe.hparams("attention_lm_moe_laptop").override(settings)
+    sparse, dense = (abstract_model(config.override({"moe.dense_twin": t}), 256) for t in (0, 1))
+    flops = [model_size(model, 128)["flops_per_token"] for model in (sparse, dense)]
+    assert flops[0] == pytest.approx(flops[1], rel=0.015)
+    assert max(array.ndim for array in arrays(dense).values()) == 2

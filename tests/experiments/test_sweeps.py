@@ -1,0 +1,243 @@
+import collections
+import concurrent.futures
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import threading
+
+import pytest
+import scipy.stats
+import yaml
+
+import moe_transformer as moe
+from moe_transformer.cli import main
+from moe_transformer.experiments.sweeps import worker
+from moe_transformer.experiments.sweeps.definition import read_definition
+from moe_transformer.experiments.sweeps.parameter import Parameter
+from moe_transformer.experiments.sweeps.validation import validate
+from tests.tiny import TINY, curve
+from tests.wandb_server import serving
+
+RATE = "train.learning_rate"
+YAML = """\
+program: ignored.py
+method: grid
+metric: {name: eval/loss, goal: minimize}
+parameters:
+  train:
+    parameters:
+      learning_rate: {values: [1e-2, 1e30]}
+"""
+
+
+def grid(**more):
+    return {"method": "grid", "parameters": {RATE: {"values": [0.3, 0.1, 0.2, 0.4]}}} | more
+
+
+@pytest.fixture
+def sweep(tmp_path, corpus):
+    options = {"hparams": "attention_lm_moe_debug", "problem": "text_file", "data": corpus}
+    return lambda definition, **more: moe.sweep(definition, tmp_path / "out", **options | more)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Stands in for training, with a loss that is lowest at a rate of 0.1."""
+    started = []
+
+    def train(config, folder, stop_when, **_):
+        started.append(folder.name)
+        folder.mkdir(exist_ok=True)
+        with (folder / "metrics.jsonl").open("w") as file:
+            for step in range(1, 10):
+                loss = math.log(config.train.learning_rate / 0.1) ** 2 + 1 / step
+                print(json.dumps(row := {"step": step, "eval/loss": loss}), file=file, flush=True)
+                if stop_when(row):
+                    return
+
+    monkeypatch.setattr(worker, "train", train)
+    monkeypatch.setattr(worker.jax, "clear_caches", lambda: None)
+    return started
+
+
+def test_trials_are_ordinary_runs_and_one_that_diverges_is_recorded(sweep, tmp_path, trained):
+    (file := tmp_path / "sweep.yaml").write_text(YAML.replace("1e-2, 1e30", "1e30, 1e-2"))
+    settings = {key: value for key, value in TINY.items() if key != RATE}
+    bad, good = sweep(file, settings=settings, mesh="data=1")
+    assert (bad.state, good.state) == ("failed", "finished") and "not finite" in bad.error
+    assert curve(tmp_path / "out" / good.name) == curve(trained.directory)
+    assert good.result == curve(trained.directory)[-1]["eval/loss"]
+    assert bad.name in moe.compare([tmp_path / "out"]).notes[-1]
+
+
+def test_an_interrupted_sweep_resumes_its_trial_and_repeats_none(sweep, calls, monkeypatch):
+    train = worker.train
+
+    def interrupted(*arguments, **options):
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        train(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(worker, "train", interrupted)
+        sweep(grid())
+    trials = sweep(grid())
+    assert calls == [trial.name for trial in trials] and len(sweep(grid())) == len(calls) == 4
+    assert [trial.values[RATE] for trial in trials] == [0.3, 0.1, 0.2, 0.4]
+    with pytest.raises(moe.UserError, match=r"another sweep: moe\.k"):
+        sweep(grid(), settings={"moe.k": 1})
+
+
+@pytest.mark.parametrize(("deaths", "state"), [(1, "finished"), (3, "failed")])
+def test_a_trial_whose_worker_was_killed_is_taken_over(sweep, calls, tmp_path, deaths, state):
+    sweep(grid(), trials=1)
+    ledger = json.loads((path := tmp_path / "out/sweep.json").read_text())
+    ledger["trials"][0] |= {"state": "running", "starts": [0] * deaths}
+    path.write_text(json.dumps(ledger))
+    assert [trial.state for trial in sweep(grid())] == [state, *["finished"] * 3]
+
+
+def test_workers_share_the_trials(sweep, calls, monkeypatch):
+    train, both = worker.train, threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(worker, "train", lambda *a, **k: (both.wait(), train(*a, **k)))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(sweep, [grid(), grid()]))
+    assert sorted(calls) == [trial.name for trial in sweep(grid()) if trial.state == "finished"]
+    assert len(calls) == 4
+
+
+def test_hyperband_stops_the_trials_that_are_behind(sweep, calls, tmp_path):
+    stopping = {"type": "hyperband", "min_iter": 2, "eta": 2}
+    trials = sweep(grid(early_terminate=stopping), settings={"train.eval_every": 1})
+    assert [trial.state for trial in trials] == ["finished", "finished", "finished", "stopped"]
+    assert len(curve(tmp_path / "out/trial_0003")) == 2
+
+
+def test_a_target_ends_the_sweep(sweep, calls):
+    assert len(sweep(grid(metric={"name": "eval/loss", "target": 0.2}))) == 2
+
+
+def test_bayes_closes_in_and_random_does_not(sweep, calls, tmp_path):
+    space = {RATE: {"distribution": "log_uniform_values", "min": 1e-5, "max": 1}}
+    late = {}
+    for method in ("random", "bayes"):
+        definition = {"method": method, "parameters": space}
+        sweep(definition, trials=10)
+        late[method] = statistics.median(t.result for t in sweep(definition, trials=30)[15:])
+        (tmp_path / "out").rename(tmp_path / method)
+    assert late["bayes"] < late["random"] / 3
+
+
+@pytest.mark.parametrize(
+    ("spec", "oracle"),
+    [
+        ({"min": 1.0, "max": 3}, scipy.stats.uniform(1, 2)),
+        ({"min": 1, "max": 3}, scipy.stats.randint(1, 4)),
+        ({"distribution": "log_uniform_values", "min": 2, "max": 9}, scipy.stats.loguniform(2, 9)),
+        ({"distribution": "log_uniform", "min": 0, "max": 1}, scipy.stats.loguniform(1, math.e)),
+        ({"distribution": "normal", "mu": 2, "sigma": 3}, scipy.stats.norm(2, 3)),
+        ({"distribution": "log_normal", "sigma": 2}, scipy.stats.lognorm(2)),
+        ({"values": [0, 1], "probabilities": [0.8, 0.2]}, scipy.stats.bernoulli(0.2)),
+    ],
+)
+def test_distributions_match_scipy(spec, oracle):
+    for u in (0.01, 0.3, 0.5, 0.9):
+        assert Parameter(**spec).at(u) == pytest.approx(oracle.ppf(u))
+
+
+def test_a_rounded_range_gives_whole_multiples():
+    parameter = Parameter(distribution="q_uniform", min=8, max=24, q=8)
+    counts = collections.Counter(repr(parameter.at((i + 0.5) / 100)) for i in range(100))
+    assert counts == {"8": 25, "16": 50, "24": 25}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"parameters": {"moe.num_expert": {"values": [4]}}}, "Did you mean moe.num_experts"),
+        ({"parameters": {"moe.router": {"values": ["hash", "swich"]}}}, "Did you mean switch"),
+        ({"parameters": {"moe.k": {"values": [1, 9]}}}, "moe.k=9 is above"),
+        ({"parameters": {"attention.num_heads": {"values": [4, 5]}}}, "does not divide"),
+        ({"parameters": {"moe.k": {"valeus": [1]}}}, "Did you mean values"),
+        ({"parameters": {"moe.k": [1, 2]}}, "moe.k needs value"),
+        ({"parameters": {"moe.k": {"min": 2, "max": 1}}}, "the lower first"),
+        ({"parameters": {RATE: {"min": 0.1, "max": 1}}}, "a grid needs values"),
+        ({"parameters": {"train.seed": {"min": 0, "max": 10**9}}}, "limit is 10,000"),
+        ({"parameters": {"variant": {"values": [3]}}}, "not a mapping"),
+        ({"method": "random"}, "Give --trials"),
+        ({"method": "bayesian"}, "'grid', 'random' or 'bayes'"),
+        ({"run_cap": 10_001}, "10000"),
+        ({"metric": {"name": "val_loss"}}, "Did you mean eval/loss"),
+        ({"early_terminate": {"type": "hyperband", "min_iter": 1}}, "needs train.eval_every"),
+        (
+            {"method": "random", "run_cap": 1, "parameters": {"moe.k": {"min": 1.0, "max": 4.0}}},
+            "moe.k=1.0.*integer",
+        ),
+    ],
+)
+def test_a_mistake_is_refused_before_any_trial(sweep, calls, tmp_path, change, message):
+    with pytest.raises(moe.UserError, match=message):
+        sweep(grid(**change))
+    assert not (tmp_path / "out").exists()
+
+
+def test_missing_data_is_refused_and_a_bad_combination_only_fails(sweep, calls, tmp_path):
+    with pytest.raises(moe.UserError, match="nowhere"):
+        sweep(grid(), data=tmp_path / "nowhere")
+    space = {"moe.num_experts": {"values": [2, 8]}, "moe.k": {"values": [4, 1]}}
+    assert [t.state for t in sweep(grid(parameters=space))] == ["failed", *["finished"] * 3]
+
+
+@pytest.mark.parametrize(
+    "saved", [YAML.replace("\n", "\r\n"), "\ufeff" + YAML, f"---\n# é\n{YAML}\n\n", YAML.rstrip()]
+)
+def test_yaml_as_people_save_it(tmp_path, saved):
+    (file := tmp_path / "sweep.yaml").write_bytes(saved.encode())
+    assert read_definition(file, {}).parameters[RATE].values == ["1e-2", "1e30"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (YAML + "method: random\n", "method is given twice"),
+        (YAML + f"  {RATE}: {{value: 1}}\n", "twice"),
+        (YAML.replace("  train", "\ttrain"), "line 5 is not valid YAML"),
+        ("!!python/name:os.getcwd", "not valid YAML"),
+        ("", "is no sweep"),
+    ],
+)
+def test_ambiguous_yaml_is_refused(tmp_path, text, message):
+    (file := tmp_path / "sweep.yaml").write_text(text)
+    with pytest.raises(moe.UserError, match=message):
+        read_definition(file, {})
+
+
+@pytest.mark.parametrize("name", moe.register.sweep)
+def test_the_shipped_sweeps_are_valid(name, corpus):
+    pinned = {"problem": "text_file", "data_path": str(corpus), "data.tokenizer": "bytes"}
+    validate(definition := read_definition(name, pinned))
+    assert definition.size() > 1
+
+
+def test_the_same_file_runs_under_wandb_sweep_and_agent(tmp_path, corpus, capsys, trained):
+    (file := tmp_path / "sweep.yaml").write_text(YAML)
+    flags = [f"--set={key}={value}" for key, value in TINY.items() if key != RATE]
+    flags += ["--hparams=attention_lm_moe_debug", "--problem=text_file", f"--data={corpus}"]
+    with pytest.raises(SystemExit):
+        main(["sweep", str(file), "--out=out", "--mesh=data=1", "--for-wandb", *flags])
+    file.write_text(printed := capsys.readouterr().out)
+    specs = yaml.safe_load(printed)["parameters"]
+    values = {key: spec.get("value", "1e-2") for key, spec in specs.items()}
+    with serving([("first", values)]) as server:
+        options = {"cwd": tmp_path, "env": os.environ | server.environment, "timeout": 200}
+        for command in (["sweep", file], ["agent", "--count=1", "lab/moe-transformer/s"]):
+            subprocess.run([sys.executable, "-m", "wandb", *command], check=True, **options)
+    assert (
+        server.sweep["parameters"].keys() == specs.keys() and server.runs["first"]["sweep"] == "s"
+    )
+    assert curve(tmp_path / "out/first") == curve(trained.directory)
+    reported = [row["eval/loss"] for row in server.rows["first"] if "eval/loss" in row]
+    assert reported == [curve(trained.directory)[-1]["eval/loss"]]
