@@ -41,5 +41,5 @@ def attention_mix() -> dict[str, Any]:
 
 @register.sweep
 def learning_rate() -> dict[str, Any]:
-    """Three rates, for a set and for its dense twin."""
-    return _grid({"moe.dense_twin": [True, False], "train.learning_rate": [5e-3, 1e-2, 2e-2]})
+    """Four rates, for a set and for its dense twin."""
+    return _grid({"moe.dense_twin": [True, False], "train.learning_rate": [5e-3, 1e-2, 2e-2, 4e-2]})

@@ -1,17 +1,20 @@
 import functools
+import gc
 import importlib.metadata
 import os
 import shutil
 import tempfile
 
 # These are read when JAX loads. Tests are tiny, so their time is the compiler's.
-SCRATCH = tempfile.mkdtemp(prefix="moe-tests-")
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ  # Workers share the caches of their parent.
+SCRATCH = os.environ["MOE_TEST_SCRATCH"] if IS_WORKER else tempfile.mkdtemp(prefix="moe-tests-")
 os.environ |= {
+    "MOE_TEST_SCRATCH": SCRATCH,
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "8",
     "XLA_FLAGS": "--xla_backend_optimization_level=0",
     "JAX_COMPILATION_CACHE_DIR": f"{SCRATCH}/compiled",
-    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
     "TPU_SKIP_MDS_QUERY": "1",
     "MOE_CACHE_DIR": f"{SCRATCH}/data",
     "WANDB_MODE": "offline",
@@ -20,6 +23,8 @@ os.environ |= {
 }
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort at this flag.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+gc.set_threshold(100_000, 50, 50)  # Tracing makes many objects that live long.
 
 import hypothesis  # noqa: E402
 import numpy as np  # noqa: E402
@@ -34,7 +39,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_unconfigure():
-    shutil.rmtree(SCRATCH, ignore_errors=True)
+    if not IS_WORKER:
+        shutil.rmtree(SCRATCH, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 
@@ -96,3 +97,29 @@ def test_any_text_gives_a_storable_config_or_a_user_error(key, text):
         assert key in str(error)
     else:
         assert Experiment(json.loads(json.dumps(config.to_dict(), allow_nan=False))) == config
+
+
+@given(
+    st.integers(1, 2**31 - 1),
+    st.floats(0, 1e6),
+    st.lists(st.integers(1, 9999), min_size=1, max_size=3),
+    st.text("ab=, ", min_size=1).map(lambda text: f"x{text}y"),
+    st.sampled_from(["{}={}", " {} = {} "]),
+)
+def test_set_gives_back_the_values_that_were_printed(steps, rate, sizes, key, form):
+    values = {"train.steps": steps, "train.learning_rate": rate}
+    values |= {"moe.hidden_sizes": sizes, "data.text_key": key}
+    typed = ["train.steps=1", *(form.format(*item) for item in values.items())]
+    found = flatten(BASE.override(parse_assignments(typed)).to_dict())
+    assert {name: found[name] for name in values} == values
+
+
+@given(st.text("moe.k=1 .losses", max_size=14))
+def test_any_assignment_is_taken_or_is_a_user_error(text):
+    with contextlib.suppress(UserError):
+        assert BASE.override(parse_assignments([text])).to_dict()
+
+
+def test_a_length_past_the_limit_is_refused():
+    with pytest.raises(UserError, match=r"train\.seq_len.*1048576"):
+        BASE.override({"train.seq_len": 2**20 + 1})

@@ -58,6 +58,8 @@ class Server(http.server.ThreadingHTTPServer):
                 "id": given["name"],
                 "name": given["name"],
                 "historyLineCount": len(rows),
+                "eventsLineCount": 0,
+                "logLineCount": 0,
                 "historyTail": json.dumps([json.dumps(rows[-1])]),
                 "eventsTail": "[]",
                 "summaryMetrics": "{}",

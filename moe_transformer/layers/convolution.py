@@ -34,7 +34,9 @@ class SepConvFFNConfig(Section):
     hidden_size: Count = 512
     """The width between the two convolutions."""
     first_kernel: Kernel = 3
+    """The tokens that the first convolution reads."""
     second_kernel: Kernel = 31
+    """The tokens that the second reads."""
     dropout: Rate = 0.0
     """Dropout on the hidden units."""
 
@@ -44,7 +46,9 @@ class ConvBlockConfig(Section):
     filter_size: Count = 512
     """The width of the first two convolutions' outputs."""
     small_kernel: Kernel = 3
+    """The tokens that each of the two small convolutions reads."""
     large_kernel: Kernel = 15
+    """The tokens that each of the two large ones reads."""
     dropout: Rate = 0.0
     """Dropout between the small kernels and the large ones."""
 

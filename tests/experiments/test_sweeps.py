@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import scipy.stats
@@ -215,7 +216,7 @@ def test_ambiguous_yaml_is_refused(tmp_path, text, message):
         read_definition(file, {})
 
 
-@pytest.mark.parametrize("name", moe.register.sweep)
+@pytest.mark.parametrize("name", list(moe.register.sweep))
 def test_the_shipped_sweeps_are_valid(name, corpus):
     pinned = {"problem": "text_file", "data_path": str(corpus), "data.tokenizer": "bytes"}
     validate(definition := read_definition(name, pinned))
@@ -232,7 +233,8 @@ def test_the_same_file_runs_under_wandb_sweep_and_agent(tmp_path, corpus, capsys
     specs = yaml.safe_load(printed)["parameters"]
     values = {key: spec.get("value", "1e-2") for key, spec in specs.items()}
     with serving([("first", values)]) as server:
-        options = {"cwd": tmp_path, "env": os.environ | server.environment, "timeout": 200}
+        path = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
+        options = {"cwd": tmp_path, "env": os.environ | server.environment | path, "timeout": 200}
         for command in (["sweep", file], ["agent", "--count=1", "lab/moe-transformer/s"]):
             subprocess.run([sys.executable, "-m", "wandb", *command], check=True, **options)
     assert (

@@ -32,7 +32,7 @@ def test_damage_is_named_and_older_checkpoints_still_open(trained, tmp_path):
     for path in (run / "checkpoints/60/weights").rglob("d/*"):
         path.write_bytes(b"")
     with pytest.raises(moe.UserError, match="checkpoints/60 cannot be read"):
-        moe.load(run)
+        moe.load(run, step=60)
     assert moe.load(run, step=40).step == 40
 
     record = json.loads((run / "config.json").read_text())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.comparisons.comparison import Comparison, Group
-from moe_transformer.experiments.comparisons.tables import TITLES, shown
+from moe_transformer.experiments.comparisons.tables import TITLES, printable, shown
 from moe_transformer.experiments.figures import panels
 
 MAX_CURVES = 10
@@ -19,7 +19,10 @@ def plot(comparison: Comparison, path: Path) -> None:
     with panels(count, count, (3.6, 3.8), sharey=True) as (figure, axes):
         for panel, (axis, budget) in zip(axes, comparison.budgets.items(), strict=True):
             for number, group in enumerate(groups):
-                label, colour = f"{number + 1}. {_label(group, comparison)}", f"C{number}"
+                label, colour = (
+                    f"{number + 1}. {printable(_label(group, comparison))}",
+                    f"C{number}",
+                )
                 # The first values are far off, and would squeeze the rest together.
                 late = slice(len(group.curve) // 4, None)
                 panel.plot(group.spent[axis][late], group.curve[late], ".-", c=colour, label=label)

@@ -10,10 +10,10 @@ TITLES = {"tokens": "tokens", "flops": "FLOPs", "seconds": "seconds"}
 
 
 def as_text(comparison: Comparison) -> str:
-    rows = [[_plain(cell) for cell in row] for row in _cells(comparison)]
+    rows = [[printable(cell) for cell in row] for row in _cells(comparison)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", *map(_plain, _notes(comparison))])
+    return "\n".join([*lines, "", *map(printable, _notes(comparison))])
 
 
 def as_markdown(comparison: Comparison) -> str:
@@ -60,10 +60,10 @@ def _notes(comparison: Comparison) -> list[str]:
     return notes + comparison.notes
 
 
-def _plain(text: str) -> str:
+def printable(text: str) -> str:
     """A setting or a path must not steer the terminal, or break a row."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", _plain(text))
+    return re.sub(r"[\\`*\[\]<>|&~$]|\b_|_\b", r"\\\g<0>", printable(text))

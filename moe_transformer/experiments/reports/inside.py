@@ -56,7 +56,7 @@ def inside(run: Run, part: Dataset, split: str) -> dict[str, Any]:
 
 def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:
     def spelled(token: int) -> str:
-        return run.tokenizer.continuing.decode([token]) or "␃"
+        return run.tokenizer.continuing.decode([token]) or "¶"
 
     load_E = experts.load(routes, count)
     tokens, ids_TxK, gates_TxK = (a[:SAMPLE_TOKENS] for a in routes)
@@ -101,11 +101,11 @@ def _attention(run: Run, batch: Batch) -> str | None:
     is_text = "inputs" not in batch and batch["task"].kinds.endswith("text")
     batch = jax.tree.map(lambda a: a[:, :SAMPLE_TOKENS], batch) if is_text else batch
     shown: dict[str, np.ndarray] = {}
-    columns = 3
+    columns = MAX_HEADS
     for key, weights in list(traces(run, batch, "attention").items())[:MAX_ATTENTION_LAYERS]:
         layer, heads = key.rpartition("/")[0], min(weights.shape[2], MAX_HEADS)
         weights_LxHxS = weights[0][slots(batch, layer, weights.shape[1])[1][0]]
         seen = 1 + np.flatnonzero(weights_LxHxS.any((0, 1))).max(initial=0)
         shown |= {f"{layer}, head {h}": weights_LxHxS[:, h, :seen].clip(0) for h in range(heads)}
-        columns = max(columns, heads)
+        columns = 3 if heads == 3 else MAX_HEADS
     return pictures.matrices(shown, "key", "query", columns, power=0.4)

@@ -100,7 +100,7 @@ class Definition(_Strict, frozen=True):
     def varied(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a trial's values that another trial could have otherwise."""
         choices = {key: parameter.choices() for key, parameter in self.parameters.items()}
-        return {k: v for k, v in values.items() if choices[k] is None or len(choices[k]) > 1}
+        return {k: v for k, v in values.items() if choices[k] is None or choices[k][1:]}
 
     def to_dict(self) -> dict[str, Any]:
         """In wandb's format."""
@@ -109,7 +109,8 @@ class Definition(_Strict, frozen=True):
     def search_space(self) -> dict[str, Any]:
         """What a resumed sweep must share."""
         fields = self.model_dump(mode="json", exclude={"run_cap", "parameters", *_FOR_WANDB})
-        return fields | self.to_dict()["parameters"] | {"the order": list(self.parameters)}
+        order = list(self.varied(self.parameters))
+        return fields | self.to_dict()["parameters"] | {"the order of the parameters": order}
 
     def _points(self) -> int:
         return math.prod(len(parameter.choices()) for parameter in self.parameters.values())

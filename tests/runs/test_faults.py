@@ -1,0 +1,121 @@
+"""Each fault loses nothing that was saved, and says what happened."""
+
+import errno
+import logging
+import resource
+import shutil
+import signal
+
+import pytest
+
+import moe_transformer as moe
+from moe_transformer import memory
+from moe_transformer.cli import main
+from moe_transformer.runs import read_metrics
+from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.metrics import MetricsLog
+from tests.tiny import curve, tiny
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained.directory, tmp_path / "run")
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    logger = logging.getLogger("moe_transformer")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    return caplog
+
+
+def truncate(folder):
+    for path in folder.rglob("d/*"):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("item", ["weights", "optimizer"])
+def test_a_truncated_newest_checkpoint_gives_way_to_the_one_before(run, trained, said, item):
+    truncate(run / "checkpoints/60" / item)
+    if item == "weights":
+        assert moe.load(run).step == 40
+        with pytest.raises(moe.UserError, match="60 cannot be read"):
+            moe.load(run, step=60)
+    moe.train(tiny(), run, mesh="data=1")
+    assert "60 cannot be read" in said.text and "That of step 40 is used" in said.text
+    assert curve(run) == curve(trained.directory) and moe.load(run, step=60)
+    (kept,) = (run / "damaged").iterdir()
+    assert (kept / "60" / item).is_dir() and curve(kept) == curve(run)
+
+
+def test_with_no_whole_checkpoint_nothing_is_moved(run, trained):
+    truncate(run / "checkpoints")
+    with pytest.raises(moe.UserError, match="60 cannot be read"):
+        moe.train(tiny(), run, mesh="data=1")
+    assert saved_steps(run) == [20, 40, 60] and curve(run) == curve(trained.directory)
+
+
+def test_a_torn_last_line_of_metrics_is_dropped(run, trained, said):
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 61, "train/lo')
+    assert curve(run) == curve(trained.directory)
+    moe.train(tiny(), run, mesh="data=1", steps=62)
+    assert "cut short" in said.text and [row["step"] for row in curve(run)] == [*range(1, 63)]
+
+
+def test_a_checkpoint_that_cannot_be_written_leaves_the_earlier_ones(tmp_path, corpus, trained):
+    """A limit on a file's size makes writes fail part-way, as a full disk does."""
+    options = {"problem": "text_file", "data": corpus, "mesh": "data=1"}
+    config = tiny({"train.log_every": 60})
+    moe.train(config, tmp_path, steps=20, **options)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk(row):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    try:
+        with pytest.raises(
+            moe.TrainingError, match=r"step 40 was not saved.*Earlier ones are kept"
+        ):
+            moe.train(tiny({"train.log_every": 30}), tmp_path, stop_when=fill_the_disk, **options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved_steps(tmp_path) == [20]
+    moe.train(config, tmp_path, **options)
+    assert curve(tmp_path)[-1] == curve(trained.directory)[-1]
+
+
+def test_a_full_disk_is_named(run, monkeypatch, capsys):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = (run / "metrics.jsonl").read_bytes()
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(SystemExit):
+        main(["train", f"--run-dir={run}", "--steps=61", "--mesh=data=1"])
+    assert "The disk is full" in capsys.readouterr().err
+    assert (run / "metrics.jsonl").read_bytes() == before and not list(run.glob("*.partial"))
+
+
+def test_a_model_that_cannot_fit_is_refused_with_its_size(tmp_path, corpus, trained, monkeypatch):
+    config = tiny({"moe": {"num_experts": 2**14, "hidden_sizes": 2**20}})
+    # Three matrices of 16 x 2**20 for each expert, in four float32 copies.
+    with pytest.raises(moe.UserError, match=r"take 12,288\.0 GiB on this machine"):
+        moe.train(config, tmp_path / "run", problem="text_file", data=corpus, mesh="data=1")
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(memory, "host_bytes", lambda: 1000)
+    with pytest.raises(moe.UserError, match=r"the weights of .* take"):
+        moe.load(trained.directory)
+
+
+def test_a_row_that_grows_is_appended_and_ends_as_one_line(tmp_path):
+    log, path = MetricsLog(tmp_path, 0), tmp_path / "metrics.jsonl"
+    inode = path.stat().st_ino
+    for row in ({"step": 1, "a": 1}, {"step": 1, "b": 2}, {"step": 2, "a": 3}):
+        log.write(row)
+        assert path.stat().st_ino == inode  # A rewrite for each would take quadratic time.
+    rows = [{"step": 1, "a": 1, "b": 2}, {"step": 2, "a": 3}]
+    assert list(read_metrics(tmp_path)) == rows
+    log.close()
+    assert list(read_metrics(tmp_path)) == rows and len(path.read_text().splitlines()) == 2
