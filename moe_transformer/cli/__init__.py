@@ -1,7 +1,6 @@
 """The `moe` command. A command imports what it runs only when it runs, so `--help` is quick."""
 
 import errno
-import logging
 import sys
 
 import typer
@@ -28,6 +27,7 @@ from moe_transformer.cli import (
     upcycle,
 )
 from moe_transformer.cli.allocator import keep_freed_memory
+from moe_transformer.cli.notices import hide_orbax_echoes, show_notices
 from moe_transformer.errors import TrainingError, UserError
 
 _app = typer.Typer(
@@ -56,21 +56,12 @@ _app.command("export-hf")(export_hf.command)
 _app.command("upcycle")(upcycle.command)
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time: a progress bar swaps it to keep lines above itself.
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, and not a calling program's.
         keep_freed_memory()
         keep_compiled_programs()
-    for name in ("moe_transformer", "moe_transformer_problems"):
-        logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [_Notices()], False
-        logger.setLevel(logging.INFO)
+        hide_orbax_echoes()
+    show_notices()
     with cluster.leaving():
         try:
             _app(arguments, prog_name="moe")
