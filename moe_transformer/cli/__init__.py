@@ -1,6 +1,5 @@
 """The `moe` command. A command imports what it runs only when it runs, so `--help` is quick."""
 
-import errno
 import sys
 
 import typer
@@ -28,7 +27,7 @@ from moe_transformer.cli import (
 )
 from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.cli.notices import hide_orbax_echoes, show_notices
-from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.errors import TrainingError, UserError, is_disk_full
 
 _app = typer.Typer(
     help="Train, evaluate and decode mixture-of-experts models.",
@@ -66,7 +65,7 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             _app(arguments, prog_name="moe")
         except (UserError, TrainingError, OSError) as error:
-            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            is_full = isinstance(error, OSError) and is_disk_full(error)
             hint = ". The disk is full. What was saved is kept: make room, and run this again."
             print(f"error: {error}{hint * is_full}", file=sys.stderr)
             sys.exit(1 if isinstance(error, TrainingError) else 2)

@@ -25,6 +25,9 @@ def command(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the curves, as .png, .svg or .pdf.")
     ] = None,
+    maximize: Annotated[
+        bool, typer.Option("--maximize", help="Higher is better, as it is for accuracy.")
+    ] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
@@ -36,7 +39,7 @@ def command(
     from moe_transformer import compare
     from moe_transformer.experiments.comparisons import plots, tables
 
-    comparison = compare(run_dirs, metric=metric, baseline=baseline)
+    comparison = compare(run_dirs, metric=metric, baseline=baseline, maximize=maximize)
     if plot:
         plots.plot(comparison, plot)
     if as_json:

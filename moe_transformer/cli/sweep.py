@@ -48,6 +48,7 @@ def command(
     if not (finished := [trial for trial in done if trial.state == "finished"]):
         return  # Other workers have the rest.
     try:
-        print(as_text(compare([out], metric=chosen.metric.name)))
+        maximize = chosen.metric.goal == "maximize"
+        print(as_text(compare([out], metric=chosen.metric.name, maximize=maximize)))
     except UserError as error:  # The sweep is done all the same.
         print(f"{len(finished)} trials finished. They are not ranked: {error}")

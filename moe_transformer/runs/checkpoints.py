@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 from moe_transformer.config import Experiment
 from moe_transformer.data.cache import in_bucket
-from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.runs.paths import absolute
 
 CHECKPOINTS_FOLDER = "checkpoints"
@@ -151,12 +151,11 @@ class CheckpointWriter:
     def _saving(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # TensorStore reports a full disk as a ValueError.
-            is_full = "No space left" in str(error) or "quota exceeded" in str(error)
+        except Exception as error:  # Of many types, as in reading.
+            cause = "the disk is full" if is_disk_full(error) else _cause(error)
             raise TrainingError(
-                f"the checkpoint of step {self._step} was not saved: "
-                f"{'the disk is full' if is_full else _cause(error)}. Earlier ones are kept, and "
-                "the same command resumes from the newest."
+                f"the checkpoint of step {self._step} was not saved: {cause}. Earlier ones are "
+                "kept, and the same command resumes from the newest."
             ) from error
 
 

@@ -38,11 +38,14 @@ class MetricsLog:
         if in_bucket(run_dir):
             self._folder = Path(self._at_close.enter_context(tempfile.TemporaryDirectory()))
         self.last: Row = {"step": -1}
+        self.last_counted: Row = {}
+        """Of the rows that were there, the last with `tokens`."""
 
         def kept() -> Iterator[bytes]:
             for row in _rows(run_dir / METRICS_FILE, quiet=False):
                 if row["step"] <= step:
                     self.last = row
+                    self.last_counted = row if "tokens" in row else self.last_counted
                     yield _line(row)
 
         write_atomically(self._folder / METRICS_FILE, kept())

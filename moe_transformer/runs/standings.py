@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from moe_transformer.config import Experiment
 from moe_transformer.runs.metrics import read_metrics
 from moe_transformer.runs.record import read_record
 
@@ -41,3 +42,10 @@ class Standings:
         return bool(train.patience) and train.patience <= sum(
             s % train.eval_every == 0 for s in later
         )
+
+
+def has_ended(run_dir: Path, step: int | None = None) -> bool:
+    """Whether the schedule or the patience is used up at `step`, by default the last logged."""
+    train = Experiment({"train": read_record(run_dir).config["train"]}).train
+    step = max((row["step"] for row in read_metrics(run_dir)), default=0) if step is None else step
+    return step >= train.steps or Standings.read(run_dir, train, step).is_out_of_patience()

@@ -106,9 +106,9 @@ class _Loop:
             self.metrics = MetricsLog(run_dir, self.step) if cluster.is_leader() else None
             costs = Standings.read(run_dir, self.train, self.step).costs if self.metrics else []
         self.standings = Standings(self.train, cluster.from_leader(costs))
-        last = cluster.from_leader(self.metrics.last if self.metrics else {})
+        last = cluster.from_leader(self.metrics.last_counted if self.metrics else {})
         self.meter = Meter(trainer, last)
-        for done in range(last["step"], self.step) if "tokens" in last else ():
+        for done in range(last.get("step", self.step), self.step):
             self.meter.count(self.batch(done))  # Saved, and not yet logged.
 
     def run(self, stop: int, profile: bool, wandb: str | None) -> None:
@@ -161,13 +161,16 @@ class _Loop:
             _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
 
     def advance(self, stop: int, tracer: Tracer) -> None:
-        first = self.step + 1
+        compiled = set()  # The tasks that have had a step.
         self.meter.start()
         unchecked: list[tuple[int, Stats]] = []
         latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
         while self.step < stop and not (self.signals or self.standings.is_out_of_patience()):
             tracer.before(self.step, self.state)
             batch = self.batch(self.step)
+            if is_first := batch.get("task") not in compiled:
+                compiled.add(batch.get("task"))
+                self.meter.cool()
             self.state, stats = self.trainer.step(self.state, batch, self.step)
             self.step += 1
             self.meter.count(batch)
@@ -184,7 +187,8 @@ class _Loop:
                 self.log(stats, latest)
                 latest = {}
                 self.signals.agree()
-            if self.step == first:
+            if is_first:
+                self.weight_norms(self.state.weights)  # It is compiled too.
                 self.meter.warm()
             with self.meter.paused():
                 if saves:

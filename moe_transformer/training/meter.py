@@ -36,6 +36,10 @@ class Meter:
     def start(self) -> None:
         self._since, self._timed, self._timed_steps = time.perf_counter(), np.zeros(2), 0
 
+    def cool(self) -> None:
+        """Call it before a step that is compiled first."""
+        self._is_warm = False
+
     def warm(self) -> None:
         """Call it once the compiler's time has passed."""
         self._is_warm = True

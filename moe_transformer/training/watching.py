@@ -10,7 +10,7 @@ from time import sleep
 from typing import Any
 
 from moe_transformer import cluster
-from moe_transformer.config import Experiment, flatten
+from moe_transformer.config import flatten
 from moe_transformer.errors import UserError
 from moe_transformer.runs import load, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
@@ -18,7 +18,7 @@ from moe_transformer.runs.lock import locked
 from moe_transformer.runs.metrics import MetricsLog
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import read_record
-from moe_transformer.runs.standings import Standings
+from moe_transformer.runs.standings import has_ended
 from moe_transformer.training.evaluation import Scores, evaluate
 
 _log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def watch(
         while True:
             steps = saved_steps(run_dir)
             if (step := min(set(steps) - seen, default=None)) is None:
-                if steps and _is_finished(run_dir, steps[-1]):
+                if steps and has_ended(run_dir, steps[-1]):
                     return
                 sleep(POLL_SECONDS)
                 continue
@@ -76,8 +76,3 @@ def _name(split: str, asked: Mapping[str, Any]) -> str:
         raise UserError(f"--split {split} is not the name of a split.")
     text = json.dumps(asked, sort_keys=True, default=lambda path: str(Path(path).resolve()))
     return f"{split}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-
-
-def _is_finished(run_dir: Path, newest: int) -> bool:
-    train = Experiment(read_record(run_dir).config).train
-    return newest >= train.steps or Standings.read(run_dir, train, newest).is_out_of_patience()

@@ -118,3 +118,12 @@ def test_the_dense_twin_has_the_same_flops_and_no_experts(settings):
     flops = [model_size(model, 128)["flops_per_token"] for model in (sparse, dense)]
     assert flops[0] == pytest.approx(flops[1], rel=0.015)
     assert max(array.ndim for array in arrays(dense).values()) == 2
+
+
+def test_a_run_that_was_cut_short_sets_no_budget_and_displaces_no_rerun(run, tmp_path):
+    short, again, other = run("a", 0, 1), run("b", 0, 1), run("c", 0, 2, {"moe.k": 1})
+    (path := short / "metrics.jsonl").write_text(path.read_text().splitlines(keepends=True)[0])
+    for folders in ([tmp_path], [short, again, other]):
+        result = moe.compare(folders, maximize=True)
+        assert [group.runs for group in result.groups] == [[str(other)], [str(again)]]
+        assert result.budgets["tokens"] == 60 and str(short) in result.notes[-1]

@@ -1,5 +1,7 @@
 import collections
 import concurrent.futures
+import contextlib
+import errno
 import json
 import math
 import os
@@ -71,7 +73,7 @@ def test_trials_are_ordinary_runs_and_one_that_diverges_is_recorded(sweep, tmp_p
     assert (bad.state, good.state) == ("failed", "finished") and "not finite" in bad.error
     assert curve(tmp_path / "out" / good.name) == curve(trained.directory)
     assert good.result == curve(trained.directory)[-1]["eval/loss"]
-    assert bad.name in moe.compare([tmp_path / "out"]).notes[-1]
+    assert bad.name in moe.compare([tmp_path]).notes[-1]
 
 
 def test_an_interrupted_sweep_resumes_its_trial_and_repeats_none(sweep, calls, monkeypatch):
@@ -99,6 +101,17 @@ def test_a_trial_whose_worker_was_killed_is_taken_over(sweep, calls, tmp_path, d
     ledger["trials"][0] |= {"state": "running", "starts": [0] * deaths}
     path.write_text(json.dumps(ledger))
     assert [trial.state for trial in sweep(grid())] == [state, *["finished"] * 3]
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.ENOENT])
+def test_a_full_disk_is_no_fault_of_a_trial(sweep, calls, monkeypatch, number):
+    def train(*_, **__):
+        raise moe.TrainingError("not saved") from OSError(number, os.strerror(number))
+
+    with monkeypatch.context() as patch, contextlib.suppress(moe.TrainingError):
+        patch.setattr(worker, "train", train)
+        sweep(grid())
+    assert {t.state for t in sweep(grid())} == {"finished" if number == errno.ENOSPC else "failed"}
 
 
 def test_workers_share_the_trials(sweep, calls, monkeypatch):
@@ -172,6 +185,7 @@ def test_a_rounded_range_gives_whole_multiples():
         ({"method": "bayesian"}, "'grid', 'random' or 'bayes'"),
         ({"run_cap": 10_001}, "10000"),
         ({"metric": {"name": "val_loss"}}, "Did you mean eval/loss"),
+        ({"metric": {"name": "train/los"}}, "Did you mean train/loss"),
         ({"early_terminate": {"type": "hyperband", "min_iter": 1}}, "needs train.eval_every"),
         (
             {"method": "random", "run_cap": 1, "parameters": {"moe.k": {"min": 1.0, "max": 4.0}}},

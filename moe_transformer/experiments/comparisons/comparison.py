@@ -64,12 +64,16 @@ class Comparison:
 
 
 def compare(
-    run_dirs: Iterable[str | Path], *, metric: str = "eval/loss", baseline: str | Path | None = None
+    run_dirs: Iterable[str | Path],
+    *,
+    metric: str = "eval/loss",
+    baseline: str | Path | None = None,
+    maximize: bool = False,
 ) -> Comparison:
     """Of runs, sweeps, or folders of runs.
 
     `baseline` is a run of the group to measure the others by: by default the best dense twin, and
-    else the best group.
+    else the best group. Lower is better, but for accuracies and speeds, or under `maximize`.
     """
     if isinstance(run_dirs, str):
         raise UserError("run_dirs is a list of folders: put a single one in brackets.")
@@ -78,13 +82,11 @@ def compare(
     require_comparable(curves, metric)
     members = by_settings(curves, notes)
     axes = [axis for axis in AXES if all(axis in curve.spent for curve in curves)]
-    if "tokens" not in axes:
-        raise UserError("the rows of a run's metrics.jsonl do not say how many tokens it had seen.")
     spent = [{axis: _spent(own, axis) for axis in axes} for _, own in members]
     budgets = {axis: min(float(s[-1]) for own in spent for s in own[axis]) for axis in axes}
     groups = [_group(*pair, own, budgets) for pair, own in zip(members, spent, strict=True)]
 
-    sign = -1 if metric.rpartition("/")[2] in _HIGHER_IS_BETTER else 1
+    sign = -1 if maximize or metric.rpartition("/")[2] in _HIGHER_IS_BETTER else 1
     groups.sort(key=lambda g: sign * e.mean if (e := g.at_equal["tokens"]) else np.inf)
     base = _baseline(groups, baseline)
     for group in (group for group in groups if group is not base):

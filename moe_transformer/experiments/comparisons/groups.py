@@ -15,6 +15,7 @@ from moe_transformer.runs import read_metrics
 from moe_transformer.runs.paths import absolute, run_path
 from moe_transformer.runs.record import RECORD_FILE, Record, read_record
 from moe_transformer.runs.run import TOKENIZER_FOLDER
+from moe_transformer.runs.standings import has_ended
 
 AXES = ("tokens", "flops", "seconds")
 _WITHOUT_EFFECT = frozenset(
@@ -68,7 +69,7 @@ def read_curves(folders: Iterable[str | Path], metric: str, notes: list[str]) ->
         record, rows = read_record(folder), []
         for row in read_metrics(folder):
             logged |= row.keys()
-            if isinstance(row.get(metric), int | float):
+            if isinstance(row.get(metric), int | float) and "tokens" in row:
                 rows.append({key: row[key] for key in ("step", metric, *AXES) if key in row})
         if not rows:
             notes.append(f"Left out: {folder}, which has no {metric}.")
@@ -95,9 +96,18 @@ def _runs(folder: Path, notes: list[str]) -> Iterator[Path]:
                 state = {"running": "is not finished", "stopped": "was stopped early"}
                 reason = state.get(trial.state) or f"failed ({str(trial.error).rstrip('.')})"
                 notes.append(f"Left out: {folder / trial.name}, which {reason}.")
-    else:
-        inner = [path.parent for path in sorted(folder.glob(f"*/{RECORD_FILE}"))]
-        yield from [folder] if (folder / RECORD_FILE).exists() or not inner else inner
+        return
+    sweeps = [path.parent for path in sorted(folder.glob(f"*/{LEDGER_FILE}"))]
+    runs = [path.parent for path in sorted(folder.glob(f"*/{RECORD_FILE}"))]
+    if (folder / RECORD_FILE).exists() or not (sweeps or runs):
+        yield folder
+        return
+    for sweep in sweeps:
+        yield from _runs(sweep, notes)
+    # One that was cut short would pull every budget down to its own.
+    whole = [run for run in runs if has_ended(run)] or runs
+    notes += (f"Left out: {run}, which is not finished." for run in runs if run not in whole)
+    yield from whole
 
 
 def require_comparable(curves: Sequence[Curve], metric: str) -> None:
@@ -126,6 +136,7 @@ def by_settings(
 
     A section that only some runs use, such as one router's, is compared among those.
     """
+    curves = sorted(curves, key=lambda curve: -curve.spent["tokens"][-1])  # Of twins, the longer.
     each = [curve.settings() for curve in curves]
     sections = [{key.partition(".")[0] for key in settings} for settings in each]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,9 @@ from moe_transformer.models import Batch
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.routing import Router
 from moe_transformer.runs import Run
-from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
+from moe_transformer.runs.checkpoints import DamagedCheckpoint, restore_for_use, saved_steps
 
+_log = logging.getLogger(__name__)
 TOKENS = 2**15
 """About as many as the statistics are taken over."""
 SAMPLE_TOKENS = 256
@@ -78,16 +80,18 @@ def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:
 
 
 def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> str | None:
-    if not (earlier := [step for step in saved_steps(run.directory) if step < run.step]):
+    earlier = [step for step in saved_steps(run.directory) if step < run.step]
+    places, found = layout(run.model, run.mesh), {}
+    for step in earlier[:: max(-(-len(earlier) // (MAX_CHECKPOINTS - 1)), 1)]:
+        try:
+            model = with_arrays(run.model, restore_for_use(run.directory, step, run.config, places))
+        except DamagedCheckpoint as error:  # Or a live run has deleted it.
+            _log.warning("%s, and is left out.", error.fault)
+        else:
+            found[step] = routes_of(dataclasses.replace(run, model=model), iter(batches))
+    if not found:
         return None
-    steps = [*earlier[:: -(-len(earlier) // (MAX_CHECKPOINTS - 1))], run.step]
-    places = layout(run.model, run.mesh)
-
-    def routes_at(step: int) -> dict[str, Routes]:
-        model = with_arrays(run.model, restore_for_use(run.directory, step, run.config, places))
-        return routes_of(dataclasses.replace(run, model=model), iter(batches))
-
-    each = [*map(routes_at, steps[:-1]), last]
+    steps, each = [*found, run.step], [*found.values(), last]
     pairs = list(itertools.pairwise(each))
     since = {n: (steps[1:], [experts.change(a[n], b[n]) for a, b in pairs]) for n in last}
     until = {n: (steps, [experts.change(a[n], last[n]) for a in each]) for n in last}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from moe_transformer.config import Experiment
+from moe_transformer.data import Dataset
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.parameter import Parameter
@@ -15,7 +16,7 @@ from moe_transformer.registry import register
 
 _ATTEMPTS = 16
 _SCORES = ("loss", "accuracy", "bits_per_byte", "bits_per_dim", "perplexity", "word_perplexity")
-_PLAIN = ("tokens_per_second", "seconds", "mfu")
+_OTHERS = ("train/loss", "train/aux_loss", "train/grad_norm", "tokens_per_second", "seconds")
 
 
 def validate(definition: Definition) -> None:
@@ -49,7 +50,7 @@ def validate(definition: Definition) -> None:
                 except UserError as error:
                     errors.append(error)
                 else:
-                    _require_metric(definition, config, sources[problem, data].splits)
+                    _require_metric(definition, config, sources[problem, data])
                     contexts.insert(0, contexts.pop(contexts.index(context)))
                     break
             else:
@@ -61,12 +62,14 @@ def _probes(parameter: Parameter) -> Iterator[Any]:
     yield from choices if is_listed else map(parameter.at, (1e-3, 0.37, 1 - 1e-3))
 
 
-def _require_metric(definition: Definition, config: Experiment, splits: tuple[str, ...]) -> None:
-    name = definition.metric.name
-    is_score = name.startswith("eval/") and name.rpartition("/")[2] in _SCORES
-    if not (is_score or name.startswith("train/") or name in _PLAIN):
-        valid = [*(f"eval/{score}" for score in _SCORES), "train/loss", *_PLAIN]
-        raise UserError(f"training logs no metric {name}. {suggest(name, valid)}")
+def _require_metric(definition: Definition, config: Experiment, data: Dataset) -> None:
+    """A layer's own statistics, such as train/decoder/moe_0/drop_rate, are taken on trust."""
+    name, splits = definition.metric.name, data.splits
+    parts = [] if data.parts() == [data] else [f"{task.name}/" for task in data.tasks]
+    scores = ["eval/loss", *(f"eval/{part}{score}" for part in parts or [""] for score in _SCORES)]
+    is_score, is_deep = name in scores, name.startswith("train/") and name.count("/") > 1
+    if not (is_score or is_deep or name in _OTHERS):
+        raise UserError(f"training logs no metric {name}. {suggest(name, [*scores, *_OTHERS])}")
     if is_score and "validation" not in splits:
         raise UserError(f"the metric {name} needs a validation split, and the data has none.")
     if is_score and definition.early_terminate and not config.train.eval_every:

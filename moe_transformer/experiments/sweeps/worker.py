@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import jax
 
-from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.experiments.sweeps.definition import Definition, read_definition
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, Trial, editing, read_ledger
 from moe_transformer.experiments.sweeps.recipe import recipe
@@ -133,10 +133,10 @@ class _Worker:
         _log.info("%s of %d: %s", trial.name, self.definition.size(), varied)
         try:
             self.train(trial)
-        except (OSError, KeyboardInterrupt, SystemExit):  # No fault of this trial's.
-            trial.starts.pop()
-            raise
-        except Exception as error:  # A user's own layer may raise anything.
+        except BaseException as error:  # A user's own layer may raise anything.
+            if not isinstance(error, Exception) or is_disk_full(error):  # No fault of the trial's.
+                trial.starts.pop()
+                raise
             is_ours = isinstance(error, UserError | TrainingError)
             trial.state, trial.error = "failed", str(error) if is_ours else repr(error)
             _log.warning("%s failed: %s", trial.name, trial.error)
@@ -154,13 +154,14 @@ class _Worker:
         stopping = self.definition.early_terminate
         rungs, is_stopped = stopping.rungs() if stopping else set(), False
         config, problem, data = recipe(trial.values)
-        steps = {row["step"] for row in read_metrics(folder) if name in row}
-        steps = {step for step in steps if step <= trial.starts[-1]}
+        steps: set[int] = set()
 
         def stop_when(row: Row) -> bool:
             nonlocal is_stopped
             if row.get(name) is not None:
-                steps.add(row["step"])
+                # Only now has resuming settled which of the earlier rows stay.
+                rows = [row] if steps else read_metrics(folder)
+                steps.update(each["step"] for each in rows if each.get(name) is not None)
                 if len(steps) in rungs and row["step"] < config.train.steps:
                     others = [t for t in read_ledger(self.out).trials if t.name != trial.name]
                     is_stopped = falls_behind(self.definition, len(steps), row[name], others)
