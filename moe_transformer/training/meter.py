@@ -46,7 +46,7 @@ class Meter:
         self.start()
 
     def count(self, batch: Batch) -> None:
-        spent = float(batch["weights"].sum()), batch["tokens"].size
+        spent = np.count_nonzero(batch["weights"]), batch["tokens"].size
         self._spent += spent
         self._timed += spent
         self._timed_steps += 1

@@ -79,7 +79,8 @@ def test_every_set_builds(name):
 
 
 def test_the_laptop_twins_differ_by_the_routers_flops_only():
-    moe, dense = (hparams(f"attention_lm_{kind}_laptop") for kind in ("moe", "dense"))
+    moe = hparams("attention_lm_moe_laptop")
+    dense = moe.override({"moe.dense_twin": True})
     flops = [model_size(abstract_model(c, 2048), 128)["flops_per_token"] for c in (moe, dense)]
     assert 1 < flops[0] / flops[1] < 1.01
 
