@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -77,22 +76,6 @@ def draw(
 ) -> Array:
     """Made already sharded, and compiled once for each shape, however many layers have it."""
     return sharding.constrain(initializer(config, key, shape, std).astype(dtype), *axes)
-
-
-def project(x: Array, w: nnx.Param) -> Array:
-    """`x @ w` in the dtype of `x`."""
-    return x @ w[...].astype(x.dtype)
-
-
-class Affine(nnx.Module):
-    """`x @ w + b` in the dtype of `x`."""
-
-    def __init__(self, rngs: nnx.Rngs, fan_in: int, fan_out: int, axes: Axes, **options: Any):
-        self.w = weight(rngs, (fan_in, fan_out), axes, **options)
-        self.b = nnx.Param(jnp.zeros(fan_out))
-
-    def __call__(self, x: Array) -> Array:
-        return project(x, self.w) + self.b[...].astype(x.dtype)
 
 
 def is_param(node: Any) -> bool:

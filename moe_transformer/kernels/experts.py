@@ -35,8 +35,8 @@ def expert_ffn(
         w_gate: [E, D, F]. If given, hidden = act(x @ w_gate) * (x @ w_in), else act(x @ w_in).
         w_hidden: further layers [E, F_i, F_i+1] before `w_out`, each followed by the activation.
         activation: a name in `ACTIVATIONS`.
-        backend: "tpu", "gpu", "cpu" (which runs on any device), "reference", or "auto" for the
-            first of these that can run.
+        backend: "tpu", "gpu", "native" (C++ for CPUs), "cpu" (which runs on any device),
+            "reference", or "auto" for the first of these that can run.
         interpret: run a Pallas back end in its interpreter. Other back ends ignore it.
 
     Returns:
@@ -52,10 +52,11 @@ def expert_ffn(
         jnp.asarray(w_out),
     )
     _check_arrays(x, expert_ids, gates, w)
-    run = BACKENDS[choose_backend(backend, x, w, interpret)].run
+    act = ACTIVATIONS[activation]
+    run = BACKENDS[choose_backend(backend, x, w, interpret, act)].run
     if expert_ids.size == 0:
         return jnp.zeros_like(x)
-    return run(x, expert_ids.astype(jnp.int32), gates, w, ACTIVATIONS[activation], interpret)
+    return run(x, expert_ids.astype(jnp.int32), gates, w, act, interpret)
 
 
 def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:

@@ -1,4 +1,6 @@
-"""One matrix for each expert, with work that follows the tokens and not the experts."""
+"""Dense projections, and grouped ones, whose work follows the tokens and not the experts."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +9,28 @@ from jax.experimental import pallas as pl
 
 from moe_transformer import sharding
 from moe_transformer.kernels.layout import lay_out
+from moe_transformer.kernels.native import ffi
+from moe_transformer.kernels.native.linear import native_linear
 
 MAX_ROWS = 512
+
+
+def linear(
+    x: Array, w: Array, *, transposed: bool = False, dtype: Any = None, precision: Any = None
+) -> Array:
+    """`x @ w`, or `x @ w.T`, with operands in the dtype of `x` and by default the result too."""
+    dtype = dtype or x.dtype
+
+    def plain(x: Array, w: Array) -> Array:
+        w = (w.mT if transposed else w).astype(x.dtype)
+        return jnp.matmul(x, w, precision=precision, preferred_element_type=dtype)
+
+    # On a mesh the compiler divides a matmul among the devices, and cannot divide a foreign call.
+    is_alone = jax.sharding.get_abstract_mesh().size <= 1
+    fits = w.ndim == 2 and x.shape[-1:] == (w.shape[transposed],)
+    if is_alone and fits and ffi.takes(x, w):
+        return native_linear(plain, x, w, transposed, dtype)
+    return plain(x, w)
 
 
 def expert_linear(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:

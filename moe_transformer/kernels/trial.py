@@ -28,8 +28,8 @@ def trusted_backend(name: str, dtype: Any, w: Weights, activation: str) -> str:
     """What `name` chooses for experts shaped like `w`, once that has passed its trial."""
     _, hidden, width = w.out_ExFxD.shape
     x_TxD: Any = jax.ShapeDtypeStruct((TOKENS, width), dtype)
-    chosen = choose_backend(name, x_TxD, w)
-    if not BACKENDS[chosen].unsupported:
+    chosen = choose_backend(name, x_TxD, w, act=ACTIVATIONS[activation])
+    if not BACKENDS[chosen].unsupported or BACKENDS[chosen].tests_itself:
         return chosen
     fault = _fault(chosen, dtype, width, min(hidden, MAX_HIDDEN), len(w.first), activation)
     if not fault:

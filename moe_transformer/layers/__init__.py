@@ -16,6 +16,7 @@ from moe_transformer.layers import (  # noqa: F401 (they register)
 )
 from moe_transformer.layers.experts import Expert
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.parameters import project, weight
+from moe_transformer.layers.linear import project
+from moe_transformer.parameters import weight
 
 __all__ = ["Context", "Expert", "Layer", "State", "Stats", "project", "weight"]

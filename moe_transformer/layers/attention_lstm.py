@@ -12,7 +12,8 @@ from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.layers.cells import LSTMCell, LSTMConfig, looped, recur
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.parameters import Affine, project, weight
+from moe_transformer.layers.linear import Affine, project
+from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.sharding import constrain
 

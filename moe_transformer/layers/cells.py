@@ -10,7 +10,8 @@ from jax import Array
 
 from moe_transformer.config import Count, Rate, Section
 from moe_transformer.layers.layer import State
-from moe_transformer.parameters import Affine, weight
+from moe_transformer.layers.linear import Affine
+from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.sharding import constrain
 

@@ -13,9 +13,10 @@ from moe_transformer.config import Count, Experiment, Rate, Section
 from moe_transformer.context import Context
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.layers.linear import project
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.layers.windows import Window
-from moe_transformer.parameters import project, weight
+from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 
 Kernel = Annotated[int, pydantic.Field(ge=1, le=2**12)]

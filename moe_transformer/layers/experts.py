@@ -43,7 +43,7 @@ class MoEConfig(RoutedConfig):
     capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
     """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""
     backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"
-    """The expert kernel: auto, tpu, gpu, cpu (which runs on any device) or reference."""
+    """The expert kernel: auto, tpu, gpu, native, cpu (which runs on any device) or reference."""
     exchange_slack: Annotated[float, pydantic.Field(ge=1), METHOD] = 1.25
     """A device's buffer for others' tokens, over an even load. An overflow takes another round."""
 

@@ -14,6 +14,7 @@ from moe_transformer.context import Context
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.chunks import in_chunks
+from moe_transformer.kernels.linear import linear
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
@@ -89,9 +90,10 @@ class FFN(Layer):
         own, activation = self.config, ACTIVATIONS[self.config.activation]
 
         def project(a_BxLxI: Array, w: nnx.Param) -> Array:
-            matrix = w[... if task is None else task].astype(a_BxLxI.dtype)
+            matrix = w[... if task is None else task]
             if own.blocks == 1:
-                return a_BxLxI @ matrix
+                return linear(a_BxLxI, matrix)
+            matrix = matrix.astype(a_BxLxI.dtype)
             blocks = a_BxLxI.reshape(*a_BxLxI.shape[:2], own.blocks, -1)
             return jnp.einsum("blni,nio->blno", blocks, matrix).reshape(*blocks.shape[:2], -1)
 

@@ -14,9 +14,10 @@ from moe_transformer.errors import UserError
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.layers.convolution import Kernel
 from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.layers.linear import Affine
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.layers.windows import Window
-from moe_transformer.parameters import Affine, weight
+from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 
 _SHARED = "in training, batch norm takes its statistics over the whole micro-batch"

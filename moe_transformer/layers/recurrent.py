@@ -10,7 +10,8 @@ from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.layers.cells import LSTMCell, LSTMConfig, RNNCell, RNNConfig, looped, recur
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.parameters import project, weight
+from moe_transformer.layers.linear import project
+from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 
 

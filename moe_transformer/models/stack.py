@@ -15,6 +15,7 @@ from jax import Array
 from moe_transformer.config import Experiment, Section, section_name
 from moe_transformer.context import Context, fold_name, name_number
 from moe_transformer.errors import UserError, suggest
+from moe_transformer.kernels.native.primitive import is_matmul
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
 from moe_transformer.models import layer_string
@@ -29,7 +30,8 @@ from moe_transformer.sharding import constrain
 _M = TypeVar("_M", bound=nnx.Module)
 SIZE = "output_rms"
 """The statistic that `context.probe` asks for."""
-_SAVED = {"dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
+_DOTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+_SAVED = {"dots": jax.checkpoint_policies.save_from_both_policies(_DOTS, is_matmul), "full": None}
 
 
 class Stack(Layer):

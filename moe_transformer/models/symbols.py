@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moe_transformer.kernels.linear import linear
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.parameters import weight
 from moe_transformer.sharding import constrain
@@ -41,9 +42,7 @@ class Symbols(nnx.Module):
     def logits(self, x_BxLxD: Array) -> Array:
         """Float32 logits of the real vocabulary, without the rows that pad it."""
         w_VxD = (self.embedding if self.is_tied else self.unembedding)[...]
-        logits_BxLxV = jnp.einsum(
-            "bld,vd->blv", x_BxLxD, w_VxD.astype(x_BxLxD.dtype), preferred_element_type=jnp.float32
-        )
+        logits_BxLxV = linear(x_BxLxD, w_VxD, transposed=True, dtype=jnp.float32)
         logits_BxLxV *= self.config.table_scale
         if cap := self.config.softcap:
             logits_BxLxV = cap * jnp.tanh(logits_BxLxV / cap)

@@ -11,6 +11,7 @@ from jax import Array
 
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
+from moe_transformer.kernels.linear import linear
 from moe_transformer.parameters import weight
 
 
@@ -75,4 +76,4 @@ class LinearRouter(Router):
 
     def logits(self, x_BxLxD: Array) -> Array:
         # By default an accelerator rounds float32 operands, which is enough to change a choice.
-        return jnp.matmul(x_BxLxD, self.w_logits[...], precision="highest")
+        return linear(x_BxLxD.astype(jnp.float32), self.w_logits[...], precision="highest")

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from moe_transformer import sharding
 from moe_transformer.kernels.attention.softmax import (
     Attended,
     Keys,
@@ -14,6 +15,8 @@ from moe_transformer.kernels.attention.softmax import (
     masked_attention,
 )
 from moe_transformer.kernels.attention.tiles import tiled_attention
+from moe_transformer.kernels.native import ffi
+from moe_transformer.kernels.native.attention import native_attention
 
 
 class Span(NamedTuple):
@@ -50,6 +53,22 @@ def span_attention(
     else:
         attended = tiled_attention(queries, keys, scoring, span.halo)
     return from_streams(attended, length)
+
+
+def fastest_span_attention(
+    q: Array, k: Array, v: Array, span: Span, scoring: Scoring, key: Array | None, *, dense: bool
+) -> Attended:
+    """`span_attention`, on the native kernel where that can run."""
+
+    def plain(q: Array, k: Array, v: Array, start: Array, stop: Array) -> list[Array]:
+        return list(span_attention(q, k, v, Span(start, stop, start), scoring, dense=dense))
+
+    # The kernel takes whole rows, so on the context axis each device would do all the work.
+    is_cut = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
+    is_mixed = not q.dtype == k.dtype == v.dtype
+    if scoring.dropout or scoring.softcap or is_cut or is_mixed or not ffi.takes(q, k, v):
+        return span_attention(q, k, v, span, scoring, key, dense=dense)
+    return Attended(*native_attention(plain, q, k, v, span.start, span.stop))
 
 
 def to_streams(

@@ -12,12 +12,14 @@ from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.kernels.attention import Attended, Scoring, Span, span_attention
+from moe_transformer.kernels.attention.spans import fastest_span_attention
 from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.layers.linear import project
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.layers.positions import rotate
-from moe_transformer.parameters import project, weight
+from moe_transformer.parameters import weight
 
 Project = Callable[[Array, nnx.Param], Array]
 _USUAL_KEY_SIZE = 32
@@ -77,7 +79,8 @@ class Attention(Layer):
         self, q: Array, k: Array, v: Array, span: Span, context: Context, *, dense: bool = False
     ) -> Attended:
         """Each query attends to its span of the keys, at a cost that follows the span's length."""
-        return span_attention(q, k, v, span, *self._scoring(context), dense=dense)
+        run = fastest_span_attention if self.config.mode == "auto" else span_attention
+        return run(q, k, v, span, *self._scoring(context), dense=dense)
 
     def queries(self, x_BxLxD: Array, positions: Array, by: Project = project) -> Array:
         q = by(x_BxLxD, self.w_q).reshape(*x_BxLxD.shape[:2], self.heads, -1)

@@ -10,7 +10,7 @@ from jax import Array
 
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
-from moe_transformer.kernels.attention import Attended, Span
+from moe_transformer.kernels.attention import Attended, Span, span_attention
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.cache import document_span, read, remember, write
 from moe_transformer.layers.attention.settings import AttentionConfig
@@ -100,4 +100,4 @@ class Pseudolocal(Banded):
     ) -> tuple[Attended, State]:
         (k, v), span, state = remember((k_BxLxGxC, v_BxLxGxC), context, state)
         span = span.near(*self.local.around(context.positions))
-        return self.attend_over(q_BxLxHxC, k, v, span, context, dense=True), state
+        return span_attention(q_BxLxHxC, k, v, span, *self._scoring(context), dense=True), state

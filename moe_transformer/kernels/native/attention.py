@@ -1,0 +1,37 @@
+"""Flash attention over spans of keys."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from moe_transformer import sharding
+from moe_transformer.kernels.native import ffi
+from moe_transformer.kernels.native.primitive import Kernel
+
+
+def native_attention(
+    plain: Callable[..., Sequence[Array]], q: Array, k: Array, v: Array, start: Array, stop: Array
+) -> Sequence[Array]:
+    """`plain(q, k, v, start, stop)`: the values [B, L, H, C], and their log-sum-exps."""
+
+    def on_a_device(k: Array, v: Array, q: Array, start: Array, stop: Array) -> Sequence[Array]:
+        return Kernel(plain, _forward, _backward)(q, k, v, start[..., 0], stop[..., 0])
+
+    shape = *q.shape[:2], k.shape[2]  # With an axis of heads, the bounds shard as the rest does.
+    bounds = (jnp.broadcast_to(a[..., None], shape).astype(jnp.int32) for a in (start, stop))
+    return sharding.per_shard(on_a_device, ("batch", None, "heads"), k, v, q, *bounds)
+
+
+def _forward(*inputs: Array, save: bool) -> tuple[Sequence[Array], Sequence[Array]]:
+    q, _, v, *_ = inputs
+    outputs = ffi.call("attention_forward", inputs, [(*q.shape[:3], v.shape[3]), q.shape[:3]])
+    return outputs, outputs if save else []
+
+
+def _backward(
+    inputs: Sequence[Array], saved: Sequence[Array], cotangents: Sequence[Array]
+) -> list[Any]:
+    shapes = [a.shape for a in inputs[:3]]
+    return [*ffi.call("attention_backward", [*inputs, *saved, *cotangents], shapes), None, None]

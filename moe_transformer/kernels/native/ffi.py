@@ -1,0 +1,75 @@
+"""Loads the compiled kernels, says whether they can run, and calls one from JAX."""
+
+import ctypes
+import functools
+import logging
+import os
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from moe_transformer import sharding
+from moe_transformer.kernels.native import build
+
+_log = logging.getLogger(__name__)
+TARGET = "moe_native"
+DTYPES = (jnp.float32, jnp.bfloat16)
+
+
+def obstacle() -> str | None:
+    """Why the program that is being traced cannot call the kernels."""
+    return _not_wanted() or _load()
+
+
+def report_failed_build() -> None:
+    """For a caller that will take the portable path instead. It warns once."""
+    if not _not_wanted() and (fault := _load()):
+        _warn_once(fault)
+
+
+def takes(*arrays: Array) -> bool:
+    """Whether to hand these operands to a kernel, outside any `shard_map` of the caller's."""
+    is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
+    if is_manual or not all(a.dtype in DTYPES and a.size for a in arrays):
+        return False
+    report_failed_build()
+    return not obstacle()
+
+
+def call(
+    kernel: str, inputs: Sequence[Array], shapes: Sequence[Sequence[int]], *options: float
+) -> Sequence[Array]:
+    """Its outputs, which are float32 arrays of these shapes."""
+    outputs = [jax.ShapeDtypeStruct(tuple(shape), jnp.float32) for shape in shapes]
+    with jax.named_scope(kernel):  # For profiles.
+        run = jax.ffi.ffi_call(TARGET, outputs)
+        return run(*inputs, kernel=kernel, options=np.array([*options, 0], np.float64))
+
+
+def _not_wanted() -> str | None:
+    if not sharding.on_cpu():
+        return "it needs a CPU"
+    return "MOE_NATIVE=0 turns it off" if os.environ.get("MOE_NATIVE") == "0" else None
+
+
+@functools.cache
+def _load() -> str | None:
+    try:
+        library = ctypes.CDLL(str(build.library()))
+    except build.BuildError as error:
+        return f"{error}. Install a C++17 compiler, such as g++ or clang++, or name one in CXX"
+    except OSError as error:
+        return f"its cache failed ({error}). Empty it, or set MOE_CACHE_DIR to a writable folder"
+    library.moe_self_test.restype = ctypes.c_bool
+    if not library.moe_self_test():
+        return "it multiplies wrongly as compiled. Please report this, and name another CXX"
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.moe_native), platform="cpu")
+    return None
+
+
+@functools.cache
+def _warn_once(fault: str) -> None:
+    _log.warning(f"taking the slower portable path, as the native one cannot run: {fault}.")

@@ -1,0 +1,60 @@
+// What a kernel is given, and the table of kernels. Python checks shapes and dtypes beforehand.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "matrix.h"
+#include "threads.h"
+
+namespace moe {
+
+// A row-major array of float32, bfloat16 or int32.
+struct Array {
+  void* data;
+  bool is_bfloat16;
+  std::vector<Int> shape;
+
+  float* floats() const { return static_cast<float*>(data); }
+  int32_t* ints() const { return static_cast<int32_t*>(data); }
+
+  // All axes but the last become the rows.
+  Matrix matrix() const {
+    Int rows = 1;
+    for (size_t axis = 0; axis + 1 < shape.size(); ++axis) rows *= shape[axis];
+    return {data, is_bfloat16, rows, shape.back(), shape.back()};
+  }
+
+  // [i] of an array [N, rows, cols].
+  Matrix matrix(Int i) const { return matrix().row_block(i * shape[1], shape[1]); }
+
+  // [b, :, h] of an array [B, L, H, C].
+  Matrix head(Int b, Int h) const {
+    Int length = shape[1], width = shape[2] * shape[3];
+    Matrix all{data, is_bfloat16, shape[0] * length, width, width};
+    return all.block(b * length, h * shape[3], length, shape[3]);
+  }
+};
+
+// Outputs hold garbage when a kernel starts.
+struct Call {
+  std::vector<Array> inputs, outputs;
+  std::vector<double> options;
+  Threads threads;
+};
+
+using Kernel = void (*)(const Call&);
+
+inline std::map<std::string, Kernel, std::less<>>& kernels() {
+  static std::map<std::string, Kernel, std::less<>> table;
+  return table;
+}
+
+// Defines a kernel under the name by which Python calls it.
+#define MOE_KERNEL(name)                                      \
+  void name(const Call& call);                                \
+  const Kernel name##_registered = kernels()[#name] = (name); \
+  void name(const Call& call)
+
+}  // namespace moe
