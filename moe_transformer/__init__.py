@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from moe_transformer.allocator import keep_freed_memory
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.registry import load_user_dir, register
 
@@ -41,6 +42,8 @@ __all__ = [
     "upcycle",
     "watch",
 ]
+
+keep_freed_memory()
 
 # Imported at first use, so that `moe --help` does not wait for JAX.
 _HOMES = {

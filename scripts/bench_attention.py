@@ -18,7 +18,6 @@ import numpy as np
 from flax import nnx
 
 from moe_transformer import Experiment
-from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.layers import Context, Layer
 from moe_transformer.layers.attention.lsh import LSH
 from moe_transformer.models import Stack
@@ -155,7 +154,6 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("runs/bench_attention.png"))
     args = parser.parse_args()
-    keep_freed_memory()  # As in `moe train`.
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}, width {WIDTH}, 4 heads")
     for name in args.part or parts:
         parts[name](args)

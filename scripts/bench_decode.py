@@ -13,7 +13,6 @@ import numpy as np
 from benchmarking import Mixtral, Run, models, peer_device, time_interleaved, working
 
 import moe_transformer as moe
-from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.data import Tokenizer
 from moe_transformer.models import build_model, model_size
 from moe_transformer.models.model import choose_kernels, resolve
@@ -67,7 +66,6 @@ def theirs(model: Any, ids_BxL: np.ndarray) -> dict[str, Run]:
 
 
 def main() -> None:
-    keep_freed_memory()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=models(), action="append")

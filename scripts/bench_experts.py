@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from benchmarking import Run, peer_device, time_interleaved
+from benchmarking import Run, peer_device, time_interleaved, working
 from jax import Array, lax
 
 from moe_transformer.errors import UserError
@@ -40,6 +40,8 @@ SHAPES = [
     Shape(4096, 256, 256, 32, 2),
     Shape(4096, 512, 256, 64, 8),
     Shape(4096, 256, 128, 128, 4),
+    Shape(4096, 64, 64, 32, 2),
+    Shape(2048, 1024, 256, 16, 2),
 ]
 ACCELERATOR_SHAPES = [
     Shape(16384, 2048, 1024, 64, 8),  # OLMoE
@@ -151,9 +153,9 @@ def mixtral_modes(case: Case, device: str) -> dict[str, Run]:
     x, gates = tensor(case.x_TxD).requires_grad_(), tensor(case.gates_TxK).requires_grad_()
     ids, dy = torch.tensor(np.asarray(case.ids_TxK)).to(device, torch.int64), tensor(case.dy_TxD)
 
-    def run(mode: str) -> tuple[Any, ...]:
+    def run(mode: str, forward: Any) -> tuple[Any, ...]:
         module.config._experts_implementation = mode
-        y = module(x, ids, gates)
+        y = forward(x, ids, gates)
         grads = torch.autograd.grad(y, [x, gates, *module.parameters()], dy)
         if device == "cuda":
             torch.cuda.synchronize()
@@ -162,7 +164,10 @@ def mixtral_modes(case: Case, device: str) -> dict[str, Run]:
     modes = ["eager", "grouped_mm"]
     if case.ids_TxK.size * 3 * d * f * 4 < 2**30:  # It copies an expert for every assignment.
         modes.append("batched_mm")
-    return {mode: partial(run, mode) for mode in modes}
+    runs: dict[str, Run] = {mode: partial(run, mode, module) for mode in modes}
+    torch.compiler.reset()
+    runs |= {f"{m}, compiled": partial(run, m, torch.compile(module)) for m in modes}
+    return working(runs)
 
 
 def require_close(name: str, got: Any, want: Any, tolerance: float) -> None:
@@ -266,9 +271,8 @@ def main() -> None:
             peer, mode = min((ms, mode) for mode, ms in times.items())
             speedups["transformers"].append(peer / ours)
             row += f"{peer:9.1f}{peer / ours:11.2f}  {mode}"
-        if not on_cpu:  # `auto` may have taken the portable path.
-            w = Weights(case.w_in_ExDxF, case.w_gate_ExDxF, (), case.w_out_ExFxD)
-            row += f"  (ours: {choose_backend(args.backend, case.x_TxD, w, False)})"
+        w = Weights(case.w_in_ExDxF, case.w_gate_ExDxF, (), case.w_out_ExFxD)
+        row += f"  (ours: {choose_backend(args.backend, case.x_TxD, w)})"  # It may be the portable.
         print(row, flush=True)
     print(f"Geometric mean: {statistics.geometric_mean(costs):.2f}x the time of the dense FFN")
     for name, ratios in speedups.items():

@@ -2,6 +2,7 @@
 
 A step is the forward and backward pass with a balance loss, clipping, and AdamW, which in torch is
 fused. All take turns in one process, so they have the same threads and the same allocator.
+FLOPs are those that `moe show` counts, times 3.
 """
 
 import argparse
@@ -12,10 +13,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from benchmarking import Mixtral, Run, models, peer_device, time_interleaved, working
+from benchmarking import Mixtral, Run, matmul_peaks, models, peer_device, time_interleaved, working
 
-from moe_transformer import Experiment
-from moe_transformer.cli.allocator import keep_freed_memory
+from moe_transformer import Experiment, UserError, hparams
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
 from moe_transformer.topology import PEAK_FLOPS
@@ -47,11 +47,11 @@ def their_steps(shape: Mixtral, device: str, size: int, ids_BxL1: np.ndarray) ->
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, weight_decay=0.1, fused=True)
     ids = torch.tensor(ids_BxL1[:, :-1], dtype=torch.int64, device=device)
 
-    def run(mode: str) -> None:
+    def run(mode: str, forward: Any) -> None:
         model.set_experts_implementation(mode)
         optimizer.zero_grad()
         with torch.autocast(device, torch.bfloat16, enabled=shape.dtype == "bfloat16"):
-            loss = model(ids, labels=ids, output_router_logits=True, use_cache=False).loss
+            loss = forward(ids, labels=ids, output_router_logits=True, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -59,42 +59,69 @@ def their_steps(shape: Mixtral, device: str, size: int, ids_BxL1: np.ndarray) ->
             torch.cuda.synchronize()
 
     # batched_mm copies an expert for each token, which at this many would take all the memory.
-    return working({mode: functools.partial(run, mode) for mode in ("eager", "grouped_mm")})
+    modes = "eager", "grouped_mm"
+    runs: dict[str, Run] = {mode: functools.partial(run, mode, model) for mode in modes}
+    torch.compiler.reset()
+    runs |= {f"{m}, compiled": functools.partial(run, m, torch.compile(model)) for m in modes}
+    return working(runs)
+
+
+def report(config: Experiment, shape: Mixtral | None, device: str | None, repeats: int) -> None:
+    train, dtype = config.train, config.model.dtype
+    size, tokens = (train.batch_size, train.seq_len + 1), train.batch_size * train.seq_len
+    ids = np.random.default_rng(0).integers(config.data.vocab_size, size=size, dtype=np.int32)
+    ours, counts = our_step(config, ids)
+    runs = {"ours": ours, "dense twin": our_step(config.override({"moe.dense_twin": True}), ids)[0]}
+    if dtype != "float32":
+        runs["ours in float32"] = our_step(config.override({"model.dtype": "float32"}), ids)[0]
+    peers = their_steps(shape, device, counts["params_total"], ids) if shape and device else {}
+    matmuls, matmul_flops = matmul_peaks(dtype)
+    times = time_interleaved(runs | peers | matmuls, repeats)
+
+    peak, fastest = max((1e3 * matmul_flops / times[name], name) for name in matmuls)
+    kind = jax.devices()[0].device_kind
+    print(f"  peak: {peak / 1e9:,.0f} GFLOP/s ({fastest})")
+    for who in runs | peers:
+        rate = 3e3 * counts["flops_per_token"] * tokens / times[who]
+        print(
+            f"  {who:22}{times[who]:9.1f} ms{1e3 * tokens / times[who]:10,.0f} tokens/s"
+            f"{rate / 1e9:8,.0f} GFLOP/s, {rate / peak:.0%} of that peak"
+            + (f", MFU {rate / PEAK_FLOPS[kind]:.1%}" if kind in PEAK_FLOPS else "")
+        )
+    print(f"  {times['ours'] / times['dense twin']:.2f}x the time of the dense twin")
+    if wide := times.get("ours in float32"):
+        print(f"  {wide / times['ours']:.2f}x as fast as in float32")
+    if peers:
+        print(
+            f"  {min(map(times.__getitem__, peers)) / times['ours']:.2f}x as fast as transformers"
+        )
 
 
 def main() -> None:
-    keep_freed_memory()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=models(), action="append")
+    parser.add_argument("--hparams", help="time this set against its dense twin instead")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"])
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--no-peers", action="store_true", help="time only ours and the dense twin")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
 
-    device, kind = None if args.no_peers else peer_device(), jax.devices()[0].device_kind
-    print(f"JAX {jax.__version__}, {kind}")
+    print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}")
+    if args.hparams:
+        try:
+            config = hparams(args.hparams).override(
+                {"model.dtype": args.dtype} if args.dtype else {}
+            )
+        except UserError as error:
+            parser.error(str(error))
+        return report(config, None, None, args.repeats)
+    device = None if args.no_peers else peer_device()
     for name in args.model or models():
-        shape = models()[name]
-        size = shape.batch, shape.length + 1
-        ids = np.random.default_rng(0).integers(shape.vocab, size=size, dtype=np.int32)
-        ours, counts = our_step(shape.ours(), ids)
-        twin, _ = our_step(shape.ours().override({"moe.dense_twin": True}), ids)
-        peers = their_steps(shape, device, counts["params_total"], ids) if device else {}
-        times = time_interleaved({"ours": ours, "dense twin": twin, **peers}, args.repeats)
-        print(f"{name}: {shape}")
-        tokens = shape.batch * shape.length
-        for who, ms in times.items():
-            print(f"  {who:12}{ms:9.1f} ms{1e3 * tokens / ms:12,.0f} tokens/s")
-        print(f"  {times['ours'] / times['dense twin']:.2f}x the time of the dense twin")
-        if peers:
-            best = min(times[mode] for mode in peers)
-            print(f"  {best / times['ours']:.2f}x as fast as transformers")
-        rate = 3e3 * counts["flops_per_token"] * tokens / times["ours"]
-        share = f", MFU {rate / PEAK_FLOPS[kind]:.1%}" if kind in PEAK_FLOPS else ""
-        print(f"  {rate / 1e9:,.0f} GFLOP/s{share}", flush=True)
-        del ours, twin, peers
+        print(f"{name}: {(shape := models(args.dtype)[name])}", flush=True)
+        report(shape.ours(), shape, device, args.repeats)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,6 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from moe_transformer.cli.allocator import keep_freed_memory
-
 MOE = sys.executable, "-m", "moe_transformer"
 
 
@@ -71,7 +69,6 @@ def report_shares(name: str, folder: str) -> None:
 
 
 def main() -> None:
-    keep_freed_memory()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hparams", default="attention_lm_moe_laptop")
     name = parser.parse_args().hparams

@@ -1,5 +1,6 @@
 """What the benchmarks share: their clock, and one model in our form and in transformers'."""
 
+import functools
 import importlib.util
 import itertools
 import statistics
@@ -9,8 +10,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from moe_transformer import Experiment
+from moe_transformer.kernels.linear import linear
 
 Run = Callable[[], Any]
 
@@ -66,13 +69,33 @@ class Mixtral(NamedTuple):
         return model
 
 
-def models() -> dict[str, Mixtral]:
-    """Both have the same FLOPs in their experts."""
+def models(dtype: str | None = None) -> dict[str, Mixtral]:
+    """`coarse` and `fine` have the same FLOPs in their experts. `other` is not one to tune on."""
     if jax.default_backend() == "cpu":
         coarse = Mixtral(256, 4, 4, 8, 2, 512, 4096, 16, 256, "float32")
     else:
         coarse = Mixtral(1024, 8, 8, 8, 2, 2048, 32768, 16, 1024, "bfloat16")
-    return {"coarse": coarse, "fine": coarse._replace(experts=64, k=8, hidden=coarse.hidden // 4)}
+    coarse = coarse._replace(dtype=dtype or coarse.dtype)
+    fine = coarse._replace(experts=64, k=8, hidden=coarse.hidden // 4)
+    sizes = {"width": 3 * coarse.width // 2, "hidden": 5 * coarse.hidden // 8, "batch": 10}
+    other = coarse._replace(layers=3, heads=12, experts=24, k=3, vocab=5120, length=320, **sizes)
+    return {"coarse": coarse, "fine": fine, "other": other}
+
+
+def matmul_peaks(dtype: str) -> tuple[dict[str, Run], float]:
+    """A large square matmul by each library that is here, and its FLOPs."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    a = jnp.ones((size, size), dtype)
+    runs: dict[str, Run] = {
+        "XLA": functools.partial(jax.jit(jnp.matmul), a, a),
+        "ours": functools.partial(jax.jit(linear), a, a),
+    }
+    if jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
+        import torch
+
+        b = torch.ones(size, size, dtype=getattr(torch, dtype))
+        runs["torch"] = functools.partial(torch.matmul, b, b)
+    return {f"matmul, {name}": run for name, run in runs.items()}, 2 * size**3
 
 
 def peer_device() -> str | None:
@@ -97,7 +120,7 @@ def working(modes: dict[str, Run]) -> dict[str, Run]:
             run()
             found[name] = run
         except RuntimeError as error:
-            print(f"Not timing {name}: {str(error).splitlines()[0]}", file=sys.stderr)
+            print(f"Not timing {name}: {str(error).strip().splitlines()[0]}", file=sys.stderr)
     return found
 
 

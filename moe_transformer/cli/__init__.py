@@ -25,7 +25,6 @@ from moe_transformer.cli import (
     trial,
     upcycle,
 )
-from moe_transformer.cli.allocator import keep_freed_memory
 from moe_transformer.cli.notices import hide_orbax_echoes, show_notices
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 
@@ -57,7 +56,6 @@ _app.command("upcycle")(upcycle.command)
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, and not a calling program's.
-        keep_freed_memory()
         keep_compiled_programs()
         hide_orbax_echoes()
     show_notices()

@@ -25,10 +25,8 @@ def linear(
         w = (w.mT if transposed else w).astype(x.dtype)
         return jnp.matmul(x, w, precision=precision, preferred_element_type=dtype)
 
-    # On a mesh the compiler divides a matmul among the devices, and cannot divide a foreign call.
-    is_alone = jax.sharding.get_abstract_mesh().size <= 1
     fits = w.ndim == 2 and x.shape[-1:] == (w.shape[transposed],)
-    if is_alone and fits and ffi.takes(x, w):
+    if fits and ffi.takes_whole(x, w):
         return native_linear(plain, x, w, transposed, dtype)
     return plain(x, w)
 

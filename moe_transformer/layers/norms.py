@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 
 from moe_transformer.config import Section
 from moe_transformer.context import Context
+from moe_transformer.kernels.rows import rms_norm
 from moe_transformer.registry import register
 
 
@@ -21,8 +22,15 @@ class NormConfig(Section):
     def build(self, width: int, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
         """The norm computes and returns float32."""
         if self.kind == "rms":
-            return nnx.RMSNorm(width, epsilon=self.epsilon, rngs=rngs)
+            return _RMSNorm(width, epsilon=self.epsilon, rngs=rngs)
         return nnx.LayerNorm(width, epsilon=self.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+class _RMSNorm(nnx.RMSNorm):
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+        if mask is not None or self.scale is None:
+            return super().__call__(x, mask)
+        return rms_norm(x, self.scale[...], self.epsilon)
 
 
 class Process(nnx.Module):

@@ -8,6 +8,7 @@ from jax import Array
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
+from moe_transformer.kernels.rows import rope
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
@@ -73,13 +74,7 @@ class PosEmb(Layer):
 
 
 def rotate(x_BxLxHxC: Array, positions_BxL: Array, base: float) -> Array:
-    """Rotary positions (Su et al., 2021). Channel i pairs with channel i + C/2."""
+    """RoPE, or rotary positions (Su et al., 2021). Channel i pairs with channel i + C/2."""
     half = x_BxLxHxC.shape[-1] // 2
     frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
-    angles = positions_BxL[..., None, None, None] * frequencies
-    pairs = x_BxLxHxC.reshape(*x_BxLxHxC.shape[:-1], 2, half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    # By the matrix's columns: reversing the pairs instead cost a CPU a tenth of a small step.
-    turned = pairs[..., :1, :] * jnp.concatenate([cos, sin], -2)
-    turned += pairs[..., 1:, :] * jnp.concatenate([-sin, cos], -2)
-    return turned.reshape(x_BxLxHxC.shape).astype(x_BxLxHxC.dtype)
+    return rope(x_BxLxHxC, positions_BxL[..., None] * frequencies)

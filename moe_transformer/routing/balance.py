@@ -2,11 +2,11 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.context import Context
+from moe_transformer.kernels import rows
 from moe_transformer.registry import register
 from moe_transformer.routing.documents import document_sum
 from moe_transformer.routing.router import Routing
@@ -39,7 +39,7 @@ def first_choice(routing: Routing, context: Context) -> Array:
 @register.balance_loss
 def z(routing: Routing, context: Context) -> Array:
     """The mean squared log-partition, which keeps logits small (Zoph et al., 2022)."""
-    return token_mean(jax.nn.logsumexp(routing.logits, -1) ** 2, context)
+    return token_mean(rows.logsumexp(routing.logits) ** 2, context)
 
 
 @register.balance_loss

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
+from moe_transformer.kernels import rows
 from moe_transformer.registry import register
 from moe_transformer.routing.documents import document_length, document_rank
 from moe_transformer.routing.router import LinearRouter, Routing
@@ -36,8 +36,8 @@ class ExpertChoice(LinearRouter):
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
-        p_BxLxE = jax.nn.softmax(logits_BxLxE)
+        p_BxLxE = rows.softmax(logits_BxLxE)
         quota_BxLx1 = -(-document_length(context)[..., None] * self.k // self.num_experts)
         taken_BxLxE = document_rank(p_BxLxE, context) < quota_BxLx1
-        top_BxLxK, ids_BxLxK = jax.lax.top_k(jnp.where(taken_BxLxE, p_BxLxE, -1), self.slots)
+        top_BxLxK, ids_BxLxK = rows.top_k(jnp.where(taken_BxLxE, p_BxLxE, -1), self.slots)
         return Routing(jnp.where(top_BxLxK < 0, -1, ids_BxLxK), top_BxLxK.clip(0), logits_BxLxE)

@@ -12,6 +12,7 @@ from jax import Array
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
+from moe_transformer.kernels import rows
 from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
 
@@ -40,7 +41,7 @@ class GShard(LinearRouter):
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
-        top_BxLx2, ids_BxLx2 = jax.lax.top_k(jax.nn.softmax(logits_BxLxE), 2)
+        top_BxLx2, ids_BxLx2 = rows.top_k(rows.softmax(logits_BxLxE), 2)
         gates_BxLx2 = top_BxLx2 / top_BxLx2.sum(-1, keepdims=True)
         bar: Array | float = self.config.threshold if self.config.second == "threshold" else -1
         if self.config.second == "random" and context.train:

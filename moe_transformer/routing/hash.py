@@ -8,6 +8,7 @@ from jax import Array
 from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
+from moe_transformer.kernels import rows
 from moe_transformer.kernels.hashing import mix
 from moe_transformer.registry import register
 from moe_transformer.routing.router import Router, Routing
@@ -25,6 +26,6 @@ class Hash(Router):
         if context.tokens is None:
             raise UserError("the router hash needs token ids, and an image's encoder has none.")
         hashes_BxLxE = mix(mix(context.tokens.astype(jnp.uint32))[..., None] + self.salts[...])
-        _, ids_BxLxK = jax.lax.top_k((hashes_BxLxE >> 8).astype(jnp.float32), self.k)
+        _, ids_BxLxK = rows.top_k((hashes_BxLxE >> 8).astype(jnp.float32), self.k)
         gates_BxLxK = jnp.full(ids_BxLxK.shape, 1 / self.k)
         return Routing(ids_BxLxK, gates_BxLxK, jnp.zeros(hashes_BxLxE.shape))

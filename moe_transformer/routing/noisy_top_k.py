@@ -10,6 +10,7 @@ from jax import Array
 
 from moe_transformer.config import Experiment
 from moe_transformer.context import Context
+from moe_transformer.kernels import rows
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
@@ -33,13 +34,13 @@ class NoisyTopK(LinearRouter):
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         clean_BxLxE = self.logits(x_BxLxD)
         if not context.train:
-            top_BxLxK, ids_BxLxK = jax.lax.top_k(clean_BxLxE, self.k)
+            top_BxLxK, ids_BxLxK = rows.top_k(clean_BxLxE, self.k)
             return Routing(ids_BxLxK, jax.nn.softmax(top_BxLxK), clean_BxLxE)
 
         raw_BxLxE = jnp.matmul(x_BxLxD, self.w_noise[...], precision="highest")
         std_BxLxE = jax.nn.softplus(raw_BxLxE) + _MIN_NOISE
         noisy_BxLxE = clean_BxLxE + std_BxLxE * self.noise(context, clean_BxLxE.shape)
-        top, ids = jax.lax.top_k(noisy_BxLxE, min(self.k + 1, self.num_experts))
+        top, ids = rows.top_k(noisy_BxLxE, min(self.k + 1, self.num_experts))
         ids_BxLxK, load_BxLxE = ids[..., : self.k], None
         if self.k < self.num_experts:
             # The chance that an expert would be chosen if only its own noise were drawn again:

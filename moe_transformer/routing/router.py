@@ -11,8 +11,10 @@ from jax import Array
 
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
+from moe_transformer.kernels import rows
 from moe_transformer.kernels.linear import linear
 from moe_transformer.parameters import weight
+from moe_transformer.sharding import on_cpu
 
 
 @jax.tree_util.register_dataclass
@@ -34,7 +36,7 @@ class Routing:
     @property
     def probabilities(self) -> Array:
         """[B, L, E]: what the balance losses take for them."""
-        return jax.nn.softmax(self.logits) if self.shares is None else self.shares
+        return rows.softmax(self.logits) if self.shares is None else self.shares
 
     def chosen(self, valid_BxL: Array) -> Array:
         """[B, L, K, E]: true where a real token's k-th choice is expert e."""
@@ -43,7 +45,11 @@ class Routing:
 
     def counts(self, valid_BxL: Array) -> Array:
         """[E]: real tokens per expert. Counts are int32: bfloat16 stops counting at 256."""
-        return self.chosen(valid_BxL).sum((0, 1, 2), dtype=jnp.int32)
+        if not on_cpu():  # An accelerator is slow to scatter, and a CPU to sum one-hot vectors.
+            return self.chosen(valid_BxL).sum((0, 1, 2), dtype=jnp.int32)
+        ids_BxLxK = jnp.where(valid_BxL[..., None], self.expert_ids, -1)
+        zeros_E = jnp.zeros(self.logits.shape[-1], jnp.int32)
+        return zeros_E.at[ids_BxLxK].add(1, mode="drop", wrap_negative_indices=False)
 
 
 class Router(nnx.Module):

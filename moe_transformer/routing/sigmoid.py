@@ -12,6 +12,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
+from moe_transformer.kernels import rows
 from moe_transformer.registry import register
 from moe_transformer.routing.router import Routing
 from moe_transformer.routing.top_k import TopK
@@ -56,7 +57,7 @@ class Sigmoid(TopK):
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
         scores_BxLxE = jax.nn.sigmoid(logits_BxLxE)
-        _, ids_BxLxK = jax.lax.top_k(self._in_best_groups(scores_BxLxE + self.bias[...]), self.k)
+        _, ids_BxLxK = rows.top_k(self._in_best_groups(scores_BxLxE + self.bias[...]), self.k)
         gates_BxLxK = self.normalized(jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1))
         shares_BxLxE = jax.nn.softmax(jax.nn.log_sigmoid(logits_BxLxE))
         routing = Routing(
@@ -73,7 +74,7 @@ class Sigmoid(TopK):
         if self.config.groups_per_token == self.config.num_groups:
             return scores_BxLxE
         grouped = scores_BxLxE.reshape(*scores_BxLxE.shape[:2], self.config.num_groups, -1)
-        totals = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
-        _, best = jax.lax.top_k(totals, self.config.groups_per_token)
+        totals = rows.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
+        _, best = rows.top_k(totals, self.config.groups_per_token)
         is_best = (best[..., None] == jnp.arange(self.config.num_groups)).any(-2)
         return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores_BxLxE.shape)

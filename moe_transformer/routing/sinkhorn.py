@@ -15,6 +15,7 @@ from pydantic import PositiveFloat
 
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
+from moe_transformer.kernels import rows
 from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
 
@@ -51,8 +52,8 @@ class Sinkhorn(LinearRouter):
             self.offsets[...] = self._balancing(jax.lax.stop_gradient(logits_BxLxE), context)
         if self.config.batch == "current":
             offsets_E = self.offsets[...]
-        _, ids_BxLxK = jax.lax.top_k(logits_BxLxE + offsets_E, self.k)
-        gates_BxLxK = jnp.take_along_axis(jax.nn.softmax(logits_BxLxE), ids_BxLxK, -1)
+        _, ids_BxLxK = rows.top_k(logits_BxLxE + offsets_E, self.k)
+        gates_BxLxK = jnp.take_along_axis(rows.softmax(logits_BxLxE), ids_BxLxK, -1)
         return Routing(ids_BxLxK, gates_BxLxK, logits_BxLxE)
 
     def _balancing(self, logits_BxLxE: Array, context: Context) -> Array:

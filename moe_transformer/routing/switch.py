@@ -9,6 +9,7 @@ from jax import Array
 
 from moe_transformer.config import Experiment, Rate, Section
 from moe_transformer.context import Context
+from moe_transformer.kernels import rows
 from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
 
@@ -35,5 +36,5 @@ class Switch(LinearRouter):
             noise = jax.random.uniform(context.random_key("jitter"), x_BxLxD.shape, minval=-1)
             x_BxLxD = x_BxLxD * (1 + self.jitter * noise)
         logits_BxLxE = self.logits(x_BxLxD)
-        gates_BxLx1, ids_BxLx1 = jax.lax.top_k(jax.nn.softmax(logits_BxLxE), 1)
+        gates_BxLx1, ids_BxLx1 = rows.top_k(rows.softmax(logits_BxLxE), 1)
         return Routing(ids_BxLx1, gates_BxLx1, logits_BxLxE)

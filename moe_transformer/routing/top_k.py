@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
+from moe_transformer.kernels import rows
 from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
 
@@ -35,7 +35,7 @@ class TopK(LinearRouter):
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
-        gates_BxLxK, ids_BxLxK = jax.lax.top_k(jax.nn.softmax(logits_BxLxE), self.k)
+        gates_BxLxK, ids_BxLxK = rows.top_k(rows.softmax(logits_BxLxE), self.k)
         return Routing(ids_BxLxK, self.normalized(gates_BxLxK), logits_BxLxE)
 
     def normalized(self, gates_BxLxK: Array) -> Array:

@@ -7,6 +7,7 @@ from jax import Array
 from jax.scipy.special import entr
 
 from moe_transformer.config import Experiment
+from moe_transformer.kernels.rows import logsumexp
 from moe_transformer.registry import register
 
 
@@ -47,7 +48,7 @@ def token_losses(
     logits_BxLxV: Array, targets_BxL: Array, *, label_smoothing: float = 0.0, z_loss: float = 0.0
 ) -> tuple[Array, dict[str, Array]]:
     """Cross-entropy in nats, and by name the auxiliary terms that training adds to it."""
-    log_z_BxL = jax.nn.logsumexp(logits_BxLxV, -1)
+    log_z_BxL = logsumexp(logits_BxLxV)
     nats_BxL = log_z_BxL - jnp.take_along_axis(logits_BxLxV, targets_BxL[..., None], -1)[..., 0]
     terms = {}
     if label_smoothing:

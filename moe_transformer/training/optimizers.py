@@ -5,6 +5,7 @@ from collections.abc import Callable, Set
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
@@ -67,7 +68,7 @@ def build_optimizer(
     config: Experiment,
     per_array: Callable[[Any], Any] = lambda stage: stage,
     diet: Set[str] = frozenset(),
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     """From gradients to a direction. The stages have names, so that stored paths survive another.
 
     `per_array` wraps the stages that depend on where one array ends and the next begins.
@@ -85,12 +86,22 @@ def build_optimizer(
         raise UserError(
             f"the rates of {config.model.parametrization} are derived for train.optimizer=adamw."
         )
-    clip = optax.clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
+    clip = _clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
     return optax.named_chain(
         ("clip", clip),
         ("direction", _only(lambda path, _: path not in diet, direction)),
         *([("diet", _only(lambda path, _: path in diet, factored))] if diet else []),
     )
+
+
+def _clip_by_global_norm(limit: float) -> optax.GradientTransformationExtraArgs:
+    """Optax's divides each gradient, which XLA then stores, and cannot be told a known norm."""
+
+    def update(grads: Any, state: Any, params: Any = None, *, grad_norm: Any = None) -> Any:
+        norm = optax.tree.norm(grads) if grad_norm is None else grad_norm
+        return optax.tree.scale(limit / jnp.maximum(norm, limit), grads), state
+
+    return optax.GradientTransformationExtraArgs(optax.identity().init, update)
 
 
 def _only(

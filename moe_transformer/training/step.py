@@ -223,7 +223,9 @@ class Trainer:
         def update(state: FoldedState, grads: Arrays) -> FoldedState:
             params, key = self.params(state.weights), self._step_key(done)
             wide_grads, wide = optax.tree.cast((grads, params), jnp.float32)
-            direction, stages = self._optimizer.update(wide_grads, state.optimizer, wide)
+            direction, stages = self._optimizer.update(
+                wide_grads, state.optimizer, wide, grad_norm=norm
+            )
             weights = self._treatment.stepped(params, direction, rate, key) | buffers
             average = self._averaged(state.average, weights, done)
             return FoldedState(weights, state.optimizer | dict(stages), average)

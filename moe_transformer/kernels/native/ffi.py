@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,11 +40,20 @@ def takes(*arrays: Array) -> bool:
     return not obstacle()
 
 
+def takes_whole(*arrays: Array) -> bool:
+    """As `takes`, on one device only: the compiler cannot divide a foreign call over a mesh."""
+    return jax.sharding.get_abstract_mesh().size <= 1 and takes(*arrays)
+
+
 def call(
-    kernel: str, inputs: Sequence[Array], shapes: Sequence[Sequence[int]], *options: float
+    kernel: str,
+    inputs: Sequence[Array],
+    shapes: Sequence[Sequence[int]],
+    *options: float,
+    dtype: Any = jnp.float32,
 ) -> Sequence[Array]:
-    """Its outputs, which are float32 arrays of these shapes."""
-    outputs = [jax.ShapeDtypeStruct(tuple(shape), jnp.float32) for shape in shapes]
+    """Its outputs, which have these shapes. Kernels write float32, and leave casting to XLA."""
+    outputs = [jax.ShapeDtypeStruct(tuple(shape), dtype) for shape in shapes]
     with jax.named_scope(kernel):  # For profiles.
         run = jax.ffi.ffi_call(TARGET, outputs)
         return run(*inputs, kernel=kernel, options=np.array([*options, 0], np.float64))

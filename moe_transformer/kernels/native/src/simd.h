@@ -30,6 +30,7 @@ constexpr Int kLanes = 4, kRegisters = 16;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using BFloat16 = uint16_t;
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
@@ -127,28 +128,32 @@ MOE_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
+// Every lane of the result combines all those of v.
 template <class Combine>
-MOE_INLINE float reduce(Vec v, Combine combine) {
+MOE_INLINE Vec reduce(Vec v, Combine combine) {
 #pragma GCC unroll 4
   for (int round = 1; round < kLanes; round *= 2) {
     v = combine(shuffle<Unzip<0>>(v, v), shuffle<Unzip<1>>(v, v));
   }
-  return v[0];
+  return v;
 }
 
 MOE_INLINE Vec max(Vec a, Vec b) { return a < b ? b : a; }
-MOE_INLINE float max_of(Vec v) { return reduce(v, max); }
+MOE_INLINE float max_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); })[0]; }
 MOE_INLINE float sum_of(Vec v) {
-  return reduce(v, [](Vec a, Vec b) { return a + b; });
+  return reduce(v, [](Vec a, Vec b) { return a + b; })[0];
 }
 
-// True in the lanes from `start` to before `stop`.
-MOE_INLINE auto lanes_between(Int start, Int stop) {
-  using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+MOE_INLINE Ints lane_indices() {
   static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Ints indices;
   std::memcpy(&indices, kIndices, sizeof indices);
-  return Bits(indices - int32_t(start)) < uint32_t(std::max<Int>(stop - start, 0));
+  return indices;
+}
+
+// True in the lanes from `start` to before `stop`.
+MOE_INLINE Ints lanes_between(Int start, Int stop) {
+  return Bits(lane_indices()) - uint32_t(start) < uint32_t(std::max<Int>(stop - start, 0));
 }
 
 // e^x = 2^n e^r, with |r| <= ln(2) / 2 and a Taylor series for e^r. Results too small for a normal

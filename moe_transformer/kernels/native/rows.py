@@ -1,0 +1,73 @@
+"""Kernels that treat each row alone. XLA on a CPU takes several passes over memory for each.
+
+Each takes the plain function that it stands in for, and then that function's arguments.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from moe_transformer.kernels.native import ffi
+from moe_transformer.kernels.native.primitive import Kernel
+
+Plain = Callable[..., Array]
+Arrays = Sequence[Array]
+_ROWS_IN_A_PIECE = 128
+"""Of a sum over rows. It is fixed, so that the sum is the same on any number of threads."""
+
+
+def rms_norm(plain: Plain, x: Array, scale_D: Array, epsilon: float) -> Array:
+    pieces = math.ceil(x.size / len(scale_D) / _ROWS_IN_A_PIECE), len(scale_D)
+
+    def forward(*inputs: Array, save: bool) -> tuple[Arrays, Arrays]:
+        return ffi.call("rms_norm_forward", inputs, [x.shape], epsilon), []
+
+    def backward(inputs: Arrays, _: Arrays, dy: Arrays) -> Arrays:
+        dx, dscale_PxD = ffi.call("rms_norm_backward", [*inputs, *dy], [x.shape, pieces], epsilon)
+        return dx, dscale_PxD.sum(0)
+
+    return Kernel(lambda *inputs: [plain(*inputs)], forward, backward)(x, scale_D)[0]
+
+
+def rope(plain: Plain, x: Array, cos: Array, sin: Array) -> Array:
+    def forward(*inputs: Array, save: bool) -> tuple[Arrays, Arrays]:
+        return [ffi.call("rope", inputs, [x.shape], 1)[0].astype(x.dtype)], []
+
+    def backward(inputs: Arrays, _: Arrays, dy: Arrays) -> list[Any]:
+        return [*ffi.call("rope", [*dy, *inputs[1:]], [x.shape], -1), None, None]
+
+    return Kernel(lambda *inputs: [plain(*inputs)], forward, backward)(x, cos, sin)[0]
+
+
+def softmax(plain: Plain, z: Array) -> Array:
+    def forward(z: Array, save: bool) -> tuple[Arrays, Arrays]:
+        _, p = ffi.call("softmax_forward", [z], [z.shape[:-1], z.shape])
+        return [p], [p] * save
+
+    def backward(_: Arrays, p: Arrays, dp: Arrays) -> Arrays:
+        return ffi.call("softmax_backward", [*p, *dp], [z.shape])
+
+    return Kernel(lambda z: [plain(z)], forward, backward)(z)[0]
+
+
+def logsumexp(plain: Plain, z: Array) -> Array:
+    def forward(z: Array, save: bool) -> tuple[Arrays, Arrays]:
+        (log_total,) = ffi.call("softmax_forward", [z], [z.shape[:-1]])
+        return [log_total], [log_total] * save
+
+    def backward(inputs: Arrays, log_total: Arrays, cotangent: Arrays) -> Arrays:
+        return ffi.call("logsumexp_backward", [*inputs, *log_total, *cotangent], [z.shape])
+
+    return Kernel(lambda z: [plain(z)], forward, backward)(z)[0]
+
+
+def top_ids(plain: Plain, scores: Array, k: int) -> Array:
+    """`scores` must have no gradient."""
+
+    def forward(scores: Array, save: bool) -> tuple[Arrays, Arrays]:
+        return ffi.call("top_k", [scores], [(*scores.shape[:-1], k)], dtype=jnp.int32), []
+
+    return Kernel(lambda scores: [plain(scores)], forward, lambda *_: [None])(scores)[0]
