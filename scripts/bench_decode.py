@@ -1,14 +1,20 @@
-"""Times `generate` against that of transformers' Mixtral: greedy, cached, with random weights."""
+"""Times `generate` against transformers' Mixtral and llama.cpp: greedy, with random weights.
+
+All hold their matrices in the same dtype. llama.cpp is timed if it is installed.
+"""
 
 import argparse
 import functools
 import os
 import sys
+import tempfile
+import types
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
+import llama_cpp
 import numpy as np
 from benchmarking import Mixtral, Run, models, peer_device, time_interleaved, working
 
@@ -35,7 +41,9 @@ class Numbers(Tokenizer):
 
 
 def our_run(shape: Mixtral) -> moe.runs.Run:
-    config = resolve(shape.ours())
+    config = resolve(
+        shape.ours().override({"rules.dtype": {r"/w_(?!logits)|embedding": shape.dtype}})
+    )
     choose_kernels(model := build_model(config, shape.vocab), shape.dtype)
     fields: Any = {"directory": Path(), "step": 0, "mesh": make_mesh("data=1")}
     return moe.runs.Run(config=config, tokenizer=Numbers(), model=model, **fields)
@@ -53,49 +61,77 @@ def theirs(model: Any, ids_BxL: np.ndarray) -> dict[str, Run]:
 
     ids = torch.tensor(ids_BxL, device=model.device)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "pad_token_id": 0}
+    torch.compiler.reset()
+    plain_forward = types.MethodType(type(model).forward, model)
+    compiled_forward = torch.compile(plain_forward)
 
-    def run(mode: str) -> None:
+    def run(mode: str, compiled: bool) -> None:
         model.set_experts_implementation(mode)
+        model.forward = compiled_forward if compiled else plain_forward
+        cache = {"cache_implementation": "static"} if compiled else {}
         with torch.inference_mode():
             mask = torch.ones_like(ids)
-            model.generate(ids, attention_mask=mask, do_sample=False, **options).tolist()
+            model.generate(ids, attention_mask=mask, do_sample=False, **options, **cache).tolist()
 
     # On a CPU, copying an expert for each token repays only a single row.
     modes = ["eager", "grouped_mm"] + ["batched_mm"] * (len(ids) == 1 or ids.is_cuda)
-    return working({mode: functools.partial(run, mode) for mode in modes})
+    runs: dict[str, Run] = {mode: functools.partial(run, mode, False) for mode in modes}
+    # The eager experts loop over the chosen ones in Python, so each choice would compile anew.
+    runs |= {f"{mode}, compiled": functools.partial(run, mode, True) for mode in modes[1:]}
+    return working(runs)
+
+
+def report(shape: Mixtral, device: str | None, gguf: Path | None, repeats: int) -> None:
+    run, peer = our_run(shape), None
+    size = model_size(run.model, 1)["params_total"]
+    if device:
+        import torch
+
+        peer = shape.theirs(device, size).to(getattr(torch, shape.dtype)).eval()
+    if gguf and llama_cpp.write_model(shape, shape.dtype, gguf) != size:
+        sys.exit("error: llama.cpp's model has another size than ours.")
+    for batch in (1, 16):
+        ids = np.random.default_rng(0).integers(1, shape.vocab, (batch, PROMPT_TOKENS))
+        peers = {"transformers": theirs(peer, ids)} if peer else {}
+        if gguf:
+            llama = functools.partial(
+                llama_cpp.milliseconds, gguf, batch, PROMPT_TOKENS, NEW_TOKENS
+            )
+            peers["llama.cpp"] = {
+                f"flash attention {flash}": functools.partial(llama, flash)
+                for flash in ("on", "off")
+            }
+        runs = {mode: run for modes in peers.values() for mode, run in modes.items()}
+        times = time_interleaved({"ours": functools.partial(ours, run, ids), **runs}, repeats)
+        rates = {who: 1e3 * batch * NEW_TOKENS / ms for who, ms in times.items()}
+        print(f"  batch {batch}: {rates['ours']:,.0f} tokens/s")
+        for name, modes in peers.items():
+            best, mode = max((rates[mode], mode) for mode in modes)
+            print(
+                f"    {rates['ours'] / best:.2f}x as fast as {name}: {best:,.0f} ({mode})",
+                flush=True,
+            )
 
 
 def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=models(), action="append")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"])
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--no-transformers", action="store_true")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
 
-    device = None if args.no_peers else peer_device()
+    device = None if args.no_peers or args.no_transformers else peer_device()
+    with_llama = not args.no_peers and jax.default_backend() == "cpu" and llama_cpp.is_installed()
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}")
-    for name in args.model or models():
-        run, peer = our_run(shape := models()[name]), None
-        if device:
-            import torch
-
-            peer = shape.theirs(device, model_size(run.model, 1)["params_total"])
-            peer = peer.to(getattr(torch, shape.dtype)).eval()
-        print(f"{name}: {shape}")
-        for batch in (1, 16):
-            ids = np.random.default_rng(0).integers(1, shape.vocab, (batch, PROMPT_TOKENS))
-            peers = theirs(peer, ids) if peer else {}
-            times = time_interleaved(
-                {"ours": functools.partial(ours, run, ids), **peers}, args.repeats
-            )
-            rates = {who: 1e3 * batch * NEW_TOKENS / ms for who, ms in times.items()}
-            line = ", ".join(f"{who} {rate:,.0f}" for who, rate in rates.items()) + " tokens/s"
-            if peers:
-                line += f": {rates['ours'] / max(map(rates.__getitem__, peers)):.2f}x as fast"
-            print(f"  batch {batch:<3}{line}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.model or models():
+            print(f"{name}: {(shape := models(args.dtype)[name])}", flush=True)
+            report(shape, device, Path(folder, "model.gguf") if with_llama else None, args.repeats)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,10 @@
 #include "kernel.h"
 #include "matmul.h"
 
-#ifndef QB
-#define QB 48
-#endif
-
 namespace moe {
 namespace {
 
-constexpr Int kQueries = QB, kKeys = 256;
+constexpr Int kQueries = 48, kKeys = 256;
 constexpr float kHidden = -1e30f, kFloor = kHidden / 2;  // As in attention/softmax.py.
 
 struct Range {
@@ -68,8 +64,7 @@ struct Attention {
 MOE_KERNEL(attention_forward) {
   const Attention a(call);
   auto attend = [&](Int turn) {
-    // Under a causal mask the last queries take longest, so they start first.
-    const Int first = (a.blocks - 1 - turn % a.blocks) * kQueries;
+    const Int first = turn % a.blocks * kQueries;
     const Int h = turn / a.blocks % a.heads, b = turn / a.blocks / a.heads;
     const Matrix q = a.q.head(b, h).row_block(first, kQueries);
     const Matrix k = a.k.head(b, h / a.group), v = a.v.head(b, h / a.group);
@@ -81,7 +76,9 @@ MOE_KERNEL(attention_forward) {
     Into into = kOverwrite;
     a.for_tiles(b, first, {0, a.slots}, [&](Int key, Int keys) {
       const Matrix z = tile.col_block(0, keys);
-      a.matmul(z, q, k.row_block(key, keys).t());
+      // Under a causal mask, the last values are those that no block has read yet.
+      const Matrix unread = v.row_block(std::max<Int>(key + keys - kQueries, 0), kQueries);
+      a.matmul(z, q, k.row_block(key, keys).t(), kOverwrite, unread);
       float old_tops[kQueries];
       for (Int r = 0; r < q.rows; ++r) {
         Range seen = a.span(b, first + r);
@@ -110,7 +107,7 @@ MOE_KERNEL(attention_forward) {
         }
         totals[r] += sum_of(total);
       }
-      a.matmul(sums, z, v.row_block(key, keys), std::exchange(into, kAdd));
+      a.matmul(sums, z, v.row_block(key, keys), std::exchange(into, kAdd), out);
     });
     if (into == kOverwrite) sums.fill_zeros();
     for (Int r = 0; r < q.rows; ++r) {
@@ -134,6 +131,9 @@ MOE_KERNEL(attention_backward) {
   auto visit = [&](Int b, Int h, Int first, Range limit, const Matrix& dq, const Matrix& dk,
                    const Matrix& dv) {
     auto own = [&](const Array& array) { return array.head(b, h).row_block(first, kQueries); };
+    auto following = [&](const Array& array) {
+      return array.head(b, h).row_block(first + kQueries, kQueries);
+    };
     const Matrix q = own(a.q), out = own(values), d_out = own(d_values);
     const Matrix k = a.k.head(b, h / a.group), v = a.v.head(b, h / a.group);
     Scratch scratch;
@@ -160,9 +160,11 @@ MOE_KERNEL(attention_backward) {
           store(d_row + s, visible ? weights * (load(d_row + s) + d_total) * scale : Vec{});
         }
       }
-      if (dq.data) a.matmul(dq, dz, k.row_block(key, keys), into);
-      if (dk.data) a.matmul(dk.row_block(key - limit.start, keys), dz.t(), q, kAdd);
-      if (dv.data) a.matmul(dv.row_block(key - limit.start, keys), z.t(), d_out, kAdd);
+      if (dq.data) a.matmul(dq, dz, k.row_block(key, keys), into, following(a.q));
+      if (dk.data)
+        a.matmul(dk.row_block(key - limit.start, keys), dz.t(), q, kAdd, following(values));
+      if (dv.data)
+        a.matmul(dv.row_block(key - limit.start, keys), z.t(), d_out, kAdd, following(d_values));
       into = kAdd;
     });
     if (into == kOverwrite) dq.fill_zeros();
@@ -185,7 +187,8 @@ MOE_KERNEL(attention_backward) {
     dv.fill_zeros();
     for (Int h = g * a.group; h < (g + 1) * a.group; ++h) {
       for (Int first = 0; first < a.length; first += kQueries) {
-        visit(b, h, first, {start, start + share}, one_pass ? dq_block(b, h, first) : Matrix{}, dk, dv);
+        visit(b, h, first, {start, start + share}, one_pass ? dq_block(b, h, first) : Matrix{}, dk,
+              dv);
       }
     }
   });

@@ -7,14 +7,10 @@
 #include "dispatch.h"
 #include "matmul.h"
 
-#ifndef RB
-#define RB 288
-#endif
-
 namespace moe {
 namespace {
 
-constexpr Int kBlockRows = RB;
+constexpr Int kBlockRows = 384;
 
 // Inputs: x [T, D], ids [T, K], gates [T, K], w_in, w_gate if gated, any hidden matrices, w_out.
 // Options: the activation, and whether the first layer is gated.
@@ -106,7 +102,8 @@ MOE_KERNEL(experts_forward) {
     Int e = experts[turn];
     ffn.for_blocks(e, [&](Int row, Int rows) {
       Scratch scratch;
-      Matrix products = saves ? saved.row_block(row, rows) : scratch.matrix(rows, ffn.offsets.back());
+      Matrix products =
+          saves ? saved.row_block(row, rows) : scratch.matrix(rows, ffn.offsets.back());
       Matrix h = ffn.gathered(ffn.x, row, rows, scratch);
       for (Int layer = 0; layer < ffn.layers; ++layer) {
         for (Int w = ffn.first_matrix(layer); w < ffn.first_matrix(layer + 1); ++w) {
@@ -150,7 +147,8 @@ MOE_KERNEL(experts_backward) {
         const bool is_last = stop == out;
         // Turns dh into the products' gradients, and leaves the gated hidden units in its place.
         call.threads.for_rows(rows, 4 * dh.cols, [&](Int r) {
-          const Matrix d_in = ffn.product(dproducts, first), d_gate = ffn.product(dproducts, stop - 1);
+          const Matrix d_in = ffn.product(dproducts, first),
+                       d_gate = ffn.product(dproducts, stop - 1);
           const Matrix own = dh;
           float scale = is_last ? ffn.gate(row + r) : 1;
           Vec dgate{};  // dy . y equals dh . h, so the experts' outputs need not be saved.

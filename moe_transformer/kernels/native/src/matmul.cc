@@ -1,106 +1,19 @@
 // A blocked matmul: a panel of b stays in the cache while register tiles pass down the rows of a.
 #include "matmul.h"
 
-#include <array>
-
 #include "pack.h"
-
-#ifndef KC
-#define KC 256
-#endif
-#ifndef MC
-#define MC 384
-#endif
-#ifndef FEWK
-#define FEWK 16
-#endif
+#include "tile.h"
 
 namespace moe {
 namespace {
 
-constexpr Int kTileRows = 6, kTileVectors = kRegisters / 8, kPanel = kTileVectors * kLanes;
-constexpr Int kBlockRows = MC, kBlockWords = KC;
-// With few rows, as in decoding, the time goes on reading b. Shallow blocks read it in the order
-// in which it is stored, straight from where it is.
-constexpr Int kFewRows = 2 * kTileRows, kShallowWords = FEWK;
-constexpr Int kCacheLine = 64, kMostPrefetched = 1 << 19;
+constexpr Int kBlockRows = 384, kBlockWords = 256;
+constexpr Int kFewRows = 2 * kTileRows, kShallowWords = 8;
 constexpr Int kWorkInAPiece = 1 << 18;  // Fewer multiply-adds do not repay waking a thread.
 
-struct Tile {
-  const float* a;
-  Int a_row, a_word;  // The strides of a.
-  const float* b;
-  Int b_word;
-  float* c;
-  Int c_row, cols, words;
-  Into into;
-  const char* prefetch;  // Moves on by `prefetch_step` bytes every two words.
-  Int prefetch_step;
-};
-
-// The micro-kernel: Rows x Vectors of c, held in registers.
-template <bool Pairs, int Rows, int Vectors>
-void run_tile(Tile& tile) {
-  const Tile t = tile;
-  Vec sums[Rows][Vectors];
-  auto lanes = [&](int v) { return v + 1 < Vectors ? kLanes : t.cols - v * kLanes; };
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) {
-      sums[r][v] = t.into == kAdd ? load(t.c + r * t.c_row + v * kLanes, lanes(v)) : Vec{};
-    }
-  }
-  const float *a = t.a, *b = t.b;
-  auto add_word = [&]() __attribute__((always_inline)) {
-    Vec right[Vectors];
-#pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) {
-      Vec left = splat(a[r * t.a_row]);
-#pragma GCC unroll 8
-      for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = Pairs ? pair_dot(sums[r][v], left, right[v]) : sums[r][v] + left * right[v];
-      }
-    }
-    a += t.a_word;
-    b += t.b_word;
-  };
-  const char* prefetch = t.prefetch;
-  Int left = t.words;
-  // The tile below is the next. Its rows of c are fetched one at a time, so as not to stall.
-  for (int r = Rows; r < 2 * Rows && left >= 8; ++r, left -= 8) {
-#pragma GCC unroll 1
-    for (int v = 0; v < 4; ++v) {
-      if (v < Vectors) __builtin_prefetch(t.c + r * t.c_row + v * kLanes, 1);
-      __builtin_prefetch(prefetch += t.prefetch_step, 0, 2);
-      add_word();
-      add_word();
-    }
-  }
-  for (; left >= 2; left -= 2) {
-    __builtin_prefetch(prefetch += t.prefetch_step, 0, 2);
-    add_word();
-    add_word();
-  }
-  if (left) add_word();
-  tile.prefetch = prefetch;
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) store(t.c + r * t.c_row + v * kLanes, sums[r][v], lanes(v));
-  }
-}
-
-template <bool Pairs, int... I>
-constexpr auto tiles_of_each_size(std::integer_sequence<int, I...>) {
-  return std::array{run_tile<Pairs, I / kTileVectors + 1, I % kTileVectors + 1>...};
-}
-
-template <bool Pairs>
-constexpr auto kTiles =
-    tiles_of_each_size<Pairs>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
+// With few rows, as in decoding, the time goes on reading b. It is then read once, in the order in
+// which it is stored, a few rows at a time.
+bool streams(const Matrix& c, const Matrix& b) { return c.rows <= kFewRows && !b.transposed; }
 
 template <Word W>
 void pack(const Matrix& b, float* out, Int stride) {
@@ -124,46 +37,35 @@ void place_left(const Matrix& a, Int words, Scratch& scratch, Tile& tile) {
   tile.a_word = a.transposed ? placed.stride : 1;
 }
 
-// Spreads the fetching of `next`, if its rows are stored side by side, over so many words.
-void plan_prefetch(const Matrix& next, Int words, Tile& tile) {
-  Matrix stored = next.transposed ? next.t() : next;
-  Int bytes = stored.stride == stored.cols ? stored.rows * stored.cols * next.item_size() : 0;
-  tile.prefetch = static_cast<const char*>(bytes ? next.data : tile.a);
-  tile.prefetch_step = std::min(2 * std::min(bytes, kMostPrefetched) / words, kCacheLine);
-}
-
-// c (+)= a b, where a fits in the cache.
+// c (+)= a b, where a fits in the cache. `next_b` is what follows b.
 template <Word W>
-void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b, Into into,
-                    const Matrix& next) {
+void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b, const Matrix& next_b,
+                    Tile& tile) {
   Scratch scratch;
-  Tile tile{};
   tile.words = ceil_div(a.cols, kNumbersInAWord<W>);
-  tile.c_row = c.stride;
-  tile.into = into;
   place_left<W>(a, tile.words, scratch, tile);
   const float* first_row = tile.a;
-  Int tiles = ceil_div(c.rows, kTileRows);
-  plan_prefetch(next, tiles * ceil_div(c.cols, kPanel) * tile.words, tile);
   float* packed = scratch.floats(round_up(tile.words, kLanes) * kPanel);
-  bool in_place = W == kFloat32 && !b.is_bfloat16 && !b.transposed && c.rows <= kFewRows;
+  bool in_place = streams(c, b) && W == kFloat32 && !b.is_bfloat16;
+  Prefetch next_rows(streams(c, b) ? next_b : Matrix{});
   for (Int n = 0; n < c.cols; n += kPanel) {
     Matrix panel = b.col_block(n, kPanel);
-    Int vectors = ceil_div(panel.cols, kLanes);
+    next_rows.fetch(panel.rows * panel.cols * b.item_size());
     tile.cols = panel.cols;
     if (in_place && panel.cols % kLanes == 0) {
       tile.b = panel.row(0);
       tile.b_word = panel.stride;
     } else {
       tile.b = packed;
-      tile.b_word = vectors * kLanes;
+      tile.b_word = round_up(panel.cols, kLanes);
       pack<W>(panel, packed, tile.b_word);
     }
+    bool is_last = n + kPanel >= c.cols;
+    tile.next_panel = Prefetch((is_last ? next_b : b).col_block(is_last ? 0 : n + kPanel, kPanel));
     for (Int m = 0; m < c.rows; m += kTileRows) {
       tile.a = first_row + m * tile.a_row;
       tile.c = c.row(m) + n;
-      Int rows = std::min(kTileRows, c.rows - m);
-      kTiles<W == kPair>[(rows - 1) * kTileVectors + vectors - 1](tile);
+      run_tile<W == kPair>(tile, std::min(kTileRows, c.rows - m));
     }
   }
 }
@@ -175,19 +77,19 @@ Int even_piece(Int size, Int most, Int unit) {
 
 template <Word W>
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b, Into into, const Matrix& next) {
-  Int words = c.rows <= kFewRows && !b.transposed ? kShallowWords : kBlockWords;
-  Int depth = even_piece(a.cols, words * kNumbersInAWord<W>, 2 * 8);
+  Int words = streams(c, b) ? kShallowWords : kBlockWords;
+  Int depth = even_piece(a.cols, words * kNumbersInAWord<W>, 2);
   Int height = even_piece(c.rows, kBlockRows, kTileRows);
+  Tile tile{};
+  tile.c_row = c.stride;
   for (Int m = 0; m < c.rows; m += height) {
     for (Int k = 0; k < a.cols; k += depth) {
-      Matrix ahead = next;
-      if (k + depth < a.cols) {
-        ahead = b.row_block(k + depth, depth);
-      } else if (m + height < c.rows) {
-        ahead = a.row_block(m + height, height);
-      }
+      Int next_k = k + depth < a.cols ? k + depth : 0, next_m = next_k ? m : m + height;
+      bool is_last = next_m >= c.rows;
+      tile.into = k ? kAdd : into;
+      tile.next_block = Prefetch(is_last ? next : a.block(next_m, next_k, height, depth));
       multiply_block<W>(c.row_block(m, height), a.block(m, k, height, depth), b.row_block(k, depth),
-                        k ? kAdd : into, ahead);
+                        is_last ? Matrix{} : b.row_block(next_k, depth), tile);
     }
   }
 }
@@ -205,7 +107,8 @@ void Matmul::operator()(const Matrix& c, const Matrix& a, const Matrix& b, Into 
   if (hands == 1) return alone(c, a, b, into, next);
 
   // Each piece of the rows packs b again, so short matrices are cut by columns instead.
-  Int row_pieces = ceil_div(c.rows, kBlockRows), panels = ceil_div(c.cols, kPanel);
+  Int row_pieces = std::min(ceil_div(c.rows, kBlockRows), 2 * hands);
+  Int panels = ceil_div(c.cols, kPanel);
   Int col_pieces = std::min(ceil_div(hands, row_pieces), panels);
   row_pieces = round_up(row_pieces * col_pieces, hands) / col_pieces;
   Int height = round_up(ceil_div(c.rows, row_pieces), kTileRows);

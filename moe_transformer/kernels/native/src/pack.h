@@ -63,9 +63,15 @@ void pack_columns(const Matrix b, float* out, Int stride) {
     return;
   }
   for (Int n = 0; n < b.cols; n += kLanes) {
+    // The hardware does not follow a walk across rows, so the next ones are fetched in order. Past
+    // a panel's edge they are those of the next panel.
+    Matrix following = b.col_block(n + kLanes, 0);
+    following.cols = kLanes;
+    Prefetch ahead(following);
     for (Int k = 0; k < b.rows; k += kStep * kLanes) {
       const Stored* p = data + n * b.stride + k;
       Vec square[kLanes];
+      ahead.fetch(kLanes * kStep * kLanes * sizeof(Stored));
       if (n + kLanes <= b.cols && k + kStep * kLanes <= b.rows) {
 #pragma GCC unroll 16
         for (Int i = 0; i < kLanes; ++i) square[i] = words_along<W>(p + i * b.stride, 2 * kLanes);

@@ -139,7 +139,9 @@ MOE_INLINE Vec reduce(Vec v, Combine combine) {
 }
 
 MOE_INLINE Vec max(Vec a, Vec b) { return a < b ? b : a; }
-MOE_INLINE float max_of(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); })[0]; }
+MOE_INLINE float max_of(Vec v) {
+  return reduce(v, [](Vec a, Vec b) { return max(a, b); })[0];
+}
 MOE_INLINE float sum_of(Vec v) {
   return reduce(v, [](Vec a, Vec b) { return a + b; })[0];
 }

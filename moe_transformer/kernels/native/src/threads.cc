@@ -13,7 +13,7 @@ namespace moe {
 namespace {
 
 // How long a helper waits for another loop before it gives its thread back.
-constexpr std::chrono::microseconds kLinger(20);
+constexpr std::chrono::microseconds kLinger(100);
 
 struct Loop {
   const std::function<void(Int)>& body;

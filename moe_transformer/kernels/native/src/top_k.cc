@@ -23,7 +23,8 @@ MOE_KERNEL(top_k) {
     std::vector<Ints> ranks(vectors), places(vectors);
     for (Int r = start; r < stop; ++r) {
       for (Int v = 0; v < vectors; ++v) {
-        Ints bits = Ints(scores.load(r, v * kLanes)), real = lanes_between(0, scores.cols - v * kLanes);
+        Ints bits = Ints(scores.load(r, v * kLanes)),
+             real = lanes_between(0, scores.cols - v * kLanes);
         ranks[v] = real ? bits ^ (bits >> 31 & INT_MAX) : INT_MIN;
         places[v] = real ? -(lane_indices() + int32_t(v * kLanes)) : INT_MIN;
       }
@@ -31,7 +32,8 @@ MOE_KERNEL(top_k) {
         Ints best = ranks[0], first = Ints{} + INT_MIN;
         for (Int v = 1; v < vectors; ++v) best = larger(best, ranks[v]);
         int32_t rank = largest(best);
-        for (Int v = 0; v < vectors; ++v) first = ranks[v] == rank ? larger(first, places[v]) : first;
+        for (Int v = 0; v < vectors; ++v)
+          first = ranks[v] == rank ? larger(first, places[v]) : first;
         int32_t place = largest(first);
         call.outputs[0].ints()[r * k + choice] = -place;
         Int v = -place / kLanes;
