@@ -77,7 +77,7 @@ def models(dtype: str | None = None) -> dict[str, Mixtral]:
         coarse = Mixtral(1024, 8, 8, 8, 2, 2048, 32768, 16, 1024, "bfloat16")
     coarse = coarse._replace(dtype=dtype or coarse.dtype)
     fine = coarse._replace(experts=64, k=8, hidden=coarse.hidden // 4)
-    sizes = {"width": 3 * coarse.width // 2, "hidden": 5 * coarse.hidden // 8, "batch": 10}
+    sizes: Any = {"width": 3 * coarse.width // 2, "hidden": 5 * coarse.hidden // 8, "batch": 10}
     other = coarse._replace(layers=3, heads=12, experts=24, k=3, vocab=5120, length=320, **sizes)
     return {"coarse": coarse, "fine": fine, "other": other}
 

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer import sharding
 from moe_transformer.kernels import backends, expert_ffn, tpu, trial
 from moe_transformer.kernels.backends import Backend, choose_backend
 from moe_transformer.kernels.cpu import cpu_ffn
@@ -20,10 +21,11 @@ def shapes(width=256, deep=False):
 
 
 def test_auto_follows_the_device_and_the_shape(monkeypatch):
-    assert choose_backend("auto", *shapes(), interpret=True) == "cpu"
+    assert choose_backend("auto", *shapes(), interpret=True) == "native"
     chip = tpu.plan._chip()
     monkeypatch.setattr(tpu.pltpu, "is_tpu_device", lambda: True)
     monkeypatch.setattr(tpu.pltpu, "get_tpu_info", lambda: chip)
+    monkeypatch.setattr(sharding, "on_cpu", lambda: False)
     assert choose_backend("auto", *shapes()) == "tpu"
     assert choose_backend("auto", *shapes(deep=True)) == "cpu"
     assert choose_backend("auto", *shapes(width=2**17)) == "cpu"

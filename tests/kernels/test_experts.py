@@ -38,13 +38,14 @@ def assert_close(got, want, tolerance=2e-5):
 
 
 def assert_matches_oracles(ids, arrays):
-    y, grads = both_passes(ids, arrays)
-    assert_close(y, oracle(ids, **arrays))
-    assert_close((y, grads), both_passes(ids, arrays, "reference"))
+    for backend in ("cpu", "native"):
+        y, grads = both_passes(ids, arrays, backend)
+        assert_close(y, oracle(ids, **arrays))
+        assert_close((y, grads), both_passes(ids, arrays, "reference"))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("backend", ["reference", "auto"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", "native"])
 def test_output_matches_numpy(backend, activation):
     ids, arrays = random_ids(20, K, E), random_arrays(20, K, E)
     want = oracle(ids, **arrays, activation=activation)
@@ -86,7 +87,7 @@ def test_gradients_match_finite_differences_of_numpy():
         assert np.vdot(grads[name], step) == pytest.approx(want, rel=1e-3)
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", "native"])
 @pytest.mark.parametrize("no_expert", [-1, -7, E, 2**31 - 1])
 def test_nans_without_an_expert_reach_nothing(backend, no_expert):
     ids, arrays = random_ids(T, K, E), random_arrays(T, K, E)

@@ -18,6 +18,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer import cluster
+from moe_transformer.kernels.native import build
 from moe_transformer.runs.checkpoints import saved_steps
 from tests.tiny import TINY, curve, tiny
 
@@ -57,6 +58,8 @@ def run_pair(folder, commands, number, at_step, after):
                 "TPU_SKIP_MDS_QUERY": "1",
                 "MOE_CACHE_DIR": str(folder / f"cache{i}"),
             }
+            (folder / f"cache{i}").mkdir()  # Each tokenises for itself, but need not compile C++.
+            (folder / f"cache{i}/native").symlink_to(build.library().parent)
             script = Path(__file__).with_name("host.py")
             process = subprocess.Popen(
                 [sys.executable, script, *map(str, arguments), json.dumps([first, *rest])],

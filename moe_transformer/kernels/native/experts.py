@@ -29,7 +29,7 @@ def native_ffn(
     shapes = [x_TxD.shape, workspace, ids_TxK.shape, *(matrix.shape for matrix in matrices)]
 
     def plain(x: Array, ids: Array, gates: Array, *matrices: Array) -> list[Array]:
-        return [cpu_ffn(x, ids, gates, tree.unflatten(matrices), act, False)]
+        return [cpu_ffn(x, ids, gates, jax.tree.unflatten(tree, matrices), act, False)]
 
     def forward(*inputs: Array, save: bool) -> tuple[list[Array], list[Array]]:
         y_TxD, _, *saved = ffi.call(

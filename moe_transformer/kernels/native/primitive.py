@@ -2,7 +2,7 @@
 
 A foreign call has no derivative and no batching rule, and `custom_vjp` would only add reverse mode.
 Here the kernel runs for a plain call and for a first gradient on a CPU. Whatever else is asked,
-such as `vmap`, `jvp`, a Hessian or lowering for another platform, is asked of the plain function.
+such as `vmap`, `jvp`, a second derivative or lowering for another platform, is asked of the plain function.
 """
 
 import dataclasses

@@ -37,11 +37,14 @@ void place_left(const Matrix& a, Int words, Scratch& scratch, Tile& tile) {
   tile.a_word = a.transposed ? placed.stride : 1;
 }
 
-// c (+)= a b, where a fits in the cache. `next_b` is what follows b.
+// c (+)= a b, where a fits in the cache. `next_b` and `next_block` are needed after it.
 template <Word W>
-void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b, const Matrix& next_b,
-                    Tile& tile) {
+void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b, Into into,
+                    const Matrix& next_b, Prefetch next_block) {
   Scratch scratch;
+  Tile tile{};
+  tile.c_row = c.stride;
+  tile.into = into;
   tile.words = ceil_div(a.cols, kNumbersInAWord<W>);
   place_left<W>(a, tile.words, scratch, tile);
   const float* first_row = tile.a;
@@ -61,10 +64,11 @@ void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b, const Mat
       pack<W>(panel, packed, tile.b_word);
     }
     bool is_last = n + kPanel >= c.cols;
-    tile.next_panel = Prefetch((is_last ? next_b : b).col_block(is_last ? 0 : n + kPanel, kPanel));
+    Prefetch next_panel((is_last ? next_b : b).col_block(is_last ? 0 : n + kPanel, kPanel));
     for (Int m = 0; m < c.rows; m += kTileRows) {
       tile.a = first_row + m * tile.a_row;
       tile.c = c.row(m) + n;
+      tile.ahead = (next_panel.is_done() ? next_block : next_panel).take(tile.strip_rows());
       run_tile<W == kPair>(tile, std::min(kTileRows, c.rows - m));
     }
   }
@@ -80,16 +84,14 @@ void multiply(const Matrix& c, const Matrix& a, const Matrix& b, Into into, cons
   Int words = streams(c, b) ? kShallowWords : kBlockWords;
   Int depth = even_piece(a.cols, words * kNumbersInAWord<W>, 2);
   Int height = even_piece(c.rows, kBlockRows, kTileRows);
-  Tile tile{};
-  tile.c_row = c.stride;
   for (Int m = 0; m < c.rows; m += height) {
     for (Int k = 0; k < a.cols; k += depth) {
       Int next_k = k + depth < a.cols ? k + depth : 0, next_m = next_k ? m : m + height;
       bool is_last = next_m >= c.rows;
-      tile.into = k ? kAdd : into;
-      tile.next_block = Prefetch(is_last ? next : a.block(next_m, next_k, height, depth));
+      Prefetch next_block(is_last ? next : a.block(next_m, next_k, height, depth));
       multiply_block<W>(c.row_block(m, height), a.block(m, k, height, depth), b.row_block(k, depth),
-                        is_last ? Matrix{} : b.row_block(next_k, depth), tile);
+                        k ? kAdd : into, is_last ? Matrix{} : b.row_block(next_k, depth),
+                        next_block);
     }
   }
 }

@@ -45,36 +45,6 @@ struct Matrix {
   }
 };
 
-// Fetches a matrix into the second-level cache a line at a time. All at once would stall the core.
-class Prefetch {
- public:
-  explicit Prefetch(const Matrix& m = {})
-      : row_(static_cast<const char*>(m.data)),
-        rows_(m.transposed ? m.cols : m.rows),
-        bytes_((m.transposed ? m.rows : m.cols) * m.item_size()),
-        stride_(m.stride * m.item_size()) {}
-
-  // False when nothing is left.
-  MOE_INLINE bool step() {
-    if (rows_ <= 0) return false;
-    __builtin_prefetch(row_ + offset_, 0, 2);
-    if ((offset_ += 64) >= bytes_) {
-      offset_ = 0;
-      row_ += stride_;
-      --rows_;
-    }
-    return true;
-  }
-
-  MOE_INLINE void fetch(Int bytes) {
-    while (bytes > 0 && step()) bytes -= 64;
-  }
-
- private:
-  const char* row_;
-  Int rows_, bytes_, stride_, offset_ = 0;
-};
-
 // Float32 matrices that last as long as this object, which must be a local variable. Each thread
 // keeps the memory for its next ones, so a kernel faults no pages in after its first call.
 class Scratch {

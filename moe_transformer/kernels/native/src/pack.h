@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "matrix.h"
+#include "prefetch.h"
 
 namespace moe {
 

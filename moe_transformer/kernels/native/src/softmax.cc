@@ -34,9 +34,10 @@ MOE_KERNEL(softmax_forward) {
       if (p.data) p.store(r, v, weights);
       totals += weights;
     }
-    float total = sum_of(totals) + (top == INFINITY ? top : 0), share = 1 / total;
+    // As in JAX, an infinite logit makes the softmax NaN and the log-sum-exp infinite.
+    float total = sum_of(totals), share = top == INFINITY ? NAN : 1 / total;
     for (Int v = 0; v < p.cols; v += kLanes) p.store(r, v, p.load(r, v) * share);
-    log_totals[r] = shift + std::log(total);
+    log_totals[r] = top + std::log(total);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "matmul.h"
+#include "prefetch.h"
 
 namespace moe {
 
@@ -18,11 +19,15 @@ struct Tile {
   float* c;
   Int c_row, cols, words;
   Into into;
-  Prefetch next_panel, next_block;
+  Strip ahead;  // What to fetch meanwhile, of at most `strip_rows`.
+
+  // Each word fetches a line of the tile below, and after those every other word a line of `ahead`.
+  // More than 8 rows in one go would crowd out the loads of b.
+  Int strip_rows() const { return std::clamp<Int>((words - kTileRows * kTileVectors) / 8, 0, 8); }
 };
 
 template <bool Pairs, int Rows, int Vectors>
-void run_tile(Tile& t) {
+void run_tile(const Tile& t) {
   Vec sums[Rows][Vectors];
   auto lanes = [cols = t.cols](int v) { return v + 1 < Vectors ? kLanes : cols - v * kLanes; };
   float* const c = t.c;
@@ -49,20 +54,24 @@ void run_tile(Tile& t) {
     }
     a += a_word;
     b += b_word;
+    asm("" : "+r"(a), "+r"(b));  // Or GCC keeps a pointer for each unrolled word, and spills them.
   };
   Int left = t.words;
-  // The tile below comes next.
-  for (int r = Rows; r < 2 * Rows && left >= 2 * Vectors; ++r, left -= 2 * Vectors) {
+  for (int r = Rows; r < 2 * Rows && left >= Vectors; ++r, left -= Vectors) {
 #pragma GCC unroll 1
     for (int v = 0; v < Vectors; ++v) {
       __builtin_prefetch(c + r * c_row + v * kLanes, 1);
       add_word();
-      add_word();
     }
   }
-  for (; left >= 4 && (t.next_panel.step() || t.next_block.step()); left -= 4) {
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) add_word();
+  const char* row = t.ahead.start;
+  for (Int rows = t.ahead.rows; rows > 0; --rows, row += t.ahead.stride, left -= 8) {
+#pragma GCC unroll 1
+    for (const char* line = row; line != row + kStripBytes; line += kCacheLine) {
+      prefetch(line);
+      add_word();
+      add_word();
+    }
   }
 #pragma GCC unroll 2
   for (; left > 0; --left) add_word();
@@ -79,7 +88,7 @@ constexpr auto tiles_of_each_size(std::integer_sequence<int, I...>) {
 }
 
 template <bool Pairs>
-void run_tile(Tile& tile, Int rows) {
+void run_tile(const Tile& tile, Int rows) {
   static constexpr auto kTiles =
       tiles_of_each_size<Pairs>(std::make_integer_sequence<int, kTileRows * kTileVectors>());
   kTiles[(rows - 1) * kTileVectors + ceil_div(tile.cols, kLanes) - 1](tile);

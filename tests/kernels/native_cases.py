@@ -1,0 +1,152 @@
+"""A call of each native kernel with awkward sizes, beside a plain formula for the same thing."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moe_transformer.kernels import expert_ffn, rows
+from moe_transformer.kernels.attention import Scoring, Span
+from moe_transformer.kernels.attention.spans import fastest_span_attention
+from moe_transformer.kernels.linear import linear
+from tests.kernels.oracle import random_arrays, random_ids
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+
+
+class Case(NamedTuple):
+    native: Callable
+    oracle: Callable
+    arrays: Callable
+
+
+def both_passes(f, arrays):
+    y, vjp = jax.vjp(f, *arrays)
+    dy = jax.tree.map(lambda a: np.cos(np.arange(a.size)).reshape(a.shape).astype(a.dtype), y)
+    return y, vjp(dy)
+
+
+def normal(*shapes, dtypes=(F32,) * 3, scale=1):
+    def draw():
+        rng, pairs = np.random.default_rng(0), zip(shapes, dtypes, strict=False)
+        return [(scale * rng.standard_normal(shape)).astype(dtype) for shape, dtype in pairs]
+
+    return draw
+
+
+def experts(ids, count, width, hidden, gated=True, activation="silu", dtypes=(F32, F32), seed=0):
+    """Whatever has no expert is NaN, and some of its ids are past the last expert."""
+    unused = ids < 0
+    ids = np.where(unused & (np.arange(len(ids)) % 2 == 0)[:, None], count, ids).astype(np.int32)
+
+    def arrays():
+        named = random_arrays(*ids.shape, count, width, hidden, gated, seed)
+        named["gates"][unused] = named["x"][unused.all(1)] = np.nan
+        weights = [named["w_in"], named["w_out"], *[named["w_gate"]] * gated, *named["w_hidden"]]
+        return named["x"].astype(dtypes[0]), named["gates"], *(w.astype(dtypes[1]) for w in weights)
+
+    def run(backend, x, gates, w_in, w_out, *rest):
+        more = {"w_gate": rest[0] if gated else None, "w_hidden": rest[gated:]}
+        return expert_ffn(
+            x, ids, gates, w_in, w_out, **more, activation=activation, backend=backend
+        )
+
+    return Case(partial(run, "native"), partial(run, "reference"), arrays)
+
+
+def attention(start, stop, slots, heads=4, kv_heads=2, sizes=(6, 5), dtype=F32):
+    def native(q, k, v):
+        span = Span(start, stop, start)
+        values, log_total = fastest_span_attention(q, k, v, span, Scoring(), None, dense=True)
+        return values, jnp.where(log_total > -1e20, log_total, 0)
+
+    def oracle(q, k, v):
+        k, v = (a.astype(F32).repeat(heads // kv_heads, 2) for a in (k, v))
+        slot = np.arange(slots)
+        visible = ((start[..., None] <= slot) & (slot < stop[..., None]))[:, :, None]
+        weights = visible * jnp.exp(jnp.einsum("blhc,bshc->blhs", q, k) / sizes[0] ** 0.5)
+        total = weights.sum(-1) + ~visible.any(-1)
+        return jnp.einsum("blhs,bshc->blhc", weights, v) / total[..., None], jnp.log(total)
+
+    keys = len(start), slots, kv_heads
+    shapes = (*start.shape, heads, sizes[0]), (*keys, sizes[0]), (*keys, sizes[1])
+    return Case(native, oracle, normal(*shapes, dtypes=(dtype,) * 3))
+
+
+def random_spans(batch, length, slots):
+    """Some are empty, and some reach past the keys on either side."""
+    rng = np.random.default_rng(0)
+    start, stop = np.sort(rng.integers(-5, slots + 5, (2, batch, length)), 0)
+    return start, np.where(rng.random(start.shape) < 0.15, start, stop), slots
+
+
+def documents(*lengths, window=10**6):
+    """Causal, and followed by more than a block of padding."""
+    firsts = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
+    stop = np.arange(len(firsts)) + 1
+    start, stop = (np.pad(a, (0, 100))[None] for a in (np.maximum(firsts, stop - window), stop))
+    return start, stop, start.shape[1]
+
+
+def projection(shape, outputs, transposed=False, dtypes=(F32, F32)):
+    def oracle(x, w):
+        return x.astype(F32) @ (w.T if transposed else w).astype(x.dtype).astype(F32)
+
+    matrix = (outputs, shape[-1]) if transposed else (shape[-1], outputs)
+    native = partial(linear, transposed=transposed, dtype=F32)
+    return Case(native, oracle, normal(shape, matrix, dtypes=dtypes))
+
+
+def rms_norm(shape, dtype=F32):
+    def oracle(x, scale):
+        return x / jnp.sqrt((x.astype(F32) ** 2).mean(-1, keepdims=True) + 0.1) * scale
+
+    native = partial(rows.rms_norm, epsilon=0.1)
+    return Case(native, oracle, normal(shape, shape[-1:], dtypes=(dtype, F32)))
+
+
+def rope(shape, dtype=F32):
+    (angles,) = normal((*shape[:2], shape[3] // 2), scale=9)()
+
+    def oracle(x):
+        turned = jax.lax.complex(*jnp.split(x.astype(F32), 2, -1)) * np.exp(1j * angles[:, :, None])
+        return jnp.concatenate([turned.real, turned.imag], -1).astype(x.dtype)
+
+    return Case(lambda x: rows.rope(x, angles), oracle, normal(shape, dtypes=[dtype]))
+
+
+def top_k(shape, k):
+    return Case(lambda z: rows.top_k(z, k)[0], lambda z: jax.lax.top_k(z, k)[0], normal(shape))
+
+
+HOT = np.where(np.arange(901)[:, None] % 9, 2, random_ids(901, 2, 4))
+CASES = {
+    "a hot expert": experts(HOT, 4, 67, (131,)),
+    "a hot expert in bfloat16": experts(HOT[:501], 4, 67, (35,), dtypes=(BF16, F32)),
+    "deep experts": experts(random_ids(45, 3, 5), 5, 17, (33, 5, 18), activation="gelu"),
+    "plain experts": experts(random_ids(45, 1, 3), 3, 300, (7,), False, "gelu_tanh"),
+    "no expert at all": experts(np.full((3, 2), -1), 2, 5, (3,), activation="relu"),
+    "decoding": experts(np.array([[3, 1]]), 5, 259, (270,), activation="relu2"),
+    "decoding in bfloat16": experts(random_ids(7, 2, 3), 3, 131, (65,), dtypes=(BF16, BF16)),
+    "bfloat16 weights": experts(random_ids(7, 2, 3), 3, 33, (65,), dtypes=(F32, BF16)),
+    "any spans": attention(*random_spans(2, 53, 301)),
+    "packed documents": attention(*documents(3, 300, 70), heads=2, kv_heads=1, sizes=(17, 65)),
+    "a window in bfloat16": attention(*documents(330, window=21), sizes=(7, 9), dtype=BF16),
+    "one query": attention(*random_spans(3, 1, 530), sizes=(32, 32)),
+    "a projection": projection((3, 267, 261), 70),
+    "a projection whose rows alias": projection((50, 128), 128),
+    "logits": projection((30, 37), 515, transposed=True),
+    "logits in bfloat16": projection((3, 531), 67, True, (BF16, BF16)),
+    "one row": projection((515,), 259),
+    "rms norm": rms_norm((3, 150, 70)),
+    "rms norm in bfloat16": rms_norm((5, 7), BF16),
+    "rope": rope((2, 90, 3, 38)),
+    "rope in bfloat16": rope((2, 3, 1, 2), BF16),
+    "softmax": Case(rows.softmax, jax.nn.softmax, normal((400, 37), scale=20)),
+    "logsumexp": Case(rows.logsumexp, partial(jax.nn.logsumexp, axis=-1), normal((9, 3, 531))),
+    "top k": top_k((200, 37), 5),
+    "top k of all": top_k((2, 3), 3),
+}
