@@ -8,18 +8,21 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From <malloc.h>.
+# By the variable that a user would set: the parameter's number in <malloc.h>, and our value.
+_SETTINGS = {
+    "MALLOC_ARENA_MAX": (-8, 1),
+    "MALLOC_MMAP_MAX_": (-4, 0),
+    "MALLOC_TRIM_THRESHOLD_": (-1, -1),
+}
 
 
 def keep_freed_memory() -> None:
-    """Importing the package calls it. A user who has tuned malloc keeps their own settings.
+    """Importing the package calls it. What a user has set stands.
 
     It must precede XLA's threads: each would get an arena of its own, and only the main arena can
     hold blocks above 64 MiB.
     """
-    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+    if platform.libc_ver()[0] == "glibc":
+        for variable, setting in _SETTINGS.items():
+            if variable not in os.environ:
+                ctypes.CDLL(None).mallopt(*setting)

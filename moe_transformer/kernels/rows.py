@@ -35,7 +35,8 @@ def rope(x_BxLxHxC: Array, angles_BxLxC: Array) -> Array:
 
     shape = *x_BxLxHxC.shape[:2], x_BxLxHxC.shape[3] // 2
     angles = jnp.broadcast_to(jax.lax.stop_gradient(angles_BxLxC), shape)
-    run = partial(native.rope, plain) if ffi.takes_whole(x_BxLxHxC, angles) else plain
+    is_native = x_BxLxHxC.shape[3] % 2 == 0 and ffi.takes_whole(x_BxLxHxC, angles)
+    run = partial(native.rope, plain) if is_native else plain
     return run(x_BxLxHxC, jnp.cos(angles), jnp.sin(angles))
 
 

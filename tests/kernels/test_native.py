@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec
 
 from moe_transformer import UserError, sharding
 from moe_transformer.kernels import ACTIVATIONS, expert_ffn, rows
+from moe_transformer.kernels.attention import Scoring, Span, span_attention
+from moe_transformer.kernels.attention.spans import fastest_span_attention
 from moe_transformer.kernels.linear import linear
 from moe_transformer.kernels.native import ffi
 from tests.kernels import native_cases as cases
@@ -41,7 +43,8 @@ def assert_matches(case):
 
 @pytest.mark.parametrize("name", CASES)
 def test_outputs_and_gradients(name):
-    assert native_calls(CASES[name].native, *CASES[name].arrays())
+    with jax.checking_leaks():
+        assert native_calls(partial(both_passes, CASES[name].native), CASES[name].arrays())
     assert_matches(CASES[name])
 
 
@@ -144,6 +147,43 @@ def test_a_users_own_shard_map_may_project():
     }
     mapped = jax.shard_map(linear, mesh=sharding.make_mesh("data=1"), **specs)
     assert_close(both_passes(mapped, [x, w]), both_passes(jnp.matmul, [x, w]))
+
+
+def test_experts_never_lose_the_sum_over_devices_that_shard_map_infers():
+    ids, arrays = random_ids(8, 2, 3), random_arrays(8, 2, 3)
+    tokens = arrays.pop("x"), ids, arrays.pop("gates")
+    cut = PartitionSpec("data")
+    specs = {"in_specs": (PartitionSpec(), cut), "out_specs": cut}
+
+    def run(weights, tokens):
+        return expert_ffn(*tokens, **weights, backend="native")
+
+    mapped = jax.shard_map(run, mesh=sharding.make_mesh("data=2"), **specs)
+    with pytest.raises(TypeError, match="varying"):  # As the portable loop does.
+        both_passes(lambda weights: mapped(weights, tokens), [arrays])
+
+
+@pytest.mark.parametrize(
+    ("k", "v"), [((1, 6, 2, 8), (1, 6, 2, 8)), ((3, 6, 2, 8), (3, 6, 1, 8))], ids=["rows", "heads"]
+)
+def test_keys_and_values_may_broadcast(k, v):
+    arrays, zeros = cases.normal((3, 4, 2, 8), k, v)(), np.zeros((3, 4), int)
+    rest = {"span": Span(zeros, zeros + 6, zeros), "scoring": Scoring(), "key": None, "dense": True}
+    pair = (partial(f, **rest) for f in (fastest_span_attention, span_attention))
+    assert_close(*(jax.jit(partial(both_passes, f))(arrays) for f in pair))
+
+
+def test_a_projection_has_a_transpose():
+    x, w, dy = cases.normal((3, 4), (4, 5), (3, 5))()
+    assert_close(jax.linear_transpose(lambda x: linear(x, w), x)(dy), [dy @ w.T])
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_an_exported_program_needs_no_library(name):
+    f, arrays = jax.jit(SMALL[name].native), SMALL[name].arrays()
+    exported = jax.export.export(f)(*arrays)
+    assert ffi.TARGET not in exported.mlir_module()
+    assert_close(exported.call(*arrays), f(*arrays))
 
 
 def _twice(x):

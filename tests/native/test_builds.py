@@ -18,10 +18,11 @@ from tests.kernels.native_cases import CASES, both_passes
 STRICT = ["-Wall", "-Wextra", "-Werror", f"-I{build.SOURCES}"]
 ARM = "aarch64-linux-gnu-g++"
 AVX2 = ["-march=x86-64", "-mavx2", "-mfma"]
+# A user's CXX may ask for fast maths, which the build must undo.
 # For each: its flags, and the macro by which this CPU shows that it can run them.
 BUILDS = {
     "sse2": (["-march=x86-64"], "__SSE2__"),
-    "avx2": (AVX2, "__AVX2__"),
+    "avx2": ([*AVX2, "-ffast-math"], "__AVX2__"),
     "avx512": (["-march=skylake-avx512"], "__AVX512F__"),
     "avx512_bf16": (["-march=cooperlake"], "__AVX512BF16__"),
     "emulated_pairs": (["-DMOE_EMULATE_PAIR_DOT"], "__cplusplus"),
@@ -90,7 +91,7 @@ def assert_as_recorded(calls, data):
 
 
 def build_replay(command, folder, link=()):
-    sources = [path for path in build.SOURCES.glob("*.cc") if path.name != "xla.cc"]
+    sources = sorted(path for path in build.SOURCES.glob("*.cc") if path.name != "xla.cc")
     sources.append(Path(__file__).with_name("replay.cc"))
     build.build([*command, *STRICT], sources, folder / "replay", link)
     return folder / "replay"

@@ -89,7 +89,7 @@ def test_a_cache_that_cannot_be_written_is_named(unloaded, tmp_path, monkeypatch
 def test_a_library_that_fails_its_self_test_is_not_used(sources, unloaded):
     visible = 'extern "C" __attribute__((visibility("default")))'
     (sources / "one.cc").write_text(visible + " bool moe_self_test() { return false; }")
-    assert "multiplies wrongly" in ffi.obstacle()
+    assert "computes wrongly" in ffi.obstacle()
 
 
 def test_both_paths_give_one_loss_curve(tmp_path, corpus, monkeypatch, caplog):
@@ -112,7 +112,7 @@ def test_remat_dots_keeps_the_native_projections():
             tiny({"model": {"layers": "ffn", "preprocess": "none", "remat": remat}}), 11
         )
         batch, key = pack([[1, 2, 3]], length=4), jax.random.key(0)
-        lowered = jax.jit(jax.grad(lambda m: m(batch, key=key)[0].sum())).lower(model)
+        lowered = jax.jit(jax.grad(lambda m: (m(batch, key=key)[0] ** 2).sum())).lower(model)
         return lowered.compile().as_text().count(f'custom_call_target="{ffi.TARGET}"')
 
     assert 0 < matmuls("none") == matmuls("dots") < matmuls("full")

@@ -15,8 +15,7 @@ from moe_transformer.kernels.attention.softmax import (
     masked_attention,
 )
 from moe_transformer.kernels.attention.tiles import tiled_attention
-from moe_transformer.kernels.native import ffi
-from moe_transformer.kernels.native.attention import native_attention
+from moe_transformer.kernels.native.attention import native_attention, takes_heads
 
 
 class Span(NamedTuple):
@@ -65,8 +64,7 @@ def fastest_span_attention(
 
     # The kernel takes whole rows, so on the context axis each device would do all the work.
     is_cut = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
-    is_mixed = not q.dtype == k.dtype == v.dtype
-    if scoring.dropout or scoring.softcap or is_cut or is_mixed or not ffi.takes(q, k, v):
+    if scoring.dropout or scoring.softcap or is_cut or not takes_heads(q, k, v):
         return span_attention(q, k, v, span, scoring, key, dense=dense)
     return Attended(*native_attention(plain, q, k, v, span.start, span.stop))
 

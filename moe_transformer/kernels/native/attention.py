@@ -11,6 +11,15 @@ from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import Kernel
 
 
+def takes_heads(q: Array, k: Array, v: Array) -> bool:
+    """The kernel neither broadcasts nor checks: it would read past an array of another shape."""
+    if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and k.size):
+        return False
+    (batch, _, heads, size), (_, slots, kv_heads, _) = q.shape, k.shape
+    fits = k.shape == (batch, slots, kv_heads, size) and v.shape[:3] == k.shape[:3]
+    return fits and heads % kv_heads == 0 and ffi.takes(q, k, v)
+
+
 def native_attention(
     plain: Callable[..., Sequence[Array]], q: Array, k: Array, v: Array, start: Array, stop: Array
 ) -> Sequence[Array]:

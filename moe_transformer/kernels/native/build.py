@@ -19,7 +19,11 @@ from moe_transformer.caches import cache_folder
 
 _log = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent / "src"
-FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-pthread", "-fPIC", "-fvisibility=hidden")
+FLAGS = (
+    *("-std=c++17", "-O2", "-pthread", "-fPIC", "-fvisibility=hidden"),
+    *("-fno-fast-math", "-ffp-contract=fast"),  # Whatever CXX says: `exp` relies on rounding.
+)
+_NO_CODE = ("-x", "c++", os.devnull)
 
 
 class BuildError(Exception):
@@ -42,9 +46,10 @@ def library() -> Path:
     """The shared library. Of several processes that need it at once, one compiles."""
     command = compiler()
     # The predefined macros name the compiler's version and every instruction set that it will use.
-    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    macros = _run([*command, "-dM", "-E", *_NO_CODE])
+    sources = sorted([*SOURCES.glob("[!.]*.cc"), *SOURCES.glob("[!.]*.h")])
     facts = [*command, *FLAGS, *sorted(macros.splitlines()), jaxlib.__version__]
-    facts += [*platform.libc_ver(), *(p.read_text("utf-8") for p in sorted(SOURCES.iterdir()))]
+    facts += [*platform.libc_ver(), *(p.read_text("utf-8") for p in sources)]
     path = cache_folder() / "native" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.so"
     if path.exists():
         return path
@@ -53,20 +58,24 @@ def library() -> Path:
         if not path.exists():
             _log.info("compiling the CPU kernels, once for this machine")
             headers = "-isystem", jax.ffi.include_dir()
-            build([*command, *headers], sorted(SOURCES.glob("*.cc")), path, ["-shared"])
+            build(
+                [*command, *headers], [p for p in sources if p.suffix == ".cc"], path, ["-shared"]
+            )
     return path
 
 
 def build(command: Sequence[str], sources: Sequence[Path], out: Path, link: Sequence[str]) -> None:
-    """Compiles the sources side by side and links them. `out` appears whole or not at all."""
+    """Compiles and links the sources. `out` appears whole or not at all."""
     with tempfile.TemporaryDirectory(dir=out.parent) as folder:
 
-        def compile_one(source: Path) -> str:
-            _run([*command, *FLAGS, "-c", str(source), "-o", name := f"{folder}/{source.stem}.o"])
+        def compile_half(half: int) -> str:
+            """As one unit, as the system's headers take longer to read than any of our files."""
+            unit = [word for source in sources[half::2] for word in ("-include", str(source))]
+            _run([*command, *FLAGS, *unit, "-c", *_NO_CODE, "-o", name := f"{folder}/{half}.o"])
             return name
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_one, sources))
+        with ThreadPoolExecutor() as pool:
+            objects = list(pool.map(compile_half, range(2)))
         _run([*command, *FLAGS, *link, *objects, "-o", linked := f"{folder}/linked"])
         Path(linked).replace(out)
 

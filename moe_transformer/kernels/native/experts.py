@@ -11,7 +11,7 @@ from jax import Array
 from moe_transformer.kernels.activations import ACTIVATIONS, Activation
 from moe_transformer.kernels.cpu import cpu_ffn
 from moe_transformer.kernels.native import ffi
-from moe_transformer.kernels.native.primitive import Kernel
+from moe_transformer.kernels.native.primitive import run_kernel
 from moe_transformer.kernels.weights import Weights
 
 NATIVE_ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_tanh", "silu", "relu2")]
@@ -28,8 +28,8 @@ def native_ffn(
     products = ids_TxK.size, sum(matrix.shape[2] for matrix in matrices[:-1])
     shapes = [x_TxD.shape, workspace, ids_TxK.shape, *(matrix.shape for matrix in matrices)]
 
-    def plain(x: Array, ids: Array, gates: Array, *matrices: Array) -> list[Array]:
-        return [cpu_ffn(x, ids, gates, jax.tree.unflatten(tree, matrices), act, False)]
+    def plain(x: Array, ids: Array, gates: Array, *matrices: Array) -> Array:
+        return cpu_ffn(x, ids, gates, jax.tree.unflatten(tree, matrices), act, False)
 
     def forward(*inputs: Array, save: bool) -> tuple[list[Array], list[Array]]:
         y_TxD, _, *saved = ffi.call(
@@ -42,5 +42,5 @@ def native_ffn(
         dx_TxD, _, *grads = ffi.call("experts_backward", inputs, shapes, *options)
         return [dx_TxD, None, *grads]
 
-    kernel = Kernel(plain, forward, backward)
-    return kernel(x_TxD, ids_TxK, gates_TxK.astype(jnp.float32), *matrices)[0]
+    gates_TxK = gates_TxK.astype(jnp.float32)
+    return run_kernel(plain, forward, backward, x_TxD, ids_TxK, gates_TxK, *matrices)

@@ -75,7 +75,7 @@ def _load() -> str | None:
         return f"its cache failed ({error}). Empty it, or set MOE_CACHE_DIR to a writable folder"
     library.moe_self_test.restype = ctypes.c_bool
     if not library.moe_self_test():
-        return "it multiplies wrongly as compiled. Please report this, and name another CXX"
+        return "it computes wrongly as compiled. Please report this, and name another CXX"
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(library.moe_native), platform="cpu")
     return None
 

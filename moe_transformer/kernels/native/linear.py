@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.kernels.native import ffi
-from moe_transformer.kernels.native.primitive import Kernel
+from moe_transformer.kernels.native.primitive import run_kernel
 
 
 def native_linear(
@@ -30,4 +30,4 @@ def native_linear(
             product(left, right, w.shape, True, False),
         ]
 
-    return Kernel(lambda x, w: [plain(x, w)], forward, backward, is_matmul=True)(x, w)[0]
+    return run_kernel(plain, forward, backward, x, w, is_matmul=True)

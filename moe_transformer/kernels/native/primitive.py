@@ -2,7 +2,8 @@
 
 A foreign call has no derivative and no batching rule, and `custom_vjp` would only add reverse mode.
 Here the kernel runs for a plain call and for a first gradient on a CPU. Whatever else is asked,
-such as `vmap`, `jvp`, a second derivative or lowering for another platform, is asked of the plain function.
+such as `vmap`, `jvp`, a second derivative, `jax.export` or another platform, is asked of the plain
+function.
 """
 
 import dataclasses
@@ -33,6 +34,10 @@ class Kernel:
         def native(*inputs: Array) -> Sequence[Array]:
             return self.forward(*inputs, save=False)[0]
 
+        # Under `shard_map(check_vma=True)`, JAX finds where to add devices' gradients from the
+        # operations themselves, and cannot see into a kernel.
+        if any(jax.typeof(a).manual_axis_type.varying for a in inputs):
+            return self.plain(*inputs)
         return _Op(native, self.plain, self.is_matmul, jvp=self._jvp).bind(*inputs)
 
     def _jvp(self, inputs: Sequence[Array], tangents: dict[int, Array]) -> tuple[Any, Any]:
@@ -46,7 +51,8 @@ class Kernel:
         known = count + len(shapes[1])
 
         def saving_plainly(*inputs: Array) -> list[Array]:
-            return [*self.plain(*inputs), *(jnp.zeros(s.shape, s.dtype) for s in shapes[1])]
+            """`pull_plainly` follows it, and reads nothing that was saved."""
+            return [*self.plain(*inputs), *(jnp.full(s.shape, jnp.nan, s.dtype) for s in shapes[1])]
 
         def push(*arrays: Array) -> Sequence[Array]:
             given = dict(zip(moving, arrays[known:], strict=True))
@@ -61,7 +67,6 @@ class Kernel:
             return jax.vjp(f, *(arrays[i] for i in moving))[1](list(arrays[known:]))
 
         def transpose(cotangents: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-            cotangents = [ad.instantiate_zeros(c) for c in cotangents]
             grads = _Op(pull, pull_plainly).bind(*arrays[:known], *cotangents)
             pairs = zip([*[None] * known, *grads], arrays, strict=True)
             return [grad if ad.is_undefined_primal(a) else None for grad, a in pairs]
@@ -70,6 +75,17 @@ class Kernel:
         outputs, saved = results[: len(shapes[0])], results[len(shapes[0]) :]
         tangent = _Op(push, push, transpose=transpose)
         return outputs, tangent.bind(*inputs, *saved, *tangents.values(), like=outputs)
+
+
+def run_kernel(
+    plain: Callable[..., Array],
+    forward: Any,
+    backward: Any,
+    *inputs: Array,
+    is_matmul: bool = False,
+) -> Array:
+    """A `Kernel` whose plain function returns one array."""
+    return Kernel(lambda *inputs: [plain(*inputs)], forward, backward, is_matmul)(*inputs)[0]
 
 
 def is_matmul(primitive: Primitive, *_: Any, **params: Any) -> bool:
@@ -113,6 +129,16 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, op: _Op, types: An
     return op.jvp(arrays, moving) if op.jvp else _plain_jvp(op.plain, arrays, moving)
 
 
+def _transpose(cotangents: Sequence[Any], *arrays: Any, op: _Op, types: Any) -> list[Any]:
+    cotangents = [ad.instantiate_zeros(c) for c in cotangents]
+    if op.transpose:
+        return op.transpose(cotangents, arrays)
+    wanted = {i: a.aval for i, a in enumerate(arrays) if ad.is_undefined_primal(a)}
+    transposed = jax.linear_transpose(_of_some(op.plain, arrays, list(wanted)), *wanted.values())
+    grads = dict(zip(wanted, transposed(cotangents), strict=True))
+    return [grads.get(i) for i in range(len(arrays))]
+
+
 def _batched(arrays: Sequence[Array], axes: Sequence[Any], *, op: _Op, types: Any) -> Any:
     return jax.vmap(op.plain, tuple(axes))(*arrays), [0] * len(types)
 
@@ -125,12 +151,18 @@ def _plain(*arrays: Array, op: _Op, types: Any) -> Sequence[Array]:
     return op.plain(*arrays)
 
 
+def _lower_for_cpu(context: Any, *arrays: Any, **params: Any) -> Any:
+    """An exported program must run where the library is not loaded."""
+    is_exported = context.module_context.lowering_parameters.for_export
+    return mlir.lower_fun(_plain if is_exported else _native)(context, *arrays, **params)
+
+
 _native_p = Primitive("native_kernel")
 _native_p.multiple_results = True
 _native_p.def_impl(_native)
 _native_p.def_abstract_eval(lambda *_, op, types: types)
 mlir.register_lowering(_native_p, mlir.lower_fun(_plain))
-mlir.register_lowering(_native_p, mlir.lower_fun(_native), platform="cpu")
+mlir.register_lowering(_native_p, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[_native_p] = _jvp
-ad.primitive_transposes[_native_p] = lambda cts, *arrays, op, types: op.transpose(cts, arrays)
+ad.primitive_transposes[_native_p] = _transpose
 batching.primitive_batchers[_native_p] = _batched

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.kernels.native import ffi
-from moe_transformer.kernels.native.primitive import Kernel
+from moe_transformer.kernels.native.primitive import run_kernel
 
 Plain = Callable[..., Array]
 Arrays = Sequence[Array]
@@ -20,48 +20,55 @@ _ROWS_IN_A_PIECE = 128
 
 
 def rms_norm(plain: Plain, x: Array, scale_D: Array, epsilon: float) -> Array:
+    shape = x.shape
     pieces = math.ceil(x.size / len(scale_D) / _ROWS_IN_A_PIECE), len(scale_D)
 
     def forward(*inputs: Array, save: bool) -> tuple[Arrays, Arrays]:
-        return ffi.call("rms_norm_forward", inputs, [x.shape], epsilon), []
+        return ffi.call("rms_norm_forward", inputs, [shape], epsilon), []
 
     def backward(inputs: Arrays, _: Arrays, dy: Arrays) -> Arrays:
-        dx, dscale_PxD = ffi.call("rms_norm_backward", [*inputs, *dy], [x.shape, pieces], epsilon)
+        dx, dscale_PxD = ffi.call("rms_norm_backward", [*inputs, *dy], [shape, pieces], epsilon)
         return dx, dscale_PxD.sum(0)
 
-    return Kernel(lambda *inputs: [plain(*inputs)], forward, backward)(x, scale_D)[0]
+    return run_kernel(plain, forward, backward, x, scale_D)
 
 
 def rope(plain: Plain, x: Array, cos: Array, sin: Array) -> Array:
+    shape = x.shape
+
     def forward(*inputs: Array, save: bool) -> tuple[Arrays, Arrays]:
-        return [ffi.call("rope", inputs, [x.shape], 1)[0].astype(x.dtype)], []
+        return [ffi.call("rope", inputs, [shape], 1)[0].astype(inputs[0].dtype)], []
 
     def backward(inputs: Arrays, _: Arrays, dy: Arrays) -> list[Any]:
-        return [*ffi.call("rope", [*dy, *inputs[1:]], [x.shape], -1), None, None]
+        return [*ffi.call("rope", [*dy, *inputs[1:]], [shape], -1), None, None]
 
-    return Kernel(lambda *inputs: [plain(*inputs)], forward, backward)(x, cos, sin)[0]
+    return run_kernel(plain, forward, backward, x, cos, sin)
 
 
 def softmax(plain: Plain, z: Array) -> Array:
+    shape = z.shape
+
     def forward(z: Array, save: bool) -> tuple[Arrays, Arrays]:
-        _, p = ffi.call("softmax_forward", [z], [z.shape[:-1], z.shape])
+        _, p = ffi.call("softmax_forward", [z], [shape[:-1], shape])
         return [p], [p] * save
 
     def backward(_: Arrays, p: Arrays, dp: Arrays) -> Arrays:
-        return ffi.call("softmax_backward", [*p, *dp], [z.shape])
+        return ffi.call("softmax_backward", [*p, *dp], [shape])
 
-    return Kernel(lambda z: [plain(z)], forward, backward)(z)[0]
+    return run_kernel(plain, forward, backward, z)
 
 
 def logsumexp(plain: Plain, z: Array) -> Array:
+    shape = z.shape
+
     def forward(z: Array, save: bool) -> tuple[Arrays, Arrays]:
-        (log_total,) = ffi.call("softmax_forward", [z], [z.shape[:-1]])
+        (log_total,) = ffi.call("softmax_forward", [z], [shape[:-1]])
         return [log_total], [log_total] * save
 
     def backward(inputs: Arrays, log_total: Arrays, cotangent: Arrays) -> Arrays:
-        return ffi.call("logsumexp_backward", [*inputs, *log_total, *cotangent], [z.shape])
+        return ffi.call("logsumexp_backward", [*inputs, *log_total, *cotangent], [shape])
 
-    return Kernel(lambda z: [plain(z)], forward, backward)(z)[0]
+    return run_kernel(plain, forward, backward, z)
 
 
 def top_ids(plain: Plain, scores: Array, k: int) -> Array:
@@ -70,4 +77,4 @@ def top_ids(plain: Plain, scores: Array, k: int) -> Array:
     def forward(scores: Array, save: bool) -> tuple[Arrays, Arrays]:
         return ffi.call("top_k", [scores], [(*scores.shape[:-1], k)], dtype=jnp.int32), []
 
-    return Kernel(lambda scores: [plain(scores)], forward, lambda *_: [None])(scores)[0]
+    return run_kernel(plain, forward, lambda *_: [None], scores)

@@ -111,7 +111,7 @@ MOE_KERNEL(attention_forward) {
     });
     if (into == kOverwrite) sums.fill_zeros();
     for (Int r = 0; r < q.rows; ++r) {
-      float total = totals[r] > 0 ? totals[r] : 1, share = 1 / total;
+      float total = totals[r] == 0 ? 1 : totals[r], share = 1 / total;
       for (Int c = 0; c < out.cols; c += kLanes) out.store(r, c, sums.load(r, c) * share);
       call.outputs[1].floats()[a.index(b, first + r, h)] = tops[r] + std::log(total);
     }

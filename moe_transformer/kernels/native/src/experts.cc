@@ -10,7 +10,7 @@
 namespace moe {
 namespace {
 
-constexpr Int kBlockRows = 384;
+constexpr Int kExpertRows = 384;
 
 // Inputs: x [T, D], ids [T, K], gates [T, K], w_in, w_gate if gated, any hidden matrices, w_out.
 // Options: the activation, and whether the first layer is gated.
@@ -41,7 +41,7 @@ struct Experts {
   template <class Body>
   void for_blocks(Int expert, const Body& body) const {
     for (Int row = dispatch.start(expert), left = dispatch.load(expert); left > 0;) {
-      Int blocks = ceil_div(left, kBlockRows * std::min<Int>(threads.available(), 8));
+      Int blocks = ceil_div(left, kExpertRows * std::min<Int>(threads.available(), 8));
       // Each block but the last is even, as bfloat16 is multiplied in pairs.
       Int rows = std::min(round_up(ceil_div(left, blocks), 6), left);
       body(row, rows);

@@ -1,4 +1,7 @@
-// Checks the matmul against plain loops. The user's compiler and CPU may be ones we never saw.
+// Checks the matmul and exp against plain C++. The user's compiler and CPU may be ones we never
+// saw.
+#include <cmath>
+
 #include "matmul.h"
 
 extern "C" __attribute__((visibility("default"))) bool moe_self_test() {
@@ -21,6 +24,9 @@ extern "C" __attribute__((visibility("default"))) bool moe_self_test() {
       for (Int k = 0; k < kDepth; ++k) sum += at(a, i / kCols, k) * at(b, k, i % kCols);
       if (sum != at(c, i / kCols, i % kCols)) return false;
     }
+  }
+  for (volatile float x = -20; x < 20; x = x + 0.3f) {
+    if (!(std::abs(moe::exp(splat(x))[0] / std::exp(x) - 1) < 1e-6f)) return false;
   }
   return true;
 }
