@@ -82,6 +82,8 @@ Int even_piece(Int size, Int most, Int unit) {
 template <Word W>
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b, Into into, const Matrix& next) {
   Int words = streams(c, b) ? kShallowWords : kBlockWords;
+  // Each word of a transposed `a` is in a cache line of its own, and the next tile needs it again.
+  if (a.transposed) words = std::min(words, kBlockWords / 2);
   Int depth = even_piece(a.cols, words * kNumbersInAWord<W>, 2);
   Int height = even_piece(c.rows, kBlockRows, kTileRows);
   for (Int m = 0; m < c.rows; m += height) {
