@@ -113,7 +113,7 @@ def test_remat_dots_keeps_the_native_projections():
         )
         batch, key = pack([[1, 2, 3]], length=4), jax.random.key(0)
         lowered = jax.jit(jax.grad(lambda m: (m(batch, key=key)[0] ** 2).sum())).lower(model)
-        return lowered.compile().as_text().count(f'custom_call_target="{ffi.TARGET}"')
+        return lowered.as_text().count(f"@{ffi.TARGET}")
 
     assert 0 < matmuls("none") == matmuls("dots") < matmuls("full")
 

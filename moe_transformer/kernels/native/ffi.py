@@ -56,7 +56,7 @@ def call(
     outputs = [jax.ShapeDtypeStruct(tuple(shape), dtype) for shape in shapes]
     with jax.named_scope(kernel):  # For profiles.
         run = jax.ffi.ffi_call(TARGET, outputs)
-        return run(*inputs, kernel=kernel, options=np.array([*options, 0], np.float64))
+        return run(*inputs, kernel=kernel, options=np.array(options, np.float64))
 
 
 def _not_wanted() -> str | None:
