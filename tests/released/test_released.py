@@ -8,7 +8,9 @@ import pytest
 import moe_transformer as moe
 from tests.released.surface import PINNED, surface
 
-FOLDERS = sorted(Path(__file__).parent.glob("format_*"))
+HERE = Path(__file__).parent
+FOLDERS = sorted(HERE.glob("format_*"))
+RELEASE_1, DATA = HERE / "release_1", HERE / "format_1" / "data.txt"
 
 
 def test_the_public_names_are_the_pinned_ones():
@@ -28,3 +30,28 @@ def test_a_stored_run_evaluates_decodes_and_resumes(folder, tmp_path, monkeypatc
     moe.train(run.config, run.directory, data=data, mesh="data=1")
     losses = [row["train/loss"] for row in moe.runs.read_metrics(run.directory)]
     assert losses == pytest.approx(recorded["losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["scanned", "mixture", "upcycled", "plugged"])
+def test_a_run_of_release_1_evaluates_decodes_and_resumes(name, tmp_path):
+    moe.load_user_dir(RELEASE_1 / "plug_ins")
+    recorded = json.loads((RELEASE_1 / name / "values.json").read_text())
+    run = moe.load(shutil.copytree(RELEASE_1 / name / "run", tmp_path / "run"), mesh="data=1")
+    assert moe.evaluate(run, data=DATA, beam=1) == pytest.approx(recorded["scores"], rel=1e-4)
+    greedy = moe.generate(run, **recorded["decode"], temperature=0, max_new_tokens=8)
+    assert greedy == recorded["greedy"]
+    moe.train(run.config, run.directory, data=DATA, mesh="data=1")
+    rows = list(moe.runs.read_metrics(run.directory))
+    assert [row["train/loss"] for row in rows] == pytest.approx(recorded["losses"], rel=1e-4)
+    assert rows[-1]["eval/loss"] == pytest.approx(recorded["final_loss"], rel=1e-4)
+
+
+def test_a_sweep_of_release_1_goes_on_and_compares(tmp_path):
+    moe.load_user_dir(RELEASE_1 / "plug_ins")
+    recorded = json.loads((RELEASE_1 / "sweep" / "values.json").read_text())
+    folder = shutil.copytree(RELEASE_1 / "sweep" / "folder", tmp_path / "sweep")
+    for path in [folder / "sweep.json", *folder.glob("*/config.json")]:  # Its data has moved.
+        path.write_text(path.read_text().replace('"/data/data.txt"', json.dumps(str(DATA))))
+    trials = moe.sweep("old_sweep", folder, data=DATA, mesh="data=1", **recorded["arguments"])
+    assert [trial.result for trial in trials] == pytest.approx(recorded["results"], rel=1e-4)
+    assert len(moe.compare([folder]).groups) == 3
