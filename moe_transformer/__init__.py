@@ -2,10 +2,12 @@
 
 import importlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 from moe_transformer.allocator import keep_freed_memory
 from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.moved import MovedModules
 from moe_transformer.registry import load_user_dir, register
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ __all__ = [
 ]
 
 keep_freed_memory()
+sys.meta_path.append(MovedModules())
 
 # Imported at first use, so that `moe --help` does not wait for JAX.
 _HOMES = {

@@ -90,7 +90,7 @@ def _origin(entry: Any) -> str:
 @functools.cache
 def _load_installed() -> None:
     """Runs at the first look-up, so that importing this file does not import JAX."""
-    for package in ("data", "models", "training"):
+    for package in ("data", "models", "optim", "evaluation", "training"):
         importlib.import_module(f"moe_transformer.{package}")
     for entry_point in importlib.metadata.entry_points(group="moe_transformer"):
         entry_point.load()

@@ -22,8 +22,8 @@ from jax import Array, lax
 
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.backends import choose_backend
-from moe_transformer.kernels.weights import Weights
+from moe_transformer.kernels.moe.backends import choose_backend
+from moe_transformer.kernels.moe.weights import Weights
 
 
 class Shape(NamedTuple):

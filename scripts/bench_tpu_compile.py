@@ -26,9 +26,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_transformer.kernels import expert_ffn, tpu
-from moe_transformer.kernels.layout import lay_out
-from moe_transformer.topology import tpu_devices
+from moe_transformer.distributed.topology import tpu_devices
+from moe_transformer.kernels import expert_ffn
+from moe_transformer.kernels.moe import tpu
+from moe_transformer.kernels.moe.layout import lay_out
 
 # The topology, and the multiply-adds that a core's MXUs do in a cycle.
 CHIPS = {"v5e": ("v5e:2x2", 4 * 128**2), "v6e": ("v6e:2x2", 4 * 256**2)}

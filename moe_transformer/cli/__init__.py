@@ -4,7 +4,6 @@ import sys
 
 import typer
 
-from moe_transformer import cluster
 from moe_transformer.caches import keep_compiled_programs
 from moe_transformer.cli import (
     average,
@@ -26,6 +25,7 @@ from moe_transformer.cli import (
     upcycle,
 )
 from moe_transformer.cli.notices import hide_orbax_echoes, show_notices
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 
 _app = typer.Typer(

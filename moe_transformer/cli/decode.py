@@ -10,9 +10,9 @@ from typing import Annotated
 
 import typer
 
-from moe_transformer import cluster
 from moe_transformer.cli import options, values
 from moe_transformer.cli.loading import load_runs
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 
 

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from moe_transformer import cluster
 from moe_transformer.cli import options
 from moe_transformer.cli.loading import load_runs
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 
 

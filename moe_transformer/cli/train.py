@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from moe_transformer import cluster
 from moe_transformer.cli import options
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 
 
@@ -39,7 +39,7 @@ def command(
     from moe_transformer.runs.paths import run_path
     from moe_transformer.runs.record import read_record
     from moe_transformer.training import train
-    from moe_transformer.training.opening import is_run
+    from moe_transformer.training.run_setup import is_run
 
     folder = run_path(run_dir)
     if hparams is None and not is_run(folder):

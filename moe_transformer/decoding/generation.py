@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer import cluster
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, choose_task
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.outputs import outputs
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 from moe_transformer.runs import Run
 from moe_transformer.tasks import Image, Text

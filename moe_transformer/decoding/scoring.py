@@ -10,10 +10,10 @@ import optax
 from jax import Array
 from jax.experimental.multihost_utils import process_allgather
 
-from moe_transformer import cluster
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, choose_task
 from moe_transformer.decoding.options import Options
+from moe_transformer.distributed import cluster
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
 from moe_transformer.tasks import Text

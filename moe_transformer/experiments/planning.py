@@ -8,12 +8,12 @@ import jax
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer.config import Experiment
+from moe_transformer.distributed.topology import tpu_devices
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.collectives import collective_bytes
 from moe_transformer.models import Batch
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
-from moe_transformer.topology import tpu_devices
 from moe_transformer.training.step import Trainer
 
 RING_BYTES_PER_SECOND = {"v4": 9e10, "v5e": 9e10, "v5p": 1.8e11, "v6e": 1.8e11, "tpu7x": 9e10}

@@ -6,8 +6,8 @@ from typing import Any
 from moe_transformer.config import Experiment, Section, flatten, section_name
 from moe_transformer.errors import UserError
 from moe_transformer.interop.families import FAMILIES, Family
+from moe_transformer.interop.hf_config import ACTIVATIONS, SETTINGS, experiment, read_shape
 from moe_transformer.interop.settings import decides_outputs, layer_text, shown
-from moe_transformer.interop.shape import ACTIVATIONS, SETTINGS, experiment, read_shape
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.stack import layer_kinds
 from moe_transformer.registry import register

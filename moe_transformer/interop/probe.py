@@ -12,7 +12,7 @@ from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.interop.settings import shown
 from moe_transformer.layers import Layer
-from moe_transformer.layers.moe import MoE
+from moe_transformer.layers.moe.sparse import MoE
 
 TOKENS = 128
 TOLERANCE = 1e-4

@@ -13,8 +13,8 @@ from moe_transformer.errors import UserError
 from moe_transformer.interop.inheritance import inherit, module_at, renamed
 from moe_transformer.interop.probe import require_same_outputs
 from moe_transformer.interop.settings import decides_outputs, spell_layers
-from moe_transformer.interop.weights import read_weights, require_room
-from moe_transformer.layers.moe import MoE
+from moe_transformer.interop.weights import read_weights, require_memory
+from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import abstract_model
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.model import body, resolve
@@ -59,7 +59,7 @@ def upcycle(
     for source in layers.values():
         if module_at(dense, source).w_in.get_value().ndim > 2:
             raise UserError(f"{source} has ffn.blocks or ffn.tasks, which an expert cannot hold.")
-    require_room(placeholders(sparse))
+    require_memory(placeholders(sparse))
     stored = read_weights(run_dir, step, before, dense)
     weights = inherit(sparse, config, vocab_size, stored, sources)
     dense, sparse = with_arrays(dense, stored), with_arrays(sparse, weights)

@@ -14,7 +14,7 @@ from moe_transformer.data.subwords import SentencePieceTokenizer
 from moe_transformer.data.tokenizer import ByteTokenizer, identity
 from moe_transformer.errors import UserError
 from moe_transformer.interop.files import Repository
-from moe_transformer.interop.shape import Shape
+from moe_transformer.interop.hf_config import Shape
 
 GENERATION_FILE = "generation_config.json"
 _SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json"

@@ -17,11 +17,11 @@ Weights = dict[str, np.ndarray]
 
 
 def read_weights(run_dir: Path, step: int, config: Experiment, model: Model) -> Weights:
-    require_room(layout := placeholders(model))
+    require_memory(layout := placeholders(model))
     return restore_for_use(run_dir, step, config, layout)
 
 
-def require_room(weights: Mapping[str, np.ndarray]) -> None:
+def require_memory(weights: Mapping[str, np.ndarray]) -> None:
     needed = sum(array.nbytes for array in weights.values())
     present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > present:

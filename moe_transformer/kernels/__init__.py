@@ -1,6 +1,6 @@
 """Pure array functions. Shapes: T tokens, D width, E experts, K choices, F hidden, R tile rows."""
 
 from moe_transformer.kernels.activations import ACTIVATIONS
-from moe_transformer.kernels.experts import expert_ffn
+from moe_transformer.kernels.moe.ffn import expert_ffn
 
 __all__ = ["ACTIVATIONS", "expert_ffn"]

@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from moe_transformer import sharding
-from moe_transformer.kernels.layout import lay_out
+from moe_transformer.kernels.moe.layout import lay_out
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.linear import native_linear
 

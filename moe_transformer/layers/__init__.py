@@ -3,20 +3,15 @@
 from moe_transformer.context import Context
 from moe_transformer.layers import (  # noqa: F401 (they register)
     attention,
-    attention_lstm,
-    convolution,
-    depths,
+    conv,
     ffn,
-    grids,
-    lconv,
     moe,
     positions,
     recurrent,
-    soft_moe,
 )
-from moe_transformer.layers.experts import Expert
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.linear import project
+from moe_transformer.layers.moe.experts import Expert
 from moe_transformer.parameters import weight
 
 __all__ = ["Context", "Expert", "Layer", "State", "Stats", "project", "weight"]

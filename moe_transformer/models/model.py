@@ -80,12 +80,14 @@ class Model(nnx.Module):
         setattr(self, f"{name}_out", out)
 
     def add_target_space(self, rngs: nnx.Rngs) -> None:
-        """A vector for each task, by which `aimed` says what to produce."""
+        """A vector for each task, by which `add_task_embedding` says what to produce."""
         shape = len(self.tasks), self.config.hidden_size
         self.target_space = weight(rngs, shape, (None, "width"), std=0.1, lookup=True)
 
-    def aimed(self, x_BxLxD: Array, task: Task) -> Array:
+    def add_task_embedding(self, x_BxLxD: Array, task: Task) -> Array:
         return x_BxLxD + self.target_space[...][self.tasks.index(task)].astype(x_BxLxD.dtype)
+
+    aimed = add_task_embedding  # Its name in release 1.
 
     def run_stack(
         self, name: str, x_BxLxD: Array, context: Context, state: State = None

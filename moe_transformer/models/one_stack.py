@@ -9,8 +9,8 @@ from jax import Array
 from moe_transformer.config import Experiment, Section
 from moe_transformer.errors import UserError
 from moe_transformer.layers import State, Stats
+from moe_transformer.models.embedding import Embedding
 from moe_transformer.models.model import Batch, Model, Wiring, reads_memory
-from moe_transformer.models.symbols import Symbols
 from moe_transformer.registry import register
 from moe_transformer.tasks import Task, Text
 
@@ -36,7 +36,7 @@ class OneStack(Model):
                 f"{self.config.name} has no encoder, so it takes no model.encoder_layers, and no "
                 "layer that reads one, such as cross. Use model.name=transformer_moe."
             )
-        self.symbols = Symbols(self.config, vocab_size, rngs)
+        self.symbols = Embedding(self.config, vocab_size, rngs)
         if len(tasks) > 1:
             self.add_target_space(rngs)
         self.add_stack("decoder", config, rngs, self.config.layers, causal=self.causal)
@@ -47,7 +47,7 @@ class OneStack(Model):
         context = self.context(batch, key, causal=self.causal)
         x_BxLxD = self.symbols.embed(batch["tokens"])
         if len(self.tasks) > 1:
-            x_BxLxD = self.aimed(x_BxLxD, batch["task"])
+            x_BxLxD = self.add_task_embedding(x_BxLxD, batch["task"])
         return self.run_stack("decoder", x_BxLxD, context, state)
 
     def logits(self, x_BxLxD: Array, task: Task | None = None) -> Array:

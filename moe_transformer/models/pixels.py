@@ -13,9 +13,9 @@ from jax import Array
 
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
+from moe_transformer.models.embedding import Embedding
 from moe_transformer.models.model import grid_order
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.models.symbols import Symbols
 from moe_transformer.registry import register
 
 START = 256
@@ -54,7 +54,7 @@ class Pixels(nnx.Module):
 
     def __init__(self, config: Experiment, shape: tuple[int, ...], rngs: nnx.Rngs):
         self.grid = Grid(config, config.model.layers, shape)
-        self.symbols = Symbols(config[ModelConfig], (START + 1) * shape[2], rngs, outputs=START)
+        self.symbols = Embedding(config[ModelConfig], (START + 1) * shape[2], rngs, outputs=START)
 
     def embed(self, tokens_BxL: Array, context: Context) -> Array:
         assert context.coordinates is not None

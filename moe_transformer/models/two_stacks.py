@@ -14,9 +14,9 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.layers import State, Stats
+from moe_transformer.models.embedding import Embedding
 from moe_transformer.models.model import Batch, Model, reads_memory
 from moe_transformer.models.pixels import ImageInput, ImageInputConfig, Pixels
-from moe_transformer.models.symbols import Symbols
 from moe_transformer.registry import register
 from moe_transformer.tasks import Image, Label, Task, Text
 
@@ -36,18 +36,18 @@ class TwoStacks(Model):
         model, modalities = self.config, [m for t in tasks for m in (t.inputs, t.targets)]
         if Text() in modalities:
             outputs = None if any(task.targets == Text() for task in tasks) else 0
-            self.symbols = Symbols(model, vocab_size, rngs, outputs)
+            self.symbols = Embedding(model, vocab_size, rngs, outputs)
         self.add_target_space(rngs)
         self.inputs, self.heads = nnx.Dict(), nnx.Dict()
         for task in tasks:
             if hasattr(nnx.Dict, task.name):
                 raise UserError(f"{task.name} cannot name a part, as Flax uses it. Rename it.")
             if isinstance(task.inputs, Label):
-                self.inputs[task.name] = Symbols(model, len(task.inputs.names), rngs, outputs=0)
+                self.inputs[task.name] = Embedding(model, len(task.inputs.names), rngs, outputs=0)
             if isinstance(task.inputs, Image):
                 self.inputs[task.name] = ImageInput(config, task.inputs.shape, rngs)
             if isinstance(task.targets, Label):
-                self.heads[task.name] = Symbols(model, 0, rngs, outputs=len(task.targets.names))
+                self.heads[task.name] = Embedding(model, 0, rngs, outputs=len(task.targets.names))
             if isinstance(task.targets, Image):
                 self.heads[task.name] = Pixels(config, task.targets.shape, rngs)
         grids = [m.grid for _, m in nnx.iter_graph(self) if isinstance(m, Pixels | ImageInput)]
@@ -74,7 +74,9 @@ class TwoStacks(Model):
             x_BxLxD = self.symbols.embed(batch["tokens"])
         if isinstance(task.inputs, Label):
             x_BxLxD += self.inputs[task.name].embed(batch["inputs"])
-        x_BxLxD, state, more = self.run_stack("decoder", self.aimed(x_BxLxD, task), context, state)
+        x_BxLxD, state, more = self.run_stack(
+            "decoder", self.add_task_embedding(x_BxLxD, task), context, state
+        )
         return x_BxLxD, state, stats | more
 
     def logits(self, x_BxLxD: Array, task: Task | None = None) -> Array:
@@ -98,7 +100,9 @@ class TwoStacks(Model):
             x_BxSxD, fields = self.symbols.embed(batch["inputs"]), {"tokens": batch["inputs"]}
         fields |= {"positions": positions_BxS, "segments": segments_BxS, "causal": False}
         context = self.context(batch, key, **fields)
-        x_BxSxD, _, stats = self.run_stack("encoder", self.aimed(x_BxSxD, task), context)
+        x_BxSxD, _, stats = self.run_stack(
+            "encoder", self.add_task_embedding(x_BxSxD, task), context
+        )
         return {"memory": x_BxSxD, "memory_segments": segments_BxS}, stats
 
     def _decoder_context(self, batch: Batch, task: Task, key: Array | None) -> Context:

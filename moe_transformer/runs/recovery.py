@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from moe_transformer import cluster
 from moe_transformer.data.cache import in_bucket
+from moe_transformer.distributed import cluster
 from moe_transformer.runs.checkpoints import CHECKPOINTS_FOLDER, DamagedCheckpoint, saved_steps
 from moe_transformer.runs.metrics import METRICS_FILE
 
@@ -17,7 +17,7 @@ _T = TypeVar("_T")
 DAMAGED_FOLDER = "damaged"
 
 
-def newest_whole(run_dir: Path, newest: int, read: Callable[[int], _T]) -> tuple[int, _T]:
+def newest_readable(run_dir: Path, newest: int, read: Callable[[int], _T]) -> tuple[int, _T]:
     """The latest step up to `newest` that can be read, and what `read` makes of it.
 
     A cluster's processes could disagree on it, and a bucket's error may pass. Both only raise.

@@ -8,19 +8,19 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from moe_transformer import cluster
 from moe_transformer.config import Experiment, flatten
 from moe_transformer.data import Tokenizer
+from moe_transformer.distributed import cluster
+from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
-from moe_transformer.memory import require_room
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
+from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, read_record
-from moe_transformer.runs.recovery import newest_whole
-from moe_transformer.runs.standings import Standings
+from moe_transformer.runs.recovery import newest_readable
 from moe_transformer.sharding import make_mesh
 
 TOKENIZER_FOLDER = "tokenizer"
@@ -56,7 +56,7 @@ def read_run(
         raise UserError(f"{run_dir} has no checkpoint yet.")
     hint = ""
     if step == "best":
-        step = cluster.from_leader(Standings.read(run_dir, config.train, steps[-1]).best())
+        step = cluster.from_leader(EarlyStopping.read(run_dir, config.train, steps[-1]).best())
         if step is None:
             raise UserError(f"{run_dir} has no evaluation yet, so no step is the best.")
         hint = " That step was the best: train.keep_best=true would have kept it."
@@ -92,10 +92,10 @@ def load(
     )
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
     with cluster.together():
-        require_room(f"the weights of {run_dir}", places := layout(model, devices))
+        require_memory(f"the weights of {run_dir}", places := layout(model, devices))
     choose_kernels(model, config.model.dtype)
     read = functools.partial(restore_for_use, run_dir, config=config, layout=places)
-    step, weights = newest_whole(run_dir, step, read) if is_newest else (step, read(step))
+    step, weights = newest_readable(run_dir, step, read) if is_newest else (step, read(step))
     model = with_arrays(model, weights)
     return Run(
         directory=run_dir, step=step, config=config, tokenizer=tokenizer, model=model, mesh=devices

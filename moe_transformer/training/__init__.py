@@ -1,9 +1,8 @@
-"""The training step and loop, optimizers, schedules and evaluation. See docs/training.md."""
+"""The training step and loop, and setting a run up. See docs/training.md."""
 
-from moe_transformer.training import output_metrics, schedules  # noqa: F401 (they register)
-from moe_transformer.training.evaluation import evaluate
+from moe_transformer.evaluation.scores import evaluate
+from moe_transformer.evaluation.watching import watch
 from moe_transformer.training.forking import fork
 from moe_transformer.training.loop import train
-from moe_transformer.training.watching import watch
 
 __all__ = ["evaluate", "fork", "train", "watch"]

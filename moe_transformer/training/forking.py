@@ -16,7 +16,7 @@ from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import TOKENIZER_FOLDER, Step, read_run
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.opening import FIXED
+from moe_transformer.training.run_setup import FIXED
 from moe_transformer.training.step import Trainer
 
 _log = logging.getLogger(__name__)

@@ -9,30 +9,30 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from moe_transformer import cluster
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.evaluation.scores import batch_totals, validate
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter
+from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.metrics import MetricsLog, Row
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
-from moe_transformer.runs.standings import Standings
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.diagnosis import first_fault
-from moe_transformer.training.evaluation import batch_totals, validate
-from moe_transformer.training.meter import Meter
-from moe_transformer.training.opening import open_run
-from moe_transformer.training.progress import Progress
+from moe_transformer.training.logging.meter import Meter
+from moe_transformer.training.logging.profiling import Profiler
+from moe_transformer.training.logging.progress import Progress
+from moe_transformer.training.logging.summary import LAYER_NORMS, headline, summarise
+from moe_transformer.training.logging.tracking import Tracker, require_mode
 from moe_transformer.training.resuming import starting_state
+from moe_transformer.training.run_setup import open_run
 from moe_transformer.training.signals import deferred_stop
 from moe_transformer.training.step import Trainer
-from moe_transformer.training.summary import LAYER_NORMS, headline, summarise
-from moe_transformer.training.tracing import Tracer
-from moe_transformer.training.tracking import Tracker, require_mode
 
 _log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class _Loop:
         self.stop_when = stop_when
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         with cluster.together():
-            trainer.require_room()  # Now with its vocabulary.
+            trainer.require_memory()  # Now with its vocabulary.
         self.train, self.kernels = trainer.train, trainer.choose_kernels()
         cluster.require_same({"the kernel": self.kernels})
         self.step, self.state = starting_state(trainer, run_dir)
@@ -104,8 +104,8 @@ class _Loop:
         """How many of the latest steps were skipped."""
         with cluster.together():
             self.metrics = MetricsLog(run_dir, self.step) if cluster.is_leader() else None
-            costs = Standings.read(run_dir, self.train, self.step).costs if self.metrics else []
-        self.standings = Standings(self.train, cluster.from_leader(costs))
+            costs = EarlyStopping.read(run_dir, self.train, self.step).costs if self.metrics else []
+        self.early_stopping = EarlyStopping(self.train, cluster.from_leader(costs))
         last = cluster.from_leader(self.metrics.last_counted if self.metrics else {})
         self.meter = Meter(trainer, last)
         for done in range(last.get("step", self.step), self.step):
@@ -122,13 +122,13 @@ class _Loop:
             with CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints:
                 self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
                 if self.step < stop:
-                    tracer = Tracer(self.run_dir, self.step, stop if profile else 0)
+                    tracer = Profiler(self.run_dir, self.step, stop if profile else 0)
                     with Progress(self.step, stop) as self.progress, tracer:
                         self.advance(stop, tracer)
-                if self.standings.is_out_of_patience():
+                if self.early_stopping.is_out_of_patience():
                     _log.info(
                         f"stopped early: none of the last {self.train.patience} evaluations beat "
-                        f"that of step {self.standings.best()}. Raise train.patience to go on."
+                        f"that of step {self.early_stopping.best()}. Raise train.patience to go on."
                     )
                 if self.step > self.saved:
                     _log.info("saving before the stop")
@@ -160,12 +160,12 @@ class _Loop:
         elif stop > self.train.steps:
             _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
 
-    def advance(self, stop: int, tracer: Tracer) -> None:
+    def advance(self, stop: int, tracer: Profiler) -> None:
         compiled = set()  # The tasks that have had a step.
         self.meter.start()
         unchecked: list[tuple[int, Stats]] = []
         latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
-        while self.step < stop and not (self.signals or self.standings.is_out_of_patience()):
+        while self.step < stop and not (self.signals or self.early_stopping.is_out_of_patience()):
             tracer.before(self.step, self.state)
             batch = self.batch(self.step)
             if is_first := batch.get("task") not in compiled:
@@ -243,7 +243,7 @@ class _Loop:
                 self.record.write(self.run_dir)
                 self.metrics.sync()
         self.state = self.trainer.unfolded(self.state)
-        best = self.standings.best() if self.train.keep_best else None
+        best = self.early_stopping.best() if self.train.keep_best else None
         self.checkpoints.save(self.step, self.state._asdict(), best)
         self.saved = self.step
 
@@ -257,13 +257,15 @@ class _Loop:
         scores = validate(self.as_run(), self.dataset, self.signals.agree)
         if self.signals:
             return
-        self.standings.add(row := {"step": self.step} | {f"eval/{k}": v for k, v in scores.items()})
+        self.early_stopping.add(
+            row := {"step": self.step} | {f"eval/{k}": v for k, v in scores.items()}
+        )
         if self.metrics:
             self.metrics.write(row)
             _log.info(f"step {self.step}  validation {headline(scores)}")
         self.tracker.log(row)
         self.tracker.log_samples(self.as_run(), self.dataset)
-        if self.train.keep_best and self.standings.best() == self.step > self.saved:
+        if self.train.keep_best and self.early_stopping.best() == self.step > self.saved:
             self.save(vouched=True)
 
     def note_if_skipped(self, step: int, stats: Stats) -> None:

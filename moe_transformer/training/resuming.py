@@ -4,9 +4,9 @@ import functools
 import logging
 from pathlib import Path
 
-from moe_transformer import cluster
+from moe_transformer.distributed import cluster
 from moe_transformer.runs.checkpoints import has_item, restore, saved_steps
-from moe_transformer.runs.recovery import newest_whole, set_aside_after
+from moe_transformer.runs.recovery import newest_readable, set_aside_after
 from moe_transformer.training.step import Trainer, TrainState
 
 _log = logging.getLogger(__name__)
@@ -18,7 +18,9 @@ def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
     cluster.require_same({"the newest checkpoint": newest})
     if newest is None:
         return 0, trainer.init()
-    step, state = newest_whole(run_dir, newest, functools.partial(_stored_state, trainer, run_dir))
+    step, state = newest_readable(
+        run_dir, newest, functools.partial(_stored_state, trainer, run_dir)
+    )
     if step < newest:
         set_aside_after(run_dir, step)
     if step:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from moe_transformer import cluster
+from moe_transformer.distributed import cluster
 
 
 class Stop:

@@ -13,25 +13,26 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_transformer import cluster, sharding
+from moe_transformer import sharding
 from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.data.rows import Rows
+from moe_transformer.distributed import cluster
+from moe_transformer.distributed.memory import require_memory
+from moe_transformer.evaluation.losses import training_losses
 from moe_transformer.layers import Stats
-from moe_transformer.memory import require_room
 from moe_transformer.models import Batch, Model, abstract_model, build_model, model_size
+from moe_transformer.models.folding import Folding, move_in, move_out, stacked_layout
 from moe_transformer.models.model import choose_kernels
+from moe_transformer.optim.optimizers import build_optimizer
+from moe_transformer.optim.param_groups import Treatment
 from moe_transformer.parameters import Arrays, arrays, demands, is_diet, layout, with_arrays
 from moe_transformer.registry import register
+from moe_transformer.runs.settings import TrainConfig
 from moe_transformer.tasks import Task
-from moe_transformer.training.folding import Folding, move_in, move_out, stacked_layout
-from moe_transformer.training.losses import training_losses
-from moe_transformer.training.norms import LayerNorms
-from moe_transformer.training.optimizers import build_optimizer
-from moe_transformer.training.settings import TrainConfig
+from moe_transformer.training.logging.norms import LayerNorms
+from moe_transformer.training.logging.summary import LAYER_NORMS
 from moe_transformer.training.skipping import by_choice, by_loop
-from moe_transformer.training.summary import LAYER_NORMS
-from moe_transformer.training.treatment import Treatment
 from moe_transformer.training.warm_start import warm_start
 
 
@@ -90,10 +91,10 @@ class Trainer:
         choose_kernels(self._folding.model, self.config.model.dtype)  # A step runs this copy.
         return choose_kernels(self._model, self.config.model.dtype)
 
-    def require_room(self) -> None:
+    def require_memory(self) -> None:
         """For the state, and a gradient for each parameter."""
         what = f"{self.size()['params_total']:,} parameters, their gradients and the optimizer"
-        require_room(what, (self.layout, self.params(self.layout.weights)))
+        require_memory(what, (self.layout, self.params(self.layout.weights)))
 
     def size(self) -> dict[str, int]:
         return model_size(self._model, self.train.seq_len)

@@ -8,9 +8,9 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from moe_transformer import cluster
 from moe_transformer.config import Experiment
 from moe_transformer.data import Tokenizer
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.models.rules import RulesConfig

@@ -6,7 +6,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.interop.describing import describe
-from moe_transformer.interop.shape import read_shape
+from moe_transformer.interop.hf_config import read_shape
 from tests.interop import stored
 from tests.interop.stored import MODELS, STORED, TEXT, native_run
 from tests.tiny import tiny

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import moe_transformer as moe
-from moe_transformer.interop.shape import experiment, read_shape
+from moe_transformer.interop.hf_config import experiment, read_shape
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import CheckpointWriter
 from moe_transformer.runs.record import read_record

@@ -4,10 +4,12 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer import sharding
-from moe_transformer.kernels import backends, expert_ffn, tpu, trial
-from moe_transformer.kernels.backends import Backend, choose_backend
-from moe_transformer.kernels.cpu import cpu_ffn
-from moe_transformer.kernels.weights import Weights
+from moe_transformer.kernels import expert_ffn
+from moe_transformer.kernels import self_test as trial
+from moe_transformer.kernels.moe import backends, tpu
+from moe_transformer.kernels.moe.backends import Backend, choose_backend
+from moe_transformer.kernels.moe.portable import portable_ffn
+from moe_transformer.kernels.moe.weights import Weights
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.tiny import tiny
 
@@ -44,20 +46,20 @@ def does_not_compile(*arguments):
 
 
 def wrong_gradient(x, ids, gates, *rest):
-    return cpu_ffn(x, ids, jax.lax.stop_gradient(gates), *rest)
+    return portable_ffn(x, ids, jax.lax.stop_gradient(gates), *rest)
 
 
 def returns_nan(*arguments):
-    return cpu_ffn(*arguments) * np.nan
+    return portable_ffn(*arguments) * np.nan
 
 
 def loses_a_row(x, *rest):
-    y = cpu_ffn(x, *rest)
+    y = portable_ffn(x, *rest)
     return y * (np.arange(len(x)) != 1)[:, None]
 
 
 def cannot_decode(x, *rest):
-    return cpu_ffn(x, *rest) * (len(x) > 1)
+    return portable_ffn(x, *rest) * (len(x) > 1)
 
 
 @pytest.fixture
@@ -70,7 +72,7 @@ def accelerator(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_right_kernel_passes_its_trial(accelerator, dtype):
-    accelerator(cpu_ffn)
+    accelerator(portable_ffn)
     assert trial.trusted_backend("auto", dtype, shapes(32)[1], "relu") == "tpu"
 
 

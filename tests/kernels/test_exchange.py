@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.exchange import Peers, emulated_all_to_all, exchanged
+from moe_transformer.kernels.moe.all_to_all import Peers, emulated_all_to_all, exchanged
 from moe_transformer.sharding import make_mesh
 from tests.kernels.oracle import random_arrays
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
 from moe_transformer.kernels import ACTIVATIONS
-from moe_transformer.kernels.gpu import gpu_ffn, unsupported
-from moe_transformer.kernels.gpu.dispatch import TILE, plan_tiles, to_tiles, to_tokens
-from moe_transformer.kernels.gpu.rewrite import call_rewritten
-from moe_transformer.kernels.reference import reference_ffn
-from moe_transformer.kernels.weights import Weights
+from moe_transformer.kernels.moe.gpu import gpu_ffn, unsupported
+from moe_transformer.kernels.moe.gpu.dispatch import TILE, plan_tiles, to_tiles, to_tokens
+from moe_transformer.kernels.moe.gpu.rewrite import call_rewritten
+from moe_transformer.kernels.moe.reference import reference_ffn
+from moe_transformer.kernels.moe.weights import Weights
 from tests.kernels.oracle import random_arrays, random_ids
 
 pytestmark = pytest.mark.skipif(

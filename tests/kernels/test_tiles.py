@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_transformer.kernels.tiles import fold_steps, group_by_expert, max_rows, plan_steps
+from moe_transformer.kernels.moe.tiles import fold_steps, group_by_expert, max_rows, plan_steps
 from tests.kernels.oracle import random_ids
 
 MATRIX_SIZE = 256 * 256

@@ -10,7 +10,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.tpu import plan, sweep
+from moe_transformer.kernels.moe.tpu import plan, sweep
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.kernels.test_experts import assert_close, both_passes, with_gradients
 

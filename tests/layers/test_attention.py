@@ -8,7 +8,7 @@ from flax import nnx
 
 import moe_transformer as moe
 from moe_transformer import Experiment, register
-from moe_transformer.kernels import trial
+from moe_transformer.kernels import self_test as trial
 from moe_transformer.kernels.attention import fused
 from moe_transformer.kernels.linear import expert_linear
 from moe_transformer.models import Stack

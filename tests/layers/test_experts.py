@@ -9,9 +9,9 @@ from flax import nnx
 import moe_transformer as moe
 from moe_transformer.layers import Expert
 from moe_transformer.models import Stack, abstract_model, model_size
+from moe_transformer.optim.low_memory import scale_by_factored_moments, stochastic_round
 from moe_transformer.parameters import arrays
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.diet import round_at_random, scale_by_factored_moments
 from moe_transformer.training.step import Trainer
 from tests.reference.vectors import close, whole
 from tests.tiny import curve, tiny
@@ -103,7 +103,7 @@ def test_the_threshold_of_mixture_of_depths_finds_its_share_and_the_flops_follow
 @pytest.mark.parametrize("value", [1 + 2**-10, -3 - 2**-7, 1.5, 1e-20])
 def test_random_rounding_is_unbiased_and_to_a_neighbour(value):
     x = jnp.full((8, 100, 125), value)
-    first, second = (np.float64(round_at_random(x, jax.random.key(seed))) for seed in (0, 1))
+    first, second = (np.float64(stochastic_round(x, jax.random.key(seed))) for seed in (0, 1))
     step = 2.0 ** (np.floor(np.log2(abs(value))) - 7)
     assert np.abs(first - value).max() < step
     assert abs(first.mean() - value) < 0.01 * step

@@ -1,7 +1,7 @@
 import numpy as np
 
 from moe_transformer import Experiment, register
-from moe_transformer.training.losses import token_losses
+from moe_transformer.evaluation.losses import token_losses
 from tests.reference.vectors import cases, check_output_and_gradient, close
 
 

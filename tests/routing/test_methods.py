@@ -14,8 +14,8 @@ from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.routing import Routing
 from moe_transformer.routing.capacity import limit
 from moe_transformer.sharding import make_mesh
+from moe_transformer.training.logging.summary import summarise
 from moe_transformer.training.step import Trainer
-from moe_transformer.training.summary import summarise
 from tests.reference.vectors import whole
 from tests.tiny import pack, tiny
 

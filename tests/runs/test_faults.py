@@ -9,8 +9,8 @@ import signal
 import pytest
 
 import moe_transformer as moe
-from moe_transformer import memory
 from moe_transformer.cli import main
+from moe_transformer.distributed import memory
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.metrics import MetricsLog

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import moe_transformer as moe
-from moe_transformer import cluster
+from moe_transformer.distributed import cluster
 from moe_transformer.kernels.native import build
 from moe_transformer.runs.checkpoints import saved_steps
 from tests.tiny import TINY, curve, tiny

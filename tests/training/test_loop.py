@@ -10,7 +10,7 @@ import moe_transformer as moe
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import locked
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.opening import open_run
+from moe_transformer.training.run_setup import open_run
 from tests.tiny import curve, pack, tiny
 
 

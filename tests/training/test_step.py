@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from moe_transformer import Experiment, register
+from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.optimizers import build_optimizer
 from moe_transformer.training.step import Trainer
 from tests.tiny import pack, tiny
 

@@ -10,12 +10,12 @@ import scipy.special
 from flax import nnx
 
 from moe_transformer import Experiment, register
+from moe_transformer.evaluation.losses import training_losses
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.models import Stack
+from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.diagnosis import first_fault
-from moe_transformer.training.losses import training_losses
-from moe_transformer.training.optimizers import build_optimizer
 from moe_transformer.training.step import Trainer
 from tests.bodies import body_config
 from tests.reference.vectors import whole

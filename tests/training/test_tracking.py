@@ -7,8 +7,8 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 import moe_transformer as moe
-from moe_transformer.training import tracking
-from moe_transformer.training.samples import samples
+from moe_transformer.training.logging import tracking
+from moe_transformer.training.logging.samples import samples
 from tests.tiny import curve, tiny
 from tests.wandb_server import serving
 
@@ -94,7 +94,7 @@ def test_more_experts_than_wandb_has_bins_keep_their_total():
 
 
 def test_an_image_model_samples_images_for_validation_inputs(bodies):
-    from moe_transformer.training.evaluation import open_data
+    from moe_transformer.evaluation.scores import open_data
 
     run = bodies("image_transformer")
     (label, image), *_ = samples(run, open_data(run, "validation", None, None))

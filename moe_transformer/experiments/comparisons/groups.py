@@ -12,10 +12,10 @@ from moe_transformer.config import flatten
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, read_ledger
 from moe_transformer.runs import read_metrics
+from moe_transformer.runs.early_stopping import has_ended
 from moe_transformer.runs.paths import absolute, run_path
 from moe_transformer.runs.record import RECORD_FILE, Record, read_record
 from moe_transformer.runs.run import TOKENIZER_FOLDER
-from moe_transformer.runs.standings import has_ended
 
 AXES = ("tokens", "flops", "seconds")
 _WITHOUT_EFFECT = frozenset(

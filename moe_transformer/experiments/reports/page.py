@@ -6,12 +6,12 @@ import jinja2
 
 from moe_transformer.config import flatten
 from moe_transformer.data.cache import write_atomically
+from moe_transformer.evaluation.scores import open_data
 from moe_transformer.experiments.reports.history import history
-from moe_transformer.experiments.reports.inside import inside
+from moe_transformer.experiments.reports.routing_analysis import inside
 from moe_transformer.models import model_size
 from moe_transformer.runs import Run
 from moe_transformer.runs.paths import run_path
-from moe_transformer.training.evaluation import open_data
 
 
 def report(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moe_transformer.config import Experiment, flatten, hparams
 from moe_transformer.errors import UserError
-from moe_transformer.training.opening import DEFAULT_PROBLEM
+from moe_transformer.training.run_setup import DEFAULT_PROBLEM
 
 
 class Recipe(NamedTuple):

@@ -20,7 +20,7 @@ from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.metrics import Row
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training import train
-from moe_transformer.training.tracking import require_mode
+from moe_transformer.training.logging.tracking import require_mode
 
 _log = logging.getLogger(__name__)
 MAX_STARTS = 3

@@ -11,8 +11,8 @@ from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer import sharding
-from moe_transformer.kernels.layout import pad_to
-from moe_transformer.kernels.trial import find_fault
+from moe_transformer.kernels.moe.layout import pad_to
+from moe_transformer.kernels.self_test import find_fault
 
 LANES = 128
 Kernel = Callable[[Array, Array, Array, Array, bool], Array]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer import sharding
+from moe_transformer.kernels.attention.native import native_attention, takes_heads
 from moe_transformer.kernels.attention.softmax import (
     Attended,
     Keys,
@@ -15,7 +16,6 @@ from moe_transformer.kernels.attention.softmax import (
     masked_attention,
 )
 from moe_transformer.kernels.attention.tiles import tiled_attention
-from moe_transformer.kernels.native.attention import native_attention, takes_heads
 
 
 class Span(NamedTuple):
@@ -63,8 +63,8 @@ def fastest_span_attention(
         return list(span_attention(q, k, v, Span(start, stop, start), scoring, dense=dense))
 
     # The kernel takes whole rows, so on the context axis each device would do all the work.
-    is_cut = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
-    if scoring.dropout or scoring.softcap or is_cut or not takes_heads(q, k, v):
+    is_sharded = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
+    if scoring.dropout or scoring.softcap or is_sharded or not takes_heads(q, k, v):
         return span_attention(q, k, v, span, scoring, key, dense=dense)
     return Attended(*native_attention(plain, q, k, v, span.start, span.stop))
 

@@ -103,7 +103,7 @@ class Attention(Layer):
         return by(y_BxLxHxC.astype(dtype).reshape(*y_BxLxHxC.shape[:2], -1), self.w_o)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        """Keys and values, for `remember`."""
+        """Keys and values, for `update_kv_cache`."""
         shape = (len(context.positions), max_length, self.kv_heads)
         return tuple(jnp.zeros((*shape, size), dtype) for size in (self.key_size, self.value_size))
 

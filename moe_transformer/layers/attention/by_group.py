@@ -13,7 +13,7 @@ from moe_transformer.context import Context
 from moe_transformer.kernels.attention import Attended, Groups, Limit, group_attention, merge
 from moe_transformer.kernels.attention.groups import earlier_in_group
 from moe_transformer.layers.attention.base import Attention
-from moe_transformer.layers.attention.cache import remember
+from moe_transformer.layers.attention.kv_cache import update_kv_cache
 from moe_transformer.layers.layer import State
 
 
@@ -64,7 +64,7 @@ class GroupAttention(Attention):
         """Groups are int32, and -1 is none."""
         ids = query_groups_BxLxHxR.reshape(*q_BxLxHxC.shape[:2], -1)
         new = k_BxLxGxC, v_BxLxGxC, key_groups_BxLxGxM, ids if self.query_capacity else None
-        (k, v, key_ids, all_ids), span, state = remember(new, context, state)
+        (k, v, key_ids, all_ids), span, state = update_kv_cache(new, context, state)
         if self.query_capacity:
             ids = jnp.where(earlier_in_group(all_ids, ids, span) < self.query_capacity, ids, -1)
         groups = Groups(ids, key_ids, self._group_count(k.shape[1], context))

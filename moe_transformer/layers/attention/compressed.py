@@ -13,7 +13,7 @@ from moe_transformer.context import Context
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.attention.base import Attention
-from moe_transformer.layers.attention.cache import document_span, read, write
+from moe_transformer.layers.attention.kv_cache import document_span, read, write
 from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.reductions import REDUCTIONS
 from moe_transformer.layers.attention.settings import AttentionConfig

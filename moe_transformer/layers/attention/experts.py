@@ -16,7 +16,7 @@ from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.linear import project
-from moe_transformer.layers.routed import RoutedConfig, routing_stats, routing_traces
+from moe_transformer.layers.moe.routed import RoutedConfig, routing_stats, routing_traces
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 

@@ -12,9 +12,9 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.kernels.attention import Attended, fused
-from moe_transformer.kernels.trial import warn_once
+from moe_transformer.kernels.self_test import warn_once
 from moe_transformer.layers.attention.base import Attention
-from moe_transformer.layers.attention.cache import remember
+from moe_transformer.layers.attention.kv_cache import update_kv_cache
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
 from moe_transformer.registry import register
@@ -42,13 +42,13 @@ class Global(Attention):
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
     ) -> tuple[Attended, State]:
         # A fused kernel takes whole rows, so on the context axis each device would do all the work.
-        is_cut = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
-        if state is None and not is_cut and (kernel := self._fused_kernel(q_BxLxHxC.dtype)):
+        is_sharded = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
+        if state is None and not is_sharded and (kernel := self._fused_kernel(q_BxLxHxC.dtype)):
             arrays = q_BxLxHxC, k_BxLxGxC, v_BxLxGxC, context.segments
             y_BxLxHxC = fused.fused_attention(kernel, *arrays, context.causal)
             # Only a sink reads the log-sum-exp, which these kernels do not differentiate.
             return Attended(y_BxLxHxC, jnp.full(y_BxLxHxC.shape[:-1], jnp.nan)), None
-        (k, v), span, state = remember((k_BxLxGxC, v_BxLxGxC), context, state)
+        (k, v), span, state = update_kv_cache((k_BxLxGxC, v_BxLxGxC), context, state)
         dense = is_dense(self.config, k.shape[1])
         return self.attend_over(q_BxLxHxC, k, v, span, context, dense=dense), state
 

@@ -15,7 +15,7 @@ from moe_transformer.context import Context
 from moe_transformer.kernels.attention import Span
 from moe_transformer.kernels.attention.softmax import FLOOR
 from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention
-from moe_transformer.layers.attention.cache import document_span, read
+from moe_transformer.layers.attention.kv_cache import document_span, read
 from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State, Stats

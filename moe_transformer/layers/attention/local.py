@@ -12,7 +12,7 @@ from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.kernels.attention import Attended, Span, span_attention
 from moe_transformer.layers.attention.base import Attention
-from moe_transformer.layers.attention.cache import document_span, read, remember, write
+from moe_transformer.layers.attention.kv_cache import document_span, read, update_kv_cache, write
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
 from moe_transformer.registry import register
@@ -98,6 +98,6 @@ class Pseudolocal(Banded):
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
     ) -> tuple[Attended, State]:
-        (k, v), span, state = remember((k_BxLxGxC, v_BxLxGxC), context, state)
+        (k, v), span, state = update_kv_cache((k_BxLxGxC, v_BxLxGxC), context, state)
         span = span.near(*self.local.around(context.positions))
         return span_attention(q_BxLxHxC, k, v, span, *self._scoring(context), dense=True), state

@@ -1,0 +1,1 @@
+"""Hosts and devices: joining a cluster, accelerators' figures, and whether arrays fit."""

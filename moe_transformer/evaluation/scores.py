@@ -1,0 +1,163 @@
+"""Scores a model on every target of a split, once."""
+
+import itertools
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from moe_transformer import sharding
+from moe_transformer.data import Counts, Dataset
+from moe_transformer.data.rows import NOTHING
+from moe_transformer.decoding.framing import Frame
+from moe_transformer.decoding.options import Options
+from moe_transformer.decoding.outputs import outputs
+from moe_transformer.distributed import cluster
+from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.evaluation.losses import token_losses
+from moe_transformer.models import Batch, Model
+from moe_transformer.registry import register
+from moe_transformer.runs import Run
+from moe_transformer.runs.record import read_record, stored_data
+from moe_transformer.tasks import Image, Task, Text
+
+_log = logging.getLogger(__name__)
+Scores = dict[str, float]
+
+
+def evaluate(
+    run: Run,
+    split: str = "validation",
+    *,
+    problem: str | None = None,
+    data: str | Path | None = None,
+    beam: int = 4,
+    length_penalty: float = 0.6,
+) -> Scores:
+    """`loss`, `accuracy` and the other figures of docs/training.md, by default on the run's data.
+
+    The problem's own metrics, such as `bleu`, are taken on outputs found by this beam search.
+    """
+    options = Options(temperature=0, beam=beam, length_penalty=length_penalty)
+    cluster.require_same({"--beam": [beam, length_penalty]})
+    return _by_part(
+        open_data(run, split, problem, data),
+        split,
+        lambda part: _likelihood(run, part, split) | _decoded(run, part, split, options),
+    )
+
+
+def open_data(run: Run, split: str, problem: str | None, data: str | Path | None) -> Dataset:
+    """By default the run's own, under its tokenizer."""
+    record = read_record(run.directory)
+    if not (name := problem or record.problem):
+        raise UserError(f"{run.directory} has no data of its own yet. Give --problem and --data.")
+    is_own = data is None and problem in (None, record.problem)
+    path = stored_data(record) if is_own else Path(data) if data else None
+    with cluster.together():
+        source = register.problem[name](run.config, path)
+        dataset = source.prepare(run.tokenizer, run.model.tasks)
+        dataset.require_split(split)
+        fingerprint = dataset.fingerprint()[split]
+    cluster.require_same({"--split": split, "--problem": problem, "the data": fingerprint})
+    if is_own and fingerprint != record.fingerprint.get(split):
+        _log.warning("the %s split has changed since this run was trained.", split)
+    if data and "test" not in dataset.splits and fingerprint != record.fingerprint.get(split):
+        _log.warning(
+            f"only the {split} split of {data} is scored. To score all of it, put it in a folder "
+            "named test, give that folder's parent as --data, and use --split test."
+        )
+    return dataset
+
+
+def validate(run: Run, dataset: Dataset, stops: Callable[[], bool]) -> Scores:
+    """What needs no decoding. Once `stops` is true it hurries to an end, and its result is void."""
+    return _by_part(dataset, "validation", lambda part: _likelihood(run, part, "validation", stops))
+
+
+def _by_part(dataset: Dataset, split: str, measure: Callable[[Dataset], Scores]) -> Scores:
+    if dataset.parts() == [dataset]:
+        return measure(dataset)
+    if absent := [p.tasks[0].name for p in dataset.parts() if split not in p.splits]:
+        _log.warning("left out, as they have no %s split: %s.", split, ", ".join(absent))
+    parts = {p.tasks[0].name: measure(p) for p in dataset.parts() if split in p.splits}
+    scores = {f"{name}/{key}": value for name, part in parts.items() for key, value in part.items()}
+    return {"loss": float(np.mean([part["loss"] for part in parts.values()])), **scores}
+
+
+def _rows(run: Run) -> int:
+    """As many as a micro-batch, which is known to fit, rounded up to divide over the mesh."""
+    train, pieces = run.config.train, sharding.shards("batch", run.mesh)
+    return math.ceil(train.batch_size / train.accumulate / pieces) * pieces
+
+
+def _likelihood(
+    run: Run, part: Dataset, split: str, stops: Callable[[], bool] = lambda: False
+) -> Scores:
+    task, seq_len = part.tasks[0], run.config.train.seq_len
+    with cluster.together():
+        counts, batches = part.counts(split, seq_len), part.eval_batches(split, _rows(run), seq_len)
+    totals = np.zeros(3)  # float64: a float32 sum stops counting at 2**24.
+    with jax.set_mesh(run.mesh):
+        for batch in batches:
+            if stops():
+                return {"loss": math.nan}
+            totals += jax.device_get(batch_totals(run.model, {**batch, "task": task}))
+    nats, correct, tokens = totals.tolist()
+    if counts.overlong:
+        message = (
+            f"{counts.overlong:,} examples of the {split} split of {part.name} are longer than "
+            f"train.seq_len={seq_len}, and are not scored. `moe eval --set train.seq_len=N` "
+            "takes them in."
+        )
+        if not tokens:
+            raise UserError(f"all {message}")
+        _log.warning(message)
+    if not math.isfinite(nats):
+        raise TrainingError(f"the evaluation loss is {nats}.")
+    scores = {"loss": nats / max(tokens, 1), **_in_own_units(task, nats, max(tokens, 1), counts)}
+    scores |= {"accuracy": correct / max(tokens, 1), "tokens": round(tokens)}
+    has_limit = task.inputs and Text() in (task.inputs, task.targets)
+    return scores | ({"overlong": counts.overlong} if has_limit else {})
+
+
+def _in_own_units(task: Task, nats: float, tokens: float, counts: Counts) -> Scores:
+    if isinstance(task.targets, Image):
+        return {"bits_per_dim": nats / math.log(2) / tokens}
+    if task.targets != Text():
+        return {}
+    logs = {"perplexity": nats / tokens, "word_perplexity": nats / max(counts.words, 1)}
+    # Text without spaces has a word perplexity that no float holds.
+    perplexities = {name: math.exp(log) for name, log in logs.items() if log < 700}
+    return {"bits_per_byte": nats / math.log(2) / max(counts.bytes, 1), **perplexities}
+
+
+def _decoded(run: Run, part: Dataset, split: str, options: Options) -> Scores:
+    if not (metrics := {name: register.metric[name] for name in part.metrics}):
+        return {}
+    frame = Frame(run, part.tasks[0])
+    found: list[Any] = []
+    wanted: list[Any] = []
+    pairs = part.pairs(split, run.config.train.seq_len)
+    while chunk := list(itertools.islice(pairs, _rows(run))):
+        prompts = [frame.rows.piece(inputs)._replace(targets=NOTHING) for inputs, _ in chunk]
+        found += map(frame.value, outputs(frame, prompts, 0, options))
+        wanted += (frame.value(frame.rows.piece(*pair).targets.tolist()) for pair in chunk)
+    return {name: metric(run.config, found, wanted) for name, metric in metrics.items()}
+
+
+@jax.jit
+def batch_totals(model: Model, batch: Batch) -> tuple[Array, Array, Array]:
+    """The summed loss, the right guesses, and the targets."""
+
+    def measure(logits_BxLxV: Array, targets_BxL: Array) -> tuple[Array, Array]:
+        return token_losses(logits_BxLxV, targets_BxL)[0], logits_BxLxV.argmax(-1) == targets_BxL
+
+    nats_BxL, correct_BxL = model.from_logits(measure, model(batch)[0], batch)
+    weights_BxL = batch["weights"]
+    return (weights_BxL * nats_BxL).sum(), (weights_BxL * correct_BxL).sum(), weights_BxL.sum()

@@ -1,6 +1,0 @@
-"""The expert FFN in Pallas Mosaic GPU, for Hopper. P is the rows of all tiles, padding included."""
-
-from moe_transformer.kernels.gpu.ffn import gpu_ffn
-from moe_transformer.kernels.gpu.support import unsupported
-
-__all__ = ["gpu_ffn", "unsupported"]

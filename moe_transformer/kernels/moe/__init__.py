@@ -1,0 +1,1 @@
+"""`expert_ffn` and its back ends, and the all-to-all that brings tokens to their experts."""

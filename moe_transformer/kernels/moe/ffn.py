@@ -1,0 +1,93 @@
+"""`expert_ffn`: its contract and its input checks."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.kernels.activations import ACTIVATIONS
+from moe_transformer.kernels.moe.backends import BACKENDS, choose_backend
+from moe_transformer.kernels.moe.weights import Weights
+
+
+def expert_ffn(
+    x: Array,
+    expert_ids: Array,
+    gates: Array,
+    w_in: Array,
+    w_out: Array,
+    *,
+    w_gate: Array | None = None,
+    w_hidden: Sequence[Array] = (),
+    activation: str = "silu",
+    backend: str = "auto",
+    interpret: bool = False,
+) -> Array:
+    """y[t] = sum over k of gates[t, k] * expert(expert_ids[t, k])(x[t]). No token is dropped.
+
+    Args:
+        x: [T, D], float32 or bfloat16. Matmuls take operands of this dtype and add in float32.
+        expert_ids: [T, K] integers. An id outside [0, E), such as -1, adds exactly zero.
+        gates: [T, K].
+        w_in: [E, D, F].
+        w_out: [E, F, D].
+        w_gate: [E, D, F]. If given, hidden = act(x @ w_gate) * (x @ w_in), else act(x @ w_in).
+        w_hidden: further layers [E, F_i, F_i+1] before `w_out`, each followed by the activation.
+        activation: a name in `ACTIVATIONS`.
+        backend: "tpu", "gpu", "native" (C++ for CPUs), "cpu" (which runs on any device),
+            "reference", or "auto" for the first of these that can run.
+        interpret: run a Pallas back end in its interpreter. Other back ends ignore it.
+
+    Returns:
+        [T, D] in x's dtype, differentiable in reverse mode in x, the gates and the weights.
+    """
+    if activation not in ACTIVATIONS:
+        raise UserError(f"{activation!r} is not an activation. {suggest(activation, ACTIVATIONS)}")
+    x, expert_ids, gates = jnp.asarray(x), jnp.asarray(expert_ids), jnp.asarray(gates)
+    w = Weights(
+        jnp.asarray(w_in),
+        None if w_gate is None else jnp.asarray(w_gate),
+        tuple(map(jnp.asarray, w_hidden)),
+        jnp.asarray(w_out),
+    )
+    _check_arrays(x, expert_ids, gates, w)
+    act = ACTIVATIONS[activation]
+    run = BACKENDS[choose_backend(backend, x, w, interpret, act)].run
+    if expert_ids.size == 0:
+        return jnp.zeros_like(x)
+    return run(x, expert_ids.astype(jnp.int32), gates, w, act, interpret)
+
+
+def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise UserError(f"expert_ffn: expert_ids must be integers, not {ids.dtype}.")
+    _check_shape("x", x, T=None, D=None)
+    _check_shape("expert_ids", ids, T=x.shape[0], K=None)
+    _check_shape("gates", gates, T=x.shape[0], K=ids.shape[1])
+    _check_shape("w_in", w.in_ExDxF, E=None, D=x.shape[1], F=None)
+    experts, width, hidden = w.in_ExDxF.shape
+    if experts == 0:
+        raise UserError(f"expert_ffn: w_in has shape {w.in_ExDxF.shape}, so there are no experts.")
+
+    floats = {"x": x, "gates": gates, "w_in": w.in_ExDxF, "w_out": w.out_ExFxD}
+    if w.gate_ExDxF is not None:
+        _check_shape("w_gate", w.gate_ExDxF, E=experts, D=width, F=hidden)
+        floats["w_gate"] = w.gate_ExDxF
+    for i, w_ExFxF in enumerate(w.hidden_ExFxF):
+        _check_shape(f"w_hidden[{i}]", w_ExFxF, E=experts, F=hidden, F_next=None)
+        floats[f"w_hidden[{i}]"] = w_ExFxF
+        hidden = w_ExFxF.shape[2]
+    _check_shape("w_out", w.out_ExFxD, E=experts, F=hidden, D=width)
+    for name, array in floats.items():
+        if array.dtype not in (jnp.float32, jnp.bfloat16):
+            raise UserError(f"expert_ffn: {name} must be float32 or bfloat16, not {array.dtype}.")
+
+
+def _check_shape(name: str, array: Array, **axes: int | None) -> None:
+    """An axis given as None may have any size."""
+    if array.ndim != len(axes) or any(
+        want not in (None, size) for want, size in zip(axes.values(), array.shape, strict=True)
+    ):
+        wanted = ", ".join(a if size is None else f"{a}={size}" for a, size in axes.items())
+        raise UserError(f"expert_ffn: {name} has shape {array.shape}, but must be [{wanted}].")

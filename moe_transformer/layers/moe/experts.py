@@ -1,0 +1,128 @@
+"""What one expert computes, and the settings that the layers made of experts share."""
+
+import itertools
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
+from moe_transformer.kernels import expert_ffn
+from moe_transformer.kernels.linear import local_expert_linear
+from moe_transformer.kernels.moe.backends import known_backend
+from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.self_test import trusted_backend
+from moe_transformer.layers.ffn import Activation
+from moe_transformer.layers.moe.routed import RoutedConfig
+from moe_transformer.registry import register
+
+Matrix = Callable[..., nnx.Param]
+"""`matrix(fan_in, fan_out, in_axis, out_axis)` declares a matrix that each expert has one of."""
+
+
+@register.section("moe")
+class MoEConfig(RoutedConfig):
+    hidden_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (256,)
+    """The width of each hidden layer of an expert."""
+    activation: Activation = "silu"
+    """relu, relu2, gelu, gelu_tanh or silu."""
+    gated: bool = True
+    """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in)."""
+    expert: Annotated[str, name_in(register.expert)] = "ffn"
+    """The registered type of expert."""
+    granularity: Count = 1
+    """Cuts each expert into this many narrower ones, and multiplies k by it."""
+    shared_size: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
+    """The hidden width of a feed-forward expert that every token uses. 0 is none."""
+    diet: bool = False
+    """Whether experts have bfloat16 weights, factored moments and recomputed activations."""
+    dense_twin: bool = False
+    """Puts in each layer's place a dense FFN of the same FLOPs, those of the router included."""
+    capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
+    """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""
+    backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"
+    """The expert kernel: auto, tpu, gpu, native, cpu (which runs on any device) or reference."""
+    exchange_slack: Annotated[float, pydantic.Field(ge=1), METHOD] = 1.25
+    """A device's buffer for others' tokens, over an even load. An overflow takes another round."""
+
+    @pydantic.model_validator(mode="after")
+    def _can_be_cut(self) -> Self:
+        if any(size % self.granularity for size in self.hidden_sizes):
+            sizes = ",".join(map(str, self.hidden_sizes))
+            raise ValueError(
+                f"moe.granularity={self.granularity} does not divide moe.hidden_sizes={sizes}."
+            )
+        return self
+
+    def as_cut(self) -> dict[str, Any]:
+        """The settings that give the same layer at a granularity of 1."""
+        parts = self.granularity
+        return {
+            "num_experts": self.num_experts * parts,
+            "k": self.k * parts,
+            "hidden_sizes": [size // parts for size in self.hidden_sizes],
+            "granularity": 1,
+        }
+
+
+class Expert(nnx.Module):
+    """A type of expert. The layer holds the weights, and gives each device its own experts'."""
+
+    sections: ClassVar[tuple[type[Section], ...]] = ()
+    """The config sections that it reads, besides `moe`."""
+
+    def __init__(self, config: Experiment):
+        self.config = config[MoEConfig]
+
+    def weights(self, width: int, matrix: Matrix) -> dict[str, Any]:
+        """By name. The outputs of the pieces of an axis called "hidden" must add up."""
+        raise NotImplementedError
+
+    def apply(self, x_NxD: Array, linear: Callable[..., Array], weights: dict[str, Any]) -> Array:
+        """[N, D]. `linear(a, w)` multiplies each row of `a` by its own expert's matrix in `w`."""
+        raise NotImplementedError
+
+    def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
+        """The gated sum, as from `expert_ffn`. A type with a kernel of its own replaces this."""
+
+        def linear(a_NxI: Array, w_ExIxO: Array) -> Array:
+            return local_expert_linear(a_NxI, ids_TxK.ravel(), w_ExIxO.astype(a_NxI.dtype))
+
+        y_NxD = self.apply(x_TxD.repeat(ids_TxK.shape[1], 0), linear, weights)
+        y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
+        return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0).astype(x_TxD.dtype)
+
+    def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str | None:
+        """As a layer's, given its weights' shapes."""
+        return None
+
+
+@register.expert("ffn")
+class FFNExpert(Expert):
+    """A feed-forward network with one or more hidden layers, on the expert kernel."""
+
+    def __init__(self, config: Experiment):
+        super().__init__(config)
+        self.backend = self.config.backend
+
+    def weights(self, width: int, matrix: Matrix) -> dict[str, Any]:
+        sizes = self.config.hidden_sizes
+        # Cutting a deeper expert's hidden layers would need a sum across devices between them.
+        hidden = "hidden" if len(sizes) == 1 else None
+        return {
+            "w_in": matrix(width, sizes[0], "width", hidden),
+            "w_out": matrix(sizes[-1], width, hidden, "width"),
+            "w_gate": matrix(width, sizes[0], "width", hidden) if self.config.gated else None,
+            "w_hidden": [matrix(*pair, "width", None) for pair in itertools.pairwise(sizes)],
+        }
+
+    def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
+        options: Any = {"activation": self.config.activation, "backend": self.backend}
+        return expert_ffn(x_TxD, ids_TxK, gates_TxK, **weights, **options)
+
+    def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str:
+        w = Weights(shapes["w_in"], shapes["w_gate"], tuple(shapes["w_hidden"]), shapes["w_out"])
+        self.backend = trusted_backend(self.config.backend, dtype, w, self.config.activation)
+        return f"{self.backend} expert kernel"

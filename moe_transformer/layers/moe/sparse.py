@@ -1,0 +1,65 @@
+"""The mixture-of-experts layer: routing decides, the kernel computes, the mesh moves."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from moe_transformer.config import Experiment, Section
+from moe_transformer.context import Context
+from moe_transformer.errors import UserError
+from moe_transformer.layers.layer import State, Stats
+from moe_transformer.layers.moe.base import WithExperts
+from moe_transformer.layers.moe.experts import MoEConfig
+from moe_transformer.layers.moe.routed import routing_stats, routing_traces
+from moe_transformer.registry import register
+from moe_transformer.routing.capacity import limit
+
+
+@register.layer("moe")
+class MoE(WithExperts):
+    """Sends each token to k experts, and adds their outputs by its gates."""
+
+    capacity: int | None = None
+
+    def add_routing(self, config: Experiment, width: int, rngs: nnx.Rngs) -> float:
+        moe = self.config
+        self.router = moe.build_router(config, width, rngs)
+        if self.is_cut and self.router.k != moe.k:
+            raise UserError(f"moe.granularity multiplies k, and the router {moe.router} fixes it.")
+        if moe.capacity_factor:
+            if not self.router.tokens_choose:
+                raise UserError(f"the router {moe.router} takes no moe.capacity_factor.")
+            # Of the configured length and not the array's, so that decoding drops the same tokens.
+            tokens = moe.capacity_factor * config.train.seq_len
+            self.capacity = max(math.ceil(round(tokens * self.router.k / moe.num_experts, 6)), 1)
+            self.block_sizes = (math.ceil(tokens),)
+            self.breaks = {"packing_blind": "the documents of a row share an expert's slots"}
+        return self.router.k
+
+    def __call__(
+        self, x_BxLxD: Array, context: Context, state: State = None
+    ) -> tuple[Array, State, Stats]:
+        routing = self.router(x_BxLxD.astype(jnp.float32), context)
+        stats = routing_stats(self.config, self.router, routing, context)
+        if self.capacity:
+            asked = stats.counts["experts"].sum()
+            routing, taken_BxE = limit(routing, context, self.capacity, state)
+            dropped = asked - routing.counts(context.valid).sum()
+            stats |= Stats(means={"drop_rate": dropped / jnp.maximum(asked, 1)})
+            state = None if state is None else taken_BxE
+        ids_BxLxK = jnp.where(context.valid[..., None], routing.expert_ids, -1)
+        stats |= routing_traces(ids_BxLxK, routing.gates, context)
+        y_BxLxD = self.experts(x_BxLxD, ids_BxLxK, routing.gates)
+        return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats
+
+    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
+        """Each expert's slots in use."""
+        shape = len(context.positions), self.config.num_experts
+        return jnp.zeros(shape, jnp.int32) if self.capacity else None
+
+    @classmethod
+    def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:
+        return (*super().sections_used(config), *register.router[config[MoEConfig].router].sections)

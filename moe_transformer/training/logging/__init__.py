@@ -1,0 +1,1 @@
+"""What a run reports: metrics.jsonl, the progress bar, wandb and profiles."""

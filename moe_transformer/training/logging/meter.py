@@ -1,0 +1,78 @@
+"""Counts what training has spent: tokens, FLOPs and time."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from moe_transformer.distributed import cluster
+from moe_transformer.distributed.topology import PEAK_FLOPS
+from moe_transformer.models import Batch
+from moe_transformer.runs.metrics import Row
+from moe_transformer.tasks import Image
+from moe_transformer.training.step import Trainer
+
+
+class Meter:
+    """It goes on from the row `last`. A step that was not timed counts as long as later ones."""
+
+    def __init__(self, trainer: Trainer, last: Row) -> None:
+        self._before = {key: last.get(key, 0) for key in ("tokens", "flops", "seconds")}
+        # Along `tensor` or `context`, several processes hold the same rows.
+        rows = sum(cluster.gather(sum(map(len, trainer.local_rows))))
+        self._copies = rows / trainer.train.batch_size
+        # An encoder of images has no count of tokens to multiply this by.
+        is_counted = not any(isinstance(task.inputs, Image) for task in trainer.tasks)
+        self._slot_flops = 3 * trainer.size()["flops_per_token"] * is_counted
+        kind = trainer.mesh.devices.flat[0].device_kind
+        self._peak = PEAK_FLOPS.get(kind, 0) * trainer.mesh.size
+        self._spent = np.zeros(2)
+        """This process's targets and slots since the last row."""
+        self._unpaid_steps = 0
+        self._is_warm = False
+        self.start()
+
+    def start(self) -> None:
+        self._since, self._timed, self._timed_steps = time.perf_counter(), np.zeros(2), 0
+
+    def cool(self) -> None:
+        """Call it before a step that is compiled first."""
+        self._is_warm = False
+
+    def warm(self) -> None:
+        """Call it once the compiler's time has passed."""
+        self._is_warm = True
+        self.start()
+
+    def count(self, batch: Batch) -> None:
+        spent = np.count_nonzero(batch["weights"]), batch["tokens"].size
+        self._spent += spent
+        self._timed += spent
+        self._timed_steps += 1
+        self._unpaid_steps += 1
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - started
+
+    def read(self) -> Row:
+        """The keys of a row. Every process must call it."""
+        elapsed = time.perf_counter() - self._since
+        both = np.sum(cluster.gather([self._spent.tolist(), self._timed.tolist()]), 0)
+        (tokens, slots), (timed_tokens, timed_slots) = (both / self._copies).tolist()
+        self._before["tokens"] += round(tokens)
+        self._before["flops"] += round(slots) * self._slot_flops
+        if self._is_warm:
+            self._before["seconds"] += elapsed * self._unpaid_steps / self._timed_steps
+            self._unpaid_steps = 0
+        row = self._before | {"tokens_per_second": timed_tokens / elapsed}
+        if not self._slot_flops:
+            del row["flops"]
+        elif self._peak:
+            row["mfu"] = timed_slots * self._slot_flops / elapsed / self._peak
+        self._spent[:] = 0
+        self.start()
+        return row

@@ -1,0 +1,204 @@
+"""Starts a run directory, or checks that a command continues the run that is in one."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from moe_transformer.config import Experiment, flatten, is_method
+from moe_transformer.data import Dataset, Tokenizer
+from moe_transformer.distributed import cluster
+from moe_transformer.errors import UserError
+from moe_transformer.models.model import require_fit, resolve
+from moe_transformer.registry import register
+from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.lock import LOCK_FILE, locked
+from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
+from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
+from moe_transformer.training.step import Trainer
+from moe_transformer.training.warm_start import inherited_tokenizer
+
+_log = logging.getLogger(__name__)
+DEFAULT_PROBLEM = "python_stdlib"
+_UNFINISHED = "*.json*.partial"
+
+# These decide the data order or the optimizer's state. Any other train.* or rules.* may change.
+FIXED = (
+    *("problem", "train.batch_size", "train.seq_len", "train.seed"),
+    *("train.optimizer", "train.muon_matrices"),
+)
+
+
+@contextlib.contextmanager
+def open_run(
+    run_dir: Path, config: Experiment, problem: str | None, data: Path | None, mesh: Mesh
+) -> Iterator[tuple[Trainer, Dataset, Record]]:
+    """Holds the directory's lock. A command that is refused leaves the directory as it was.
+
+    A resumed run's new record is the caller's to write, once it has weights to go with it.
+    """
+    config = resolve(config)
+    settings = flatten(config.to_dict())
+    cluster.require_same({"--problem": problem, "--mesh": dict(mesh.shape), **settings})
+    with contextlib.ExitStack() as lock:
+        fields = {}
+        with cluster.together():
+            if cluster.is_leader():
+                dataset, record = _lead(run_dir, config, problem, data, mesh, lock)
+                fields = record.model_dump()
+        fields = cluster.from_leader(fields)
+        with cluster.together():
+            if not cluster.is_leader():
+                record = Record(**fields)
+                dataset = _follow(run_dir, config, record, data)
+        cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
+        config, vocab_size = Experiment(record.config), dataset.tokenizer.vocab_size
+        yield Trainer(config, vocab_size, mesh, record.model_tasks()), dataset, record
+
+
+def _lead(
+    run_dir: Path,
+    config: Experiment,
+    problem: str | None,
+    data: Path | None,
+    mesh: Mesh,
+    lock: contextlib.ExitStack,
+) -> tuple[Dataset, Record]:
+    stored, tokenizer = None, None
+    if exists := is_run(run_dir):
+        lock.enter_context(locked(run_dir))
+        stored = read_record(run_dir)
+        problem = problem or stored.problem
+        if problem == stored.problem:
+            data = data or stored_data(stored)
+    else:
+        _require_unused(run_dir)
+    steps = saved_steps(run_dir) if stored else []
+    has_trained = any(steps)  # Step 0 is the weights that an import or an upcycling gave.
+    if stored and steps:
+        if not problem:
+            raise UserError(f"{run_dir} has no data of its own yet. Give --problem and --data.")
+        _compare_settings(run_dir, stored, config, problem, has_trained)
+        tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    elif stored and stored.origin:
+        raise UserError(
+            f"{run_dir} was {' and '.join(stored.origin)}, and has lost its checkpoints. "
+            "Make it again, in a new --run-dir."
+        )
+    else:
+        stored = None  # With no checkpoint there is nothing to lose by starting afresh.
+    problem = problem or DEFAULT_PROBLEM
+    config = resolve(config, register.problem[problem].sections)
+    source = register.problem[problem](config, data)
+    tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
+    # Any mistake in the config shows before the data is tokenised.
+    require_fit(config, tasks, problem)
+    trainer = Trainer(config, 1, mesh, tasks)
+    trainer.require_memory()
+    trainer.choose_kernels()
+    tokenizer = tokenizer or inherited_tokenizer(config, trainer.model(trainer.layout.weights))
+    dataset = _started(source.prepare(tokenizer, tasks), config)
+    is_judged = config.train.keep_best or config.train.patience
+    if is_judged and "validation" not in dataset.splits:
+        raise UserError(f"train.keep_best and train.patience need a validation split in {problem}.")
+    record = Record(
+        problem=problem,
+        data=str(data.resolve()) if data else None,
+        fingerprint=dataset.fingerprint(),
+        tasks=[task.to_dict() for task in tasks],
+        config=config.to_dict(),
+        history=_history(run_dir, stored, config, mesh),
+        origin=stored.origin if stored else {},
+    )
+    if not exists:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock.enter_context(locked(run_dir))
+        _require_unused(run_dir)
+    if stored and steps and not has_trained and config.rules.warm_start:
+        _log.warning("rules.warm_start has no effect: this run has weights of its own.")
+    if stored and has_trained:
+        _compare_data(run_dir, stored.fingerprint, record.fingerprint)
+    elif not stored:
+        dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
+        record.write(run_dir)
+    for unfinished in run_dir.glob(_UNFINISHED):
+        unfinished.unlink()
+    return dataset, record
+
+
+def _follow(run_dir: Path, config: Experiment, record: Record, data: Path | None) -> Dataset:
+    """The data on another process of a cluster, under the tokenizer that the leader saved."""
+    if not is_run(run_dir):
+        raise UserError(
+            f"{run_dir} is not the folder that process 0 sees. "
+            "Use a --run-dir on a shared file system, or in gs://."
+        )
+    source = register.problem[str(record.problem)](config, data or stored_data(record))
+    tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+    return _started(source.prepare(tokenizer, record.model_tasks()), config)
+
+
+def _started(dataset: Dataset, config: Experiment) -> Dataset:
+    """Makes a row of each part, so that a mistake in the data shows now and not in a step."""
+    for part in dataset.parts():
+        part.train_batch(range(1), config.train.seq_len, config.train.seed)
+    return dataset
+
+
+def is_run(run_dir: Path) -> bool:
+    return (run_dir / RECORD_FILE).exists()
+
+
+def _require_unused(run_dir: Path) -> None:
+    paths = set(run_dir.glob("[!.]*"))
+    if (run_dir / LOCK_FILE).exists():  # A start was killed before its record was whole.
+        paths -= {run_dir / TOKENIZER_FOLDER, *run_dir.glob(_UNFINISHED)}
+    if run_dir.is_file() or paths:
+        raise UserError(f"{run_dir} holds files that are not this run's. Use a new --run-dir.")
+
+
+def _compare_settings(
+    run_dir: Path, stored: Record, config: Experiment, problem: str, has_trained: bool
+) -> None:
+    """Before its first step, a run is bound only by its tokenizer and the shapes of its weights."""
+    changes = Experiment(stored.config).differences(config)
+    if has_trained and problem != stored.problem:
+        changes["problem"] = (stored.problem, problem)
+    fixed = [k for k in changes if (not _may_change(k) if has_trained else k in TOKENIZER_SETTINGS)]
+    _refuse(run_dir, "settings", {key: changes[key] for key in fixed})
+    for key, (before, now) in changes.items():
+        if has_trained or not key.startswith("train."):
+            _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
+
+
+def _may_change(key: str) -> bool:
+    return key not in FIXED and (key.startswith(("train.", "rules.")) or is_method(key))
+
+
+def _compare_data(run_dir: Path, stored: Mapping[str, str], now: Mapping[str, str]) -> None:
+    pairs = {split: (stored.get(split), now.get(split)) for split in ("train", "validation")}
+    _refuse(run_dir, "data", {split: (a, b) for split, (a, b) in pairs.items() if a != b})
+
+
+def _refuse(run_dir: Path, what: str, changes: Mapping[str, tuple[Any, Any]]) -> None:
+    if changes:
+        lines = "".join(f"  {key}: stored {a}, given {b}\n" for key, (a, b) in changes.items())
+        raise UserError(
+            f"{run_dir} was started with other {what}:\n{lines}"
+            f"Resume it with the stored {what}, or use a new --run-dir."
+        )
+
+
+def _history(
+    run_dir: Path, stored: Record | None, config: Experiment, mesh: Mesh
+) -> list[dict[str, Any]]:
+    now = environment() | {"devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}"}
+    if not stored:
+        return [{"step": 0, **now, "changed": {}}]
+    changed = Experiment(stored.config).differences(config)
+    if not changed and stored.history[-1] | now == stored.history[-1]:
+        return stored.history
+    return [*stored.history, {"step": saved_steps(run_dir)[-1], **now, "changed": changed}]
