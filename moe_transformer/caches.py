@@ -1,11 +1,17 @@
 """Where results that can be made again are kept: tokenised data, and compiled programs."""
 
 import os
+import re
+import warnings
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 MAX_COMPILED_BYTES = 2**31
+_UNREADABLE = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
+owns_process = False
+"""Whether this is the `moe` command, in which no code runs but the package's and plug-ins'."""
 
 
 def cache_folder() -> Path:
@@ -15,7 +21,21 @@ def cache_folder() -> Path:
 
 def keep_compiled_programs() -> None:
     """Call it before JAX loads. They are code, so they never go in a run directory."""
+    global owns_process
+    owns_process = True
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "compiled")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MAX_COMPILED_BYTES))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    show = warnings.showwarning
+
+    def replace_damaged(message: Any, *rest: Any) -> None:
+        """JAX warns of an entry that it cannot read, and compiles, but writes over none."""
+        if not (found := re.match(_UNREADABLE, str(message))):
+            return show(message, *rest)
+        for path in Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob(f"{found[1]}-*"):
+            path.unlink(missing_ok=True)
+        return None
+
+    warnings.showwarning = replace_damaged  # type: ignore[assignment]
+    warnings.filterwarnings("always", _UNREADABLE)

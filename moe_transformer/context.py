@@ -2,6 +2,7 @@
 
 import dataclasses
 import zlib
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
@@ -33,6 +34,8 @@ class Context:
     """Whether this micro-batch is the last of its optimizer step."""
     dropout_scale: Array | float = 1.0
     """What annealing has left of each dropout rate."""
+    loss_weights: Mapping[str, Mapping[str, Array]] | None = None
+    """In a training step, the built-in auxiliary losses' weights as arrays, by layer and name."""
     gradient_limit: float = _static(0.0)
     """The longest gradient that a token passes from one layer to the one before. 0 is any."""
     probe: bool = _static(False)

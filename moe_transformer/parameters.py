@@ -1,7 +1,7 @@
 """Declaring a weight, and addressing a model's arrays by path, such as `decoder/moe_2/w_in`."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +15,8 @@ from moe_transformer.config import Experiment
 from moe_transformer.sharding import Axes
 
 Arrays = dict[str, Array]
+STACKED = "*"
+"""Starts the name of an attribute whose arrays have a first axis over layers. Paths omit it."""
 _M = TypeVar("_M", bound=nnx.Module)
 
 
@@ -48,7 +50,7 @@ def weight(
     `axes` are the logical axes that shard it. `active` is the share of it that one token uses,
     and `lookup` marks a table that is read rather than multiplied: both serve `moe show`.
     A `diet` one is `[experts, in, out]`, and is stored and trained in bfloat16.
-    Its values are normal until a model draws them again, by its path and initialiser.
+    Its values are normal. In a model, they are drawn by its path and its initialiser instead.
     """
     fan_in = fan_in or shape[-2]
     scale: Any = {"std": fan_in**-0.5 if std is None else std, "has_own_std": std is not None}
@@ -88,7 +90,7 @@ def is_diet(_: Any, variable: nnx.Variable) -> bool:
 
 
 def variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:
-    return {_path(keys): variable for keys, variable in nnx.to_flat_state(nnx.state(model, kind))}
+    return {path_of(keys): variable for keys, variable in nnx.to_flat_state(nnx.state(model, kind))}
 
 
 def arrays(model: nnx.Module, kind: Any = ...) -> Arrays:
@@ -115,15 +117,15 @@ def placeholders(model: nnx.Module) -> dict[str, np.ndarray]:
 def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:
     """A copy of a model, abstract or real, that holds `values`."""
     graph, state = nnx.split(model)
-    return nnx.merge(graph, nnx.map_state(lambda keys, v: v.replace(values[_path(keys)]), state))
+    return nnx.merge(graph, nnx.map_state(lambda keys, v: v.replace(values[path_of(keys)]), state))
 
 
 def demands(model: nnx.Module) -> list[sharding.Demand]:
     """What a mesh has to divide."""
     return [
         sharding.Demand(f"the {axis} axis of {path} ({size})", size, axis)
-        for path, variable in variables(model).items()
-        for axis, size in zip(_axes(variable), variable.get_raw_value().shape, strict=True)
+        for path, array, axes in _with_axes(model)
+        for axis, size in zip(axes, array.shape, strict=True)
     ]
 
 
@@ -131,17 +133,19 @@ def layout(model: nnx.Module, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
     """The shape, dtype and sharding of each array."""
     sharding.require_fit(mesh, demands(model))
     result = {}
-    for path, variable in variables(model).items():
-        shape, dtype = variable.get_raw_value().shape, variable.get_raw_value().dtype
-        placement = NamedSharding(mesh, sharding.spec(_axes(variable), shape, mesh))
-        result[path] = jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
+    for path, array, axes in _with_axes(model):
+        placement = NamedSharding(mesh, sharding.spec(axes, array.shape, mesh))
+        result[path] = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=placement)
     return result
 
 
-def _axes(variable: nnx.Variable) -> Axes:
-    """An array without logical axes is replicated."""
-    return variable.get_metadata().get("axes", (None,) * len(variable.get_raw_value().shape))
+def path_of(keys: Iterable[Any]) -> str:
+    return "/".join(name for name in map(str, keys) if not name.startswith(STACKED))
 
 
-def _path(keys: tuple[Any, ...]) -> str:
-    return "/".join(map(str, keys))
+def _with_axes(model: nnx.Module) -> Iterator[tuple[str, Any, Axes]]:
+    """Each array with its path and its logical axes. One that declares none is replicated."""
+    for keys, variable in nnx.to_flat_state(nnx.state(model)):
+        array, first = variable.get_raw_value(), ["layers" for k in keys if str(k)[:1] == STACKED]
+        own = variable.get_metadata().get("axes", [None] * (array.ndim - len(first)))
+        yield path_of(keys), array, (*first, *own)

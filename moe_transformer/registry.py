@@ -15,6 +15,7 @@ from moe_transformer.errors import UserError, suggest
 
 _T = TypeVar("_T")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_USER_PACKAGE = "_moe_user_"
 
 
 class Registry:
@@ -76,6 +77,7 @@ class register:
     balance_loss = Registry("balance loss")
     optimizer = Registry("optimizer")
     initializer = Registry("initialiser")
+    objective = Registry("objective")
     loss = Registry("loss")
     schedule = Registry("schedule")
     tokenizer = Registry("tokenizer")
@@ -96,6 +98,13 @@ def _load_installed() -> None:
         entry_point.load()
 
 
+def has_plug_ins() -> bool:
+    """Whether a `--user-dir` or another package's entry point has been loaded."""
+    installed = importlib.metadata.entry_points(group="moe_transformer")
+    has_others = any(not entry.dist or entry.dist.name != "moe-transformer" for entry in installed)
+    return has_others or any(name.startswith(_USER_PACKAGE) for name in list(sys.modules))
+
+
 def load_user_dir(path: str | Path) -> None:
     """Imports a folder of plug-ins: as a package if it has `__init__.py`, else each file in it."""
     folder = Path(path).resolve()
@@ -103,7 +112,7 @@ def load_user_dir(path: str | Path) -> None:
         raise UserError(f"--user-dir {path} is not a folder.")
     _load_installed()
     # A private package name keeps a user's `hparams.py` or `random.py` from hiding another module.
-    package = "_moe_user_" + re.sub(r"\W", "_", str(folder))
+    package = _USER_PACKAGE + re.sub(r"\W", "_", str(folder))
     if package in sys.modules:
         return
     init = folder / "__init__.py"

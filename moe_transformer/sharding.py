@@ -21,6 +21,7 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp", "expert"),
     "length": ("context",),
     # Weights, and the activations that they produce
+    "layers": (),  # The first axis of a repeated layer's arrays
     "width": ("fsdp",),
     "experts": ("expert",),
     "heads": ("tensor",),
@@ -139,14 +140,16 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, spec(axes, x.shape, mesh))
 
 
-def per_shard(f: Callable[..., Any], axes: Axes, *arrays: Any, whole: Sequence[Any] = ()) -> Any:
-    """`f(*arrays, *whole)` on each device's share. `arrays` and the outputs start with `axes`."""
+def per_shard(
+    f: Callable[..., Any], axes: Axes, *arrays: Any, replicated: Sequence[Any] = ()
+) -> Any:
+    """`f(*arrays, *replicated)` on each device's shard. `arrays` and outputs start with `axes`."""
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.size <= 1:
-        return f(*arrays, *whole)
-    cut = spec(axes, jax.tree.leaves(arrays)[0].shape[: len(axes)], mesh)
-    specs = (cut,) * len(arrays) + (PartitionSpec(),) * len(whole)
-    return jax.shard_map(f, in_specs=specs, out_specs=cut, check_vma=False)(*arrays, *whole)
+    if mesh.size <= 1 or mesh.are_all_axes_manual:
+        return f(*arrays, *replicated)
+    own = spec(axes, jax.tree.leaves(arrays)[0].shape[: len(axes)], mesh)
+    specs = (own,) * len(arrays) + (PartitionSpec(),) * len(replicated)
+    return jax.shard_map(f, in_specs=specs, out_specs=own, check_vma=False)(*arrays, *replicated)
 
 
 def with_halos(a: jax.Array, axis: int, mesh_axes: Any, behind: int, ahead: int) -> jax.Array:
@@ -168,7 +171,17 @@ def with_halos(a: jax.Array, axis: int, mesh_axes: Any, behind: int, ahead: int)
     return jnp.pad(jnp.concatenate([*reversed(before), a, *after], axis), zeros)
 
 
+class Device(NamedTuple):
+    platform: str
+    """cpu, gpu or tpu."""
+    kind: str
+
+
+def target_device() -> Device:
+    """The device that the program being traced is for. A plan's is not this machine's."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
+    return Device(device.platform, device.device_kind)
+
+
 def on_cpu() -> bool:
-    """Whether the program being traced is for a CPU. A plan's device is not this machine's."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device.device_kind if device else jax.default_backend()) == "cpu"
+    return target_device().platform == "cpu"

@@ -23,7 +23,9 @@ from jax import Array, lax
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.moe.backends import choose_backend
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.sharding import target_device
 
 
 class Shape(NamedTuple):
@@ -272,7 +274,8 @@ def main() -> None:
             speedups["transformers"].append(peer / ours)
             row += f"{peer:9.1f}{peer / ours:11.2f}  {mode}"
         w = Weights(case.w_in_ExDxF, case.w_gate_ExDxF, (), case.w_out_ExFxD)
-        row += f"  (ours: {choose_backend(args.backend, case.x_TxD, w)})"  # It may be the portable.
+        asked = Spec(jax.nn.silu), Shapes.of(case.x_TxD, w), target_device()
+        row += f"  (ours: {choose_backend(args.backend, *asked)})"  # It may be the portable one.
         print(row, flush=True)
     print(f"Geometric mean: {statistics.geometric_mean(costs):.2f}x the time of the dense FFN")
     for name, ratios in speedups.items():

@@ -5,11 +5,9 @@ It allocates nothing, so it runs on any machine.
 
 from typing import Any
 
-import jax
-
 import moe_transformer as moe
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 
 FFN = {"model.layers": "ffn*2", "ffn.hidden_size": 4096}
 VOCABULARY = {"model.layers": "ffn*2", "data.vocab_size": 32768}
@@ -35,12 +33,9 @@ def main() -> None:
     for shape, settings in CASES:
         config = base.override(shape).override(settings)
         trainer = Trainer(config, config.data.expected_vocab_size(), make_mesh("data=1"))
-        batch = trainer.abstract_batch(trainer.tasks[0])
-        with jax.set_mesh(trainer.mesh):
-            program: Any = trainer.jitted_step.lower(trainer.folded_layout, batch, 0).compile()
-        memory = program.memory_analysis()
+        memory: Any = trainer.lower().compile().memory_analysis()
         state, temporary = memory.argument_size_in_bytes, memory.temp_size_in_bytes
-        each = (state + temporary) / trainer.size()["params_total"]
+        each = (state + temporary) / trainer.size["params_total"]
         print(
             f"{settings}: state {state / 2**20:,.0f} MiB, "
             f"temporaries {temporary / 2**20:,.0f} MiB, {each:,.1f} bytes a parameter",

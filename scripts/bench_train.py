@@ -19,14 +19,13 @@ from moe_transformer import Experiment, UserError, hparams
 from moe_transformer.distributed.topology import PEAK_FLOPS
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 
 
 def our_step(config: Experiment, ids_BxL1: np.ndarray) -> tuple[Run, dict[str, int]]:
-    trainer = Trainer(resolve(config), config.data.vocab_size, make_mesh("data=1"))
-    trainer.choose_kernels()
+    trainer = Trainer(resolve(config), config.data.vocab_size, make_mesh("data=1"), will_run=True)
     ones = np.ones_like(ids_BxL1[:, 1:])
-    batch = {"tokens": ids_BxL1[:, :-1], "targets": ids_BxL1[:, 1:], "segments": ones}
+    batch: Any = {"tokens": ids_BxL1[:, :-1], "targets": ids_BxL1[:, 1:], "segments": ones}
     batch |= {"positions": ones.cumsum(1, np.int32) - 1, "weights": ones.astype(np.float32)}
     state, steps = trainer.init(), itertools.count()
 
@@ -37,7 +36,7 @@ def our_step(config: Experiment, ids_BxL1: np.ndarray) -> tuple[Run, dict[str, i
             raise SystemExit("error: a step was not finite, so it skipped its update.")
         return state
 
-    return run, trainer.size()
+    return run, trainer.size
 
 
 def their_steps(shape: Mixtral, device: str, size: int, ids_BxL1: np.ndarray) -> dict[str, Run]:

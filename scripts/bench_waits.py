@@ -1,42 +1,67 @@
-"""Times what a user waits for besides arithmetic: start-up, input, logging and checkpoints."""
+"""Times what a user waits for besides arithmetic: start-up, input, logging and checkpoints.
+
+With `--against`, another checkout takes turns with this one on the start-up figures.
+"""
 
 import argparse
 import collections
+import functools
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 MOE = sys.executable, "-m", "moe_transformer"
+SMALL_STEP = "--set=train.batch_size=2", "--set=train.seq_len=512"
 
 
-def seconds_until(marker: str, *arguments: str, **environment: str) -> float:
+def seconds_until(checkout: Path, cache: str, marker: str, *arguments: str) -> float:
     """From a command's start to the first line of its output that has `marker`."""
-    start, found = time.perf_counter(), []
     options: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([*MOE, *arguments], env=os.environ | environment, **options) as process:
+    options |= {"cwd": checkout, "env": os.environ | {"MOE_CACHE_DIR": cache}}
+    start = time.perf_counter()
+    with subprocess.Popen([*MOE, *arguments], **options) as process:
         found = [time.perf_counter() - start for line in process.stdout or () if marker in line]
     if process.returncode or not found:
         sys.exit(f"error: moe {' '.join(arguments)} failed.")
     return found[0]
 
 
-def report_starts(name: str, folder: str) -> None:
-    helps = [seconds_until("Commands", "--help") for _ in range(5)]
-    print(f"moe --help: {statistics.median(helps):.2f} s")
-    for title, step, run in (
-        ("no caches", 1, "a"),
-        ("a second start", 1, "b"),
-        ("resumed", 2, "b"),
-    ):
+def waits(checkout: Path, name: str, folder: str) -> Iterator[tuple[str, float]]:
+    until = functools.partial(seconds_until, checkout, f"{folder}/cache")
+
+    def train(run: str, step: int, *more: str) -> float:
         command = "train", f"--hparams={name}", f"--run-dir={folder}/{run}", f"--steps={step}"
-        seconds = seconds_until(f"step {step}/", *command, MOE_CACHE_DIR=f"{folder}/cache")
-        print(f"To the first step, {title}: {seconds:.1f} s", flush=True)
+        return until(f"step {step}/", *command, *more)
+
+    yield "moe --help", until("Commands", "--help")
+    yield "To the first step, with no caches", train("a", 1)
+    yield "To the first step, a second time", train("b", 1)
+    yield "To the first step, resuming", train("b", 2)
+    yield "To the first step, at another rate", train("c", 1, "--set=train.learning_rate=1e-4")
+    for blocks in (5, 30):
+        train(run := f"deep_{blocks}", 1, f"--set=model.layers=(global,moe)*{blocks}", *SMALL_STEP)
+        command = "decode", f"--run-dir={folder}/{run}", "--prompt=MARK", "--max-new-tokens=8"
+        yield f"A first decode of {blocks} blocks", until("MARK", *command)
+
+
+def report_waits(checkouts: list[Path], name: str, repeats: int) -> None:
+    times: dict[str, Any] = collections.defaultdict(lambda: [[] for _ in checkouts])
+    for _, (i, checkout) in itertools.product(range(repeats), enumerate(checkouts)):
+        with tempfile.TemporaryDirectory() as folder:
+            for title, seconds in waits(checkout, name, folder):
+                times[title][i].append(seconds)
+    for title, each in times.items():
+        ours, *others = map(statistics.median, each)
+        against = "".join(f", {ours / other:.2f} of the other's {other:.1f} s" for other in others)
+        print(f"{title}: {ours:.1f} s{against}", flush=True)
 
 
 def report_shares(name: str, folder: str) -> None:
@@ -71,10 +96,13 @@ def report_shares(name: str, folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hparams", default="attention_lm_moe_laptop")
-    name = parser.parse_args().hparams
+    parser.add_argument("--against", type=Path, help="A checkout of another commit.")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    checkouts = [Path(__file__).resolve().parents[1], *filter(None, [args.against])]
+    report_waits(checkouts, args.hparams, args.repeats)
     with tempfile.TemporaryDirectory() as folder:
-        report_starts(name, folder)
-        report_shares(name, folder)
+        report_shares(args.hparams, folder)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import pytest
 
 from moe_transformer import UserError
 from moe_transformer.sharding import MESH_AXES, make_mesh
-from moe_transformer.training.step import Trainer
-from tests.tiny import pack, tiny
+from moe_transformer.training.trainer import Trainer
+from tests.tiny import gradients, pack, tiny
 
 BATCH = pack(*([range(1, 1 + n), range(3, 8)] for n in range(1, 9)), length=16)
 MODEL = {
@@ -19,12 +19,8 @@ MODEL = {
 
 
 @functools.cache
-def gradients(mesh):
-    trainer = Trainer(tiny(MODEL), 11, make_mesh(mesh))
-    weights = trainer.init().weights
-    with jax.set_mesh(trainer.mesh):
-        grads, _, stats = jax.jit(trainer.gradients)(weights, trainer.split(BATCH), 0)
-    return jax.device_get((grads, stats))
+def on(mesh):
+    return gradients(Trainer(tiny(MODEL), 11, make_mesh(mesh)), BATCH)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +28,7 @@ def gradients(mesh):
 )
 def test_loss_and_gradients_agree_across_meshes_with_noise_and_dropout(mesh):
     check = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
-    jax.tree.map(check, gradients(mesh), gradients("data=1"))
+    jax.tree.map(check, on(mesh), on("data=1"))
 
 
 def test_weights_and_their_moments_are_created_sharded():

@@ -1,8 +1,10 @@
 """Small configs and inputs that many tests share."""
 
+import jax
 import numpy as np
 
 import moe_transformer as moe
+from moe_transformer.programs import Program
 
 TINY = {
     "model.layers": "global,moe",
@@ -40,6 +42,19 @@ def pack(*rows, length):
             start += len(document)
     weights = (batch["segments"] > 0).astype(np.float32)
     return batch | {"targets": (3 * batch["tokens"] + 1) % 11, "weights": weights}
+
+
+def gradients(trainer, batch, done=0):
+    """A new model's gradients and statistics."""
+    arguments = trainer.init(), trainer.spread(batch), trainer.hyper(done)
+    with jax.set_mesh(trainer.mesh):
+        grads, _, stats = Program(trainer.pure.gradients)(*arguments)
+    return jax.device_get((grads, stats))
+
+
+def by_layer(trainer, state):
+    """A copy on the host, with an array for each layer's path."""
+    return trainer.paths.unstack(jax.tree.map(np.array, state), list)
 
 
 def curve(run_dir):

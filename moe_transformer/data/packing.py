@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -64,7 +65,7 @@ def _cut(
         "segments": np.cumsum(starts_BxL, axis=1),
         "positions": column_L - np.maximum.accumulate(starts_BxL * column_L, axis=1),
     }
-    batch = {name: (x_BxL * real_BxL).astype(np.int32) for name, x_BxL in arrays.items()}
+    batch: Any = {name: (x_BxL * real_BxL).astype(np.int32) for name, x_BxL in arrays.items()}
     return batch | {"weights": real_BxL.astype(np.float32)}
 
 

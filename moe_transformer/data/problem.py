@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 
+from moe_transformer.batch import Batch
 from moe_transformer.config import Count, Experiment, Section, name_in
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.errors import UserError
@@ -14,7 +15,6 @@ from moe_transformer.registry import register
 from moe_transformer.tasks import Task
 
 SPLITS = ("train", "validation", "test")
-Batch = dict[str, np.ndarray]
 
 
 @register.section("data")

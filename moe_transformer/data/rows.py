@@ -119,7 +119,9 @@ class Rows:
 
     def collate(self, rows: Sequence[Row], length: int | None = None) -> Batch:
         names = "tokens", "targets", "segments", "positions", "weights"
-        batch = {name: np.zeros((len(rows), length or self.length), np.int32) for name in names}
+        batch: Any = {
+            name: np.zeros((len(rows), length or self.length), np.int32) for name in names
+        }
         if self.input_length:
             shape = len(rows), self.input_length
             batch |= {k: np.zeros(shape, np.int32) for k in ("input_segments", "input_positions")}

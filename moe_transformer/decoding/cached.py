@@ -65,7 +65,7 @@ def _prefill(model: Model, prompts: Batch, max_length: int) -> tuple[Advance, Ar
     def advance(carry: Any, tokens_B: Array, alive_B: Array) -> tuple[Array, Any]:
         state, lengths_B, inputs = carry
         fields = {"tokens": tokens_B, "positions": lengths_B * alive_B, "segments": 1 * alive_B}
-        batch = {name: array_B[:, None] for name, array_B in fields.items()}
+        batch: Any = {name: array_B[:, None] for name, array_B in fields.items()}
         x_Bx1xD, state, _ = model(batch | {"task": task, "inputs": inputs}, state)
         return model.logits(x_Bx1xD, task)[:, 0], (state, lengths_B + 1, inputs)
 

@@ -77,7 +77,7 @@ def traces(run: Run, batch: Batch, kind: str) -> dict[str, np.ndarray]:
 
 def slots(batch: Batch, layer: str, length: int) -> tuple[np.ndarray, np.ndarray]:
     """[B, length] each: the ids of the tokens that a layer sees, and which of them are real."""
-    task = batch["task"]
+    task: Any = batch["task"]
     modality, tokens, segments = task.targets, batch["tokens"], batch["segments"]
     if layer.startswith("encoder/"):
         modality, tokens, segments = task.inputs, batch["inputs"], batch["input_segments"]
@@ -87,4 +87,4 @@ def slots(batch: Batch, layer: str, length: int) -> tuple[np.ndarray, np.ndarray
 
 @functools.partial(jax.jit, static_argnums=2)
 def _traces(model: Model, batch: Batch, kind: str) -> dict[str, Array]:
-    return model({**batch, "context": {"trace": kind}})[2].traces
+    return model.with_options(trace=kind)(batch)[2].traces

@@ -1,5 +1,7 @@
 """The loss of each target token."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -31,32 +33,19 @@ def sigmoid(config: Experiment, logits_BxLxV: Array, targets_BxL: Array) -> Arra
     return optax.sigmoid_binary_cross_entropy(logits_BxLxV, labels_BxLxV).sum(-1)
 
 
-def training_losses(
-    config: Experiment, logits_BxLxV: Array, targets_BxL: Array
-) -> tuple[Array, dict[str, Array]]:
-    """As `token_losses`. Another `train.loss` is a term too: what it adds to the cross-entropy."""
-    train = config.train
-    nats_BxL, terms = token_losses(
-        logits_BxLxV, targets_BxL, label_smoothing=train.label_smoothing, z_loss=train.z_loss
-    )
-    if (loss := register.loss[train.loss]) is not softmax:
-        terms[train.loss] = loss(config, logits_BxLxV, targets_BxL) - nats_BxL
-    return nats_BxL, terms
-
-
 def token_losses(
-    logits_BxLxV: Array, targets_BxL: Array, *, label_smoothing: float = 0.0, z_loss: float = 0.0
+    logits_BxLxV: Array, targets_BxL: Array, *, label_smoothing: Any = None, z_loss: Any = None
 ) -> tuple[Array, dict[str, Array]]:
     """Cross-entropy in nats, and by name the auxiliary terms that training adds to it."""
     log_z_BxL = logsumexp(logits_BxLxV)
     nats_BxL = log_z_BxL - jnp.take_along_axis(logits_BxLxV, targets_BxL[..., None], -1)[..., 0]
     terms = {}
-    if label_smoothing:
+    if label_smoothing is not None:
         # The sum is KL(smoothed target ‖ softmax), which a perfect model brings to 0.
         others = logits_BxLxV.shape[-1] - 1
         mean_other_BxL = ((log_z_BxL[..., None] - logits_BxLxV).sum(-1) - nats_BxL) / others
         entropy = entr(1 - label_smoothing) + others * entr(label_smoothing / others)
         terms["label_smoothing"] = label_smoothing * (mean_other_BxL - nats_BxL) - entropy
-    if z_loss:
+    if z_loss is not None:
         terms["z_loss"] = z_loss * log_z_BxL**2
     return nats_BxL, terms

@@ -21,6 +21,7 @@ from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.losses import token_losses
 from moe_transformer.models import Batch, Model
+from moe_transformer.programs import Program
 from moe_transformer.registry import register
 from moe_transformer.runs import Run
 from moe_transformer.runs.record import read_record, stored_data
@@ -151,7 +152,7 @@ def _decoded(run: Run, part: Dataset, split: str, options: Options) -> Scores:
     return {name: metric(run.config, found, wanted) for name, metric in metrics.items()}
 
 
-@jax.jit
+@Program
 def batch_totals(model: Model, batch: Batch) -> tuple[Array, Array, Array]:
     """The summed loss, the right guesses, and the targets."""
 

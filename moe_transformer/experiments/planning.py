@@ -11,10 +11,9 @@ from moe_transformer.config import Experiment
 from moe_transformer.distributed.topology import tpu_devices
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.collectives import collective_bytes
-from moe_transformer.models import Batch
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 
 RING_BYTES_PER_SECOND = {"v4": 9e10, "v5e": 9e10, "v5p": 1.8e11, "v6e": 1.8e11, "tpu7x": 9e10}
 """What a device sends on one axis of the interconnect, both ways. A tpu7x chip is two devices."""
@@ -46,14 +45,14 @@ def plan(config: Experiment, topology: str, mesh: str | None = None) -> Plan:
     devices = make_mesh(mesh, tpu_devices(topology), whole=True)
     vocab_size = config.data.expected_vocab_size()
     trainer = Trainer(config, vocab_size, devices)
-    batch = trainer.abstract_batch(trainer.tasks[0])
+    _, batch, _ = trainer.abstract_arguments()
     with jax.sharding.use_abstract_mesh(devices.abstract_mesh):
         info = pltpu.get_tpu_info()
-        needed, moved = _compile(trainer, batch)
+    needed, moved = _compile(trainer)
 
     capacity = info.hbm_capacity_bytes * info.num_cores
     train = trainer.train
-    forward = trainer.size()["flops_per_token"]
+    forward = trainer.size["flops_per_token"]
     passes = 3 if config.model.remat == "none" else 4
     flops = passes * forward * batch["tokens"].size
     if moved is None:
@@ -67,10 +66,10 @@ def plan(config: Experiment, topology: str, mesh: str | None = None) -> Plan:
     return Plan(devices.size, True, needed, capacity, flops, moved, seconds)
 
 
-def _compile(trainer: Trainer, batch: Batch) -> tuple[int, dict[str, int] | None]:
+def _compile(trainer: Trainer) -> tuple[int, dict[str, int] | None]:
     """A device's bytes of memory and, if the step fits, of each collective."""
     try:
-        program: Any = trainer.jitted_step.lower(trainer.folded_layout, batch, 0).compile()
+        program: Any = trainer.lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if match := re.search(r"\(([\d.]+)([GT])\) exceeds available HBM", str(error)):
             return round(float(match[1]) * 2 ** {"G": 30, "T": 40}[match[2]]), None

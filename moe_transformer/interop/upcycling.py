@@ -24,7 +24,7 @@ from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import Step, read_run
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 _LAYER_STRINGS = "model.layers", "model.encoder_layers"
@@ -50,8 +50,8 @@ def upcycle(
     if any(isinstance(layer, MoE) for _, layer in nnx.iter_graph(dense)):
         raise UserError(f"{run_dir} already has moe layers, and only a dense run can be upcycled.")
     config = _sparse_config(before, settings or {})
-    Trainer(config, vocab_size, make_mesh("data=1"), tasks)  # A rule may name a layer that is gone.
-    sparse = abstract_model(config, vocab_size, tasks)
+    # A trainer checks the rules, one of which may name a layer that is gone.
+    sparse = Trainer(config, vocab_size, make_mesh("data=1"), tasks).unstacked
     sources = renamed(sparse, dense)
     layers = {new: old for new, old in sources.items() if isinstance(module_at(sparse, new), MoE)}
     if not layers:

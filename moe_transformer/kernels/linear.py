@@ -31,16 +31,17 @@ def linear(
     return plain(x, w)
 
 
-def expert_linear(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
-    """[B, L, O]: each token times its expert's matrix, or 0 for the id -1."""
-    return sharding.per_shard(
-        local_expert_linear, ("batch", "length"), x_BxLxI, ids_BxL, whole=(w_ExIxO,)
-    )
+def grouped_linear(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
+    """[B, L, O]: each token times its expert's matrix, or 0 for the id -1.
+
+    Inside a `shard_map` or on one device, any axes may stand for [B, L].
+    """
+    axes = "batch", "length"
+    return sharding.per_shard(_in_tiles, axes, x_BxLxI, ids_BxL, replicated=(w_ExIxO,))
 
 
 @jax.checkpoint  # Each tile's copy of its matrix is not kept for the backward pass.
-def local_expert_linear(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
-    """The same on one device, where any axes may stand for [B, L]."""
+def _in_tiles(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
     ids_Tx1, experts = ids_BxL.reshape(-1, 1), len(w_ExIxO)
     rows = min(MAX_ROWS, pl.next_power_of_2(pl.cdiv(len(ids_Tx1), 2 * experts)))
     layout, _ = lay_out(ids_Tx1, jnp.zeros(ids_Tx1.shape), experts, rows)

@@ -1,8 +1,9 @@
-"""Tries a kernel against a plain reference, on the device that is about to use it."""
+"""Compares an accelerator's kernel with a plain reference, on the device that will run it."""
 
 import functools
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,7 +14,9 @@ from jax import Array
 from moe_transformer.errors import TrainingError
 from moe_transformer.kernels.activations import ACTIVATIONS
 from moe_transformer.kernels.moe.backends import BACKENDS, PORTABLE, choose_backend
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.sharding import target_device
 
 _log = logging.getLogger(__name__)
 TOLERANCE = 0.06
@@ -24,23 +27,27 @@ TOKENS = 600  # Enough for several full tiles, and part of one more.
 MAX_HIDDEN = 2048  # Enough for several hidden slices.
 
 
-def trusted_backend(name: str, dtype: Any, w: Weights, activation: str) -> str:
-    """What `name` chooses for experts shaped like `w`, once that has passed its trial."""
-    _, hidden, width = w.out_ExFxD.shape
-    x_TxD: Any = jax.ShapeDtypeStruct((TOKENS, width), dtype)
-    chosen = choose_backend(name, x_TxD, w, act=ACTIVATIONS[activation])
-    if not BACKENDS[chosen].unsupported or BACKENDS[chosen].tests_itself:
-        return chosen
-    fault = _fault(chosen, dtype, width, min(hidden, MAX_HIDDEN), len(w.first), activation)
-    if not fault:
+def tested_backend(name: str, activation: str, shapes: Shapes) -> str:
+    """The back end that `name` means for the target device, once it has passed its self-test."""
+    chosen = choose_backend(name, Spec(ACTIVATIONS[activation]), shapes, target_device())
+    _, hidden, width = shapes.w.out_ExFxD.shape
+    case = shapes.x_TxD.dtype, width, min(hidden, MAX_HIDDEN), len(shapes.w.first), activation
+    if not (BACKENDS[chosen].needs_self_test and (fault := self_test(_fault, chosen, *case))):
         return chosen
     if name == chosen:
         raise TrainingError(f"the {name} expert kernel {fault}. Set moe.backend={PORTABLE}.")
     warn_once(
-        f"THE {chosen.upper()} EXPERT KERNEL FAILED ITS TRIAL: it {fault}. The portable "
+        f"THE {chosen.upper()} EXPERT KERNEL FAILED ITS SELF-TEST: it {fault}. The portable "
         f"{PORTABLE} back end takes over, which is right but slower. Please report this."
     )
     return PORTABLE
+
+
+def self_test(test: Callable[..., str], *case: Any) -> str:
+    """`test(*case)`, run once. A device that is only compiled for has no fault to show."""
+    return (
+        _run_once(test, *case) if target_device().kind == jax.local_devices()[0].device_kind else ""
+    )
 
 
 @functools.cache
@@ -49,6 +56,12 @@ def warn_once(message: str) -> None:
 
 
 @functools.cache
+def _run_once(test: Callable[..., str], *case: Any) -> str:
+    """In a thread of its own, where the caller's trace and mesh do not apply."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(test, *case).result()
+
+
 def _fault(name: str, dtype: Any, width: int, hidden: int, first: int, activation: str) -> str:
     rng = np.random.default_rng(0)
 

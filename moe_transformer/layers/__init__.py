@@ -10,8 +10,8 @@ from moe_transformer.layers import (  # noqa: F401 (they register)
     recurrent,
 )
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.layers.linear import project
 from moe_transformer.layers.moe.experts import Expert
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 
 __all__ = ["Context", "Expert", "Layer", "State", "Stats", "project", "weight"]

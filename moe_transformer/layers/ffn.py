@@ -14,8 +14,8 @@ from moe_transformer.context import Context
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.chunks import in_chunks
-from moe_transformer.kernels.linear import linear
 from moe_transformer.layers.layer import Layer, State, Stats
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 
@@ -89,21 +89,19 @@ class FFN(Layer):
     def _network(self, x_BxLxD: Array, context: Context, task: int | None) -> Array:
         own, activation = self.config, ACTIVATIONS[self.config.activation]
 
-        def project(a_BxLxI: Array, w: nnx.Param) -> Array:
-            matrix = w[... if task is None else task]
+        def times(a_BxLxI: Array, w: nnx.Param) -> Array:
+            matrix, tokens = w if task is None else w[task], a_BxLxI.shape[:2]
             if own.blocks == 1:
-                return linear(a_BxLxI, matrix)
-            matrix = matrix.astype(a_BxLxI.dtype)
-            blocks = a_BxLxI.reshape(*a_BxLxI.shape[:2], own.blocks, -1)
-            return jnp.einsum("blni,nio->blno", blocks, matrix).reshape(*blocks.shape[:2], -1)
+                return project(a_BxLxI, matrix)
+            return project(a_BxLxI.reshape(*tokens, own.blocks, 1, -1), matrix).reshape(*tokens, -1)
 
         def chunk(number: Array, x_BxLxD: Array) -> Array:
-            h_BxLxF = project(x_BxLxD, self.w_in)
+            h_BxLxF = times(x_BxLxD, self.w_in)
             if own.gated:
-                h_BxLxF *= activation(project(x_BxLxD, self.w_gate))
+                h_BxLxF *= activation(times(x_BxLxD, self.w_gate))
             else:
                 h_BxLxF = activation(h_BxLxF)
             key = None if context.key is None else jax.random.fold_in(context.key, number)
-            return project(context.replace(key=key).dropout(h_BxLxF, own.dropout), self.w_out)
+            return times(context.replace(key=key).dropout(h_BxLxF, own.dropout), self.w_out)
 
         return in_chunks(chunk, own.chunks, x_BxLxD)

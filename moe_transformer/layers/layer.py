@@ -57,6 +57,8 @@ class Layer(nnx.Module):
     """Whether the tokens that it sends through `inner` still form a grid."""
     reads_memory: ClassVar[bool] = False
     """Whether it needs `context.memory`. In decoding, only `init_state` is given that."""
+    reads_coordinates: ClassVar[bool] = False
+    """Whether it uses `context.coordinates`, which `moe check` then supplies."""
     block_sizes: tuple[int, ...] = ()
     """Its windows, blocks, factors, capacities and tiles, in tokens. `moe check` crosses each."""
     breaks: Mapping[str, str] = {}

@@ -8,7 +8,6 @@ from jax import Array
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
-from moe_transformer.kernels.rows import rope
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
@@ -42,6 +41,8 @@ class Timing(Layer):
 class TimingND(Timing):
     """Adds `timing` for each axis of an image, in a share of the channels. Text has one axis."""
 
+    reads_coordinates = True
+
     def places(self, context: Context) -> Array:
         return super().places(context) if context.coordinates is None else context.coordinates
 
@@ -71,10 +72,3 @@ class PosEmb(Layer):
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
         return x_BxLxD + self.table[...][context.positions].astype(x_BxLxD.dtype), state, Stats()
-
-
-def rotate(x_BxLxHxC: Array, positions_BxL: Array, base: float) -> Array:
-    """RoPE, or rotary positions (Su et al., 2021). Channel i pairs with channel i + C/2."""
-    half = x_BxLxHxC.shape[-1] // 2
-    frequencies = (base ** (-np.arange(half) / half)).astype(np.float32)
-    return rope(x_BxLxHxC, positions_BxL[..., None] * frequencies)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.kernels.linear import linear
+from moe_transformer.linear import project
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.parameters import weight
 from moe_transformer.sharding import constrain
@@ -41,8 +41,8 @@ class Embedding(nnx.Module):
 
     def logits(self, x_BxLxD: Array) -> Array:
         """Float32 logits of the real vocabulary, without the rows that pad it."""
-        w_VxD = (self.embedding if self.is_tied else self.unembedding)[...]
-        logits_BxLxV = linear(x_BxLxD, w_VxD, transposed=True, dtype=jnp.float32)
+        w_VxD = self.embedding if self.is_tied else self.unembedding
+        logits_BxLxV = project(x_BxLxD, w_VxD, transposed=True, dtype=jnp.float32)
         logits_BxLxV *= self.config.table_scale
         if cap := self.config.softcap:
             logits_BxLxV = cap * jnp.tanh(logits_BxLxV / cap)

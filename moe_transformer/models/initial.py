@@ -8,7 +8,7 @@ from moe_transformer.context import fold_name
 from moe_transformer.models.initializers import InitConfig
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.parameters import Weight, draw, variables
+from moe_transformer.parameters import Arrays, Weight, draw, variables
 from moe_transformer.registry import register
 
 
@@ -28,10 +28,12 @@ def initializers(model: nnx.Module, config: Experiment) -> dict[str, str]:
     return usual | config[RulesConfig].values("init", matrices)
 
 
-def draw_matrices(model: nnx.Module, config: Experiment, key: Array) -> None:
+def draw_matrices(model: nnx.Module, config: Experiment, key: Array) -> Arrays:
     """Each is seeded by its path, so no other part of the model can change its values."""
     matrices, own = variables(model, Weight), Experiment({"init": config[InitConfig].model_dump()})
+    drawn = {}
     for path, name in initializers(model, config).items():
         w, initializer = matrices[path], register.initializer[name]
         form = w.get_raw_value().shape, w.axes, str(w.get_raw_value().dtype)
-        w.set_value(draw(initializer, own, fold_name(key, path), w.std / w.multiplier, *form))
+        drawn[path] = draw(initializer, own, fold_name(key, path), w.std / w.multiplier, *form)
+    return drawn

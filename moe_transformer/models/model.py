@@ -1,13 +1,14 @@
 """What training and decoding ask of a model body, and how one is built from a config."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import numpy as np
 from flax import nnx
 from jax import Array
 
+from moe_transformer.batch import Batch
 from moe_transformer.config import Experiment, Section, section_name
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
@@ -18,13 +19,10 @@ from moe_transformer.models.initial import choose_storage, draw_matrices, initia
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.stack import Stack, layer_kinds, stack_sections
-from moe_transformer.parameters import weight
+from moe_transformer.parameters import Arrays, Weight, arrays, weight, with_arrays
 from moe_transformer.registry import register
 from moe_transformer.tasks import Task
 
-Batch = Mapping[str, Any]
-"""The arrays that docs/data.md lists and, where a model has several tasks, the `task`.
-Training adds `context`: more fields of each stack's `Context`."""
 Wiring = Literal["separate", "prepend", "aligned"]
 
 
@@ -37,6 +35,9 @@ class Model(nnx.Module):
     """The config sections that the body reads, besides `model`."""
     causal: bool = True
     """Whether an output depends only on the tokens up to its own."""
+    _context_fields: Callable[[], Mapping[str, Any]] = (
+        dict  # A function, as Flax must not see arrays.
+    )
 
     def __init__(self, config: Experiment, vocab_size: int, tasks: Sequence[Task], rngs: nnx.Rngs):
         self.config, self.tasks = config[ModelConfig], tuple(tasks)
@@ -97,12 +98,22 @@ class Model(nnx.Module):
         x_BxLxD = getattr(self, f"{name}_out")(x_BxLxD, x_BxLxD, context.scope(f"{name}_out"))
         return x_BxLxD, state, Stats().merge(name, stats)
 
+    def with_options(self, **fields: Any) -> Self:
+        """A copy that gives each `Context` these fields too, as in `trace="routing"`."""
+        model, options = nnx.clone(self), {**self._context_fields(), **fields}
+        for _, part in nnx.iter_graph(model):
+            if isinstance(part, Model):
+                part._context_fields = lambda: options
+        return model
+
     def context(self, batch: Batch, key: Array | None, **fields: Any) -> Context:
         """That of the batch's tokens, but for `fields`."""
-        fields = {name: batch.get(name) for name in ("positions", "segments", "tokens")} | fields
+        given: Any = batch
+        fields = {name: given.get(name) for name in ("positions", "segments", "tokens")} | fields
         number = self.tasks.index(batch.get("task", self.tasks[0]))
         tasks_BxL = jax.numpy.full(fields["positions"].shape, number)
-        fields |= {"tasks": tasks_BxL, **batch.get("context", {})}
+        fields |= {"tasks": tasks_BxL, **self._context_fields()}
+        fields |= given.get("context", {})  # How release 1 took options.
         return Context(train=key is not None, key=key, **fields)
 
     @classmethod
@@ -167,9 +178,20 @@ def build_model(
     config: Experiment, vocab_size: int, seed: int | Array = 0, tasks: Sequence[Task] = ()
 ) -> Model:
     """The model of `config`, freshly initialised, for `tasks` or else the body's usual one."""
-    model = _constructed(config, vocab_size, seed, tasks)
-    draw_matrices(model, config, jax.random.key(seed) if isinstance(seed, int) else seed)
-    return model
+    model = abstract_model(config, vocab_size, tasks)
+    key = jax.random.key(seed) if isinstance(seed, int) else seed
+    return with_arrays(model, initial_arrays(model, config, vocab_size, key))
+
+
+def initial_arrays(
+    model: Model, config: Experiment, vocab_size: int, key: Array, jit: Any = jax.jit
+) -> Arrays:
+    """The first values of an abstract model. Of what its layers make, only matrices are unused."""
+
+    def all_but_matrices(key: Array) -> Arrays:
+        return arrays(_constructed(config, vocab_size, key, model.tasks), nnx.Not(Weight))
+
+    return jit(all_but_matrices)(key) | draw_matrices(model, config, key)
 
 
 def abstract_model(config: Experiment, vocab_size: int, tasks: Sequence[Task] = ()) -> Model:

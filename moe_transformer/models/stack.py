@@ -3,12 +3,11 @@
 import collections
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, repeat
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -20,14 +19,17 @@ from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
 from moe_transformer.models import layer_string
 from moe_transformer.models.layer_string import Blocks, LayerSpec
-from moe_transformer.models.repeats import Parts, find_repeats, scan
+from moe_transformer.models.repeats import Modules, Repeats, find_repeats
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.parameters import arrays
+from moe_transformer.parameters import STACKED, arrays, path_of, variables, with_arrays
 from moe_transformer.registry import register
 from moe_transformer.routing import Router, token_mean
 from moe_transformer.sharding import constrain
 
 _M = TypeVar("_M", bound=nnx.Module)
+Names = tuple[str, ...]
+"""Of the layers in a block."""
+Run = list[list[Names]]
 SIZE = "output_rms"
 """The statistic that `context.probe` asks for."""
 _DOTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
@@ -72,66 +74,133 @@ class Stack(Layer):
                 setattr(self, f"{names[0]}_{side}", process)
             blocks.append(tuple(names))
         self.blocks, self.remat = tuple(blocks), model.remat
+        self._specs, self._least_repeats = parsed, model.scan_repeats
         self.runs = tuple(find_repeats(parsed, model.scan_repeats))
-        self.folded = False
         if causal and not model.allow_noncausal:
             _require_causal(self)
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        new_state: dict[str, State] = {}
-        stats: dict[str, Stats] = {}
         block: Any = run_block
-        if context.train and self.remat != "none":
+        if context.train and self.remat != "none":  # Activation checkpointing
             block = nnx.remat(run_block, policy=_SAVED[self.remat])
-
-        def run_repeat(parts: Parts, names: Any, x: Array, states: Any = None) -> tuple[Array, Any]:
-            results: list[tuple[State, Stats]] = []
-            for modules, own, old in zip(parts, names, states or repeat(None), strict=False):
-                x, new, more = block(tuple(modules), own, x, context, old)
-                results += zip(new, more, strict=True)
-            return x, results
-
-        for run in self.repeats():
-            numbers = [[*map(name_numbers, blocks)] for blocks in run]
-            parts = [[*map(self.parts, blocks)] for blocks in (run[:1] if self.folded else run)]
-            if state is None and len(run) > 1:
-                stacked = jax.tree.map(lambda *n: np.array(n), *numbers)
-                x_BxLxD, results = scan(run_repeat, parts, stacked, x_BxLxD, train=context.train)
-            else:
-                results = []
-                for blocks, *inputs in zip(run, parts, numbers, strict=True):
-                    states = state and [[state[name] for name in names] for names in blocks]
-                    x_BxLxD, result = run_repeat(*inputs, x_BxLxD, states)  # type: ignore
-                    results.append(result)
-            for name, result in zip(chain(*chain(*run)), chain(*results), strict=True):
-                new_state[name], stats[name] = result
-        merged = functools.reduce(lambda ours, item: ours.merge(*item), stats.items(), Stats())
-        return x_BxLxD, None if state is None else new_state, merged
+        return self._run(block, x_BxLxD, context, state)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        return {
-            name: getattr(self, name).init_state(context, max_length, dtype)
-            for names in self.blocks
-            for name in names
-        }
+        def init(blocks: Sequence[Names], modules: Modules) -> State:
+            return {n: modules[n].init_state(context, max_length, dtype) for n in chain(*blocks)}
 
-    def repeats(self) -> list[list[list[tuple[str, ...]]]]:
+        state: dict[str, State] = {}
+        for run in self.repeats():
+            own = functools.partial(init, run[0])
+            state |= self._loop(run).init_state(own) if run[1:] else own(vars(self))
+        return state
+
+    def repeats(self) -> list[Run]:
         """For each run, each repeat and each block: the layers' names."""
         return [[[self.blocks[i] for i in indices] for indices in run] for run in self.runs]
 
     def parts(self, names: Sequence[str]) -> tuple[nnx.Module, ...]:
         return tuple(getattr(self, name) for name in _part_names(names))
 
+    def __getattr__(self, name: str) -> Any:
+        """A layer whose weights are stacked is still found by its name."""
+        loops = (loop for loop in vars(self).values() if isinstance(loop, Repeats))
+        if found := next(filter(None, (loop.view(name) for loop in loops)), None):
+            return found
+        raise AttributeError(f"the stack has no {name}")
+
+    def _run(
+        self, block: Callable[..., Any], carry: Any, context: Context, state: State
+    ) -> tuple[Any, State, Stats]:
+        """Passes `carry` through each block, by a function that is called like `run_block`."""
+
+        def once(blocks: Sequence[Names], modules: Modules, numbers: Any, x: Any, old: Any) -> Any:
+            new: dict[str, State] = {}
+            stats: dict[str, Stats] = {}
+            for names in blocks:
+                parts, keys = ([by[n] for n in _part_names(names)] for by in (modules, numbers))
+                x, own, more = block(parts, keys, x, context, old and [old[n] for n in names])
+                new |= zip(names, own, strict=True)
+                stats |= zip(names, more, strict=True)
+            return x, new, stats
+
+        new_state: dict[str, State] = {}
+        found: dict[str, Stats] = {}
+        for run in self.repeats():
+            body, old = (
+                functools.partial(once, run[0]),
+                state and {n: state[n] for n in chain(*run[0])},
+            )
+            if run[1:]:
+                loop = self._loop(run)
+                carry, new, stats = loop(body, carry, old, train=context.train)
+                if context.train and _holder(run) not in vars(self):
+                    self._copy_buffers(loop)
+            else:
+                numbers = {name: name_number(name) for name in _part_names(run[0][0])}
+                carry, new, stats = body(vars(self), numbers, carry, old)
+            new_state |= new or {}
+            found |= stats
+        names = chain(*self.blocks)
+        merged = functools.reduce(lambda ours, name: ours.merge(name, found[name]), names, Stats())
+        return carry, None if state is None else new_state, merged
+
+    def _loop(self, run: Run) -> Repeats:
+        """The one that holds this run's weights or, before `stack_repeats`, one with a copy."""
+        return vars(self).get(_holder(run)) or Repeats([self._modules(blocks) for blocks in run])
+
+    def _modules(self, blocks: Sequence[Names]) -> Modules:
+        return {name: getattr(self, name) for names in blocks for name in _part_names(names)}
+
+    def _copy_buffers(self, loop: Repeats) -> None:
+        for names in loop.names:
+            for path, stacked in arrays(getattr(loop, names[0]), nnx.Not(nnx.Param)).items():
+                for name, value in zip(names, stacked, strict=True):
+                    variables(getattr(self, name))[path].set_value(value)
+
+
+def stack_repeats(model: _M, frozen: Container[str] = ()) -> _M:
+    """A copy in which a `Repeats` holds the weights of each run of repeated blocks.
+
+    Blocks count as equal only if their arrays have the same dtypes, and the same are `frozen`.
+    """
+    model = nnx.clone(model)
+    stacks = [(keys, stack) for keys, stack in nnx.iter_graph(model) if isinstance(stack, Stack)]
+    # The outer ones come first. They copy their repeats, so a stack inside one stays as it is.
+    for keys, stack in sorted(stacks, key=lambda item: len(item[0])):
+        kinds = []
+        for specs, names in zip(stack._specs, stack.blocks, strict=True):
+            own = [
+                (n, *item) for n in _part_names(names) for item in arrays(getattr(stack, n)).items()
+            ]
+            kinds.append((specs, [(a.dtype, path_of((*keys, *p)) in frozen) for *p, a in own]))
+        stack.runs = tuple(find_repeats(kinds, stack._least_repeats))
+        for run in (run for run in stack.repeats() if run[1:]):
+            setattr(stack, _holder(run), loop := stack._loop(run))
+            for name in chain(*loop.names):
+                delattr(stack, name)
+    return model
+
+
+def unstacked_shapes(model: _M) -> _M:
+    """An abstract copy that has a module for each layer, as before `stack_repeats`."""
+    model = with_arrays(model, jax.eval_shape(lambda: arrays(model)))
+    for stack in [stack for _, stack in nnx.iter_graph(model) if isinstance(stack, Stack)]:
+        for holder in [name for name in vars(stack) if name.startswith(STACKED)]:
+            for name in chain(*getattr(stack, holder).names):
+                setattr(stack, name, getattr(stack, name))
+            delattr(stack, holder)
+    return model
+
+
+def _holder(run: Run) -> str:
+    return STACKED + run[0][0][0]
+
 
 def _part_names(names: Sequence[str]) -> tuple[str, ...]:
     return f"{names[0]}_pre", f"{names[0]}_post", *names
-
-
-def name_numbers(names: Sequence[str]) -> list[np.uint32]:
-    """What the keys of a block's parts follow from."""
-    return [*map(name_number, _part_names(names))]
 
 
 def layer_paths(module: nnx.Module, prefix: str = "") -> Iterator[str]:
@@ -141,25 +210,6 @@ def layer_paths(module: nnx.Module, prefix: str = "") -> Iterator[str]:
         for layer in chain(*stack.blocks) if isinstance(stack, Stack) else ():
             yield from layer_paths(getattr(stack, layer), f"{prefix}{name}/{layer}/")
             yield f"{prefix}{name}/{layer}"
-
-
-def fold(model: _M) -> tuple[_M, dict[str, list[str]]]:
-    """A copy that keeps the first of each run of repeats, and expects its arrays stacked.
-
-    Also, for each of those arrays, the paths that it stands for. A stack in a layer stays whole.
-    """
-    model, runs = nnx.clone(model), {}
-    for prefix, stack in vars(model).items():
-        if isinstance(stack, Stack):
-            stack.folded = True
-            for run in (run for run in stack.repeats() if len(run) > 1):
-                for names in zip(*(chain(*map(_part_names, r)) for r in run), strict=True):
-                    for path in arrays(getattr(stack, names[0])):
-                        paths = [f"{prefix}/{name}/{path}" for name in names]
-                        runs[paths[0]] = paths
-                    for name in names[1:]:
-                        delattr(stack, name)
-    return model, runs
 
 
 def run_block(

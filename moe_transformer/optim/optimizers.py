@@ -1,7 +1,8 @@
 """Optimizers. A registered one turns gradients into a direction; the rest is shared."""
 
+import functools
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import jax
@@ -42,41 +43,40 @@ def muon(config: Experiment) -> optax.GradientTransformation:
     """
     train, last_two = config[TrainConfig], optax.contrib.MuonDimensionNumbers(-2, -1)
 
-    def is_hidden(path: str, array: Array) -> bool:
-        return array.ndim > 1 and bool(re.search(train.muon_matrices, path))
-
+    is_hidden = functools.partial(_is_hidden, train)
     orthogonal = optax.chain(
         optax.contrib.scale_by_muon(
             beta=train.beta1, weight_dimension_numbers=lambda by: dict.fromkeys(by, last_two)
         ),
         optax.stateless(lambda u, _: jax.tree.map(lambda a: 0.2 * max(a.shape[-2:]) ** 0.5 * a, u)),
     )
-    both = optax.named_chain(
+    return optax.named_chain(
         ("hidden", _only(is_hidden, orthogonal)),
         ("rest", _only(lambda *item: not is_hidden(*item), adamw(config))),
     )
 
-    def init(params: dict[str, Array]) -> Any:
-        if not any(is_hidden(*item) for item in params.items()):
-            raise UserError(f"train.muon_matrices={train.muon_matrices.pattern} matches no matrix.")
-        return both.init(params)
 
-    return optax.GradientTransformation(init, both.update)
+def _is_hidden(train: TrainConfig, path: str, array: Array) -> bool:
+    return array.ndim > 1 and bool(re.search(train.muon_matrices, path))
 
 
 def build_optimizer(
     config: Experiment,
-    per_array: Callable[[Any], Any] = lambda stage: stage,
+    params: Mapping[str, Any],
     diet: Set[str] = frozenset(),
+    per_array: Callable[[Any], Any] = lambda stage: stage,
 ) -> optax.GradientTransformationExtraArgs:
     """From gradients to a direction. The stages have names, so that stored paths survive another.
 
+    `params` are the model's, frozen or not.
     `per_array` wraps the stages that depend on where one array ends and the next begins.
     The paths in `diet` get their direction from factored moments instead.
     """
     train = config[TrainConfig]
     direction = per_array(register.optimizer[train.optimizer](config))
     factored = per_array(scale_by_factored_moments(train.beta2, train.epsilon))
+    if train.optimizer == "muon" and not any(_is_hidden(train, *item) for item in params.items()):
+        raise UserError(f"train.muon_matrices={train.muon_matrices.pattern} matches no matrix.")
     if diet and train.optimizer in ("adafactor", "sgd"):
         raise UserError(
             f"diet experts take steps of AdamW's size, and {train.optimizer}'s rate would be far "

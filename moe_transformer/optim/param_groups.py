@@ -1,4 +1,4 @@
-"""What the rules and the parametrisation do to each parameter in a step."""
+"""Parameter groups: each array's rate, weight decay, noise and penalties, by the rules and muP."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax import Array
 
@@ -13,75 +14,102 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name, name_number
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model
-from moe_transformer.models.folding import Folding
+from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.optim.low_memory import stochastic_round
 from moe_transformer.parameters import Arrays, Weight, variables
 
+Factors = Mapping[str, Mapping[str, Any]]
+"""By kind and path, arrays that broadcast against the stacked parameters."""
 
-class Treatment:
-    """Its methods take and give folded parameters."""
 
-    def __init__(self, config: Experiment, model: Model, folding: Folding) -> None:
+def frozen_paths(config: Experiment, model: Model) -> set[str]:
+    params = variables(model, nnx.Param)
+    frozen = {path for path, is_so in config[RulesConfig].values("freeze", params).items() if is_so}
+    if frozen == params.keys():
+        raise UserError("rules.freeze leaves no parameter to train.")
+    return frozen
+
+
+class ParamGroups:
+    """Made from a model with a module for each layer. Its methods work on stacked parameters."""
+
+    def __init__(self, config: Experiment, model: Model, paths: LayerPaths) -> None:
         rules, params = config[RulesConfig], variables(model, nnx.Param)
-        self._folding, self._ranks = folding, {p: w.get_raw_value().ndim for p, w in params.items()}
-        self._numbers = folding.fold({path: name_number(path) for path in params}, np.stack)
+        self._paths, self._ranks = paths, {p: w.get_raw_value().ndim for p, w in params.items()}
+        self._numbers = paths.stack({path: name_number(path) for path in params}, np.stack)
 
-        frozen = rules.values("freeze", params)
-        if all(frozen.get(path) for path in params):
-            raise UserError("rules.freeze leaves no parameter to train.")
-        asked = rules.values("learning_rate", params)
-        rates = {path: 0 if frozen.get(path) else asked.get(path, 1) for path in params}
+        rates = dict.fromkeys(params, 1) | rules.values("learning_rate", params)
         decays = {p: config.train.weight_decay * (rank > 1) for p, rank in self._ranks.items()}
         decays |= rules.values("weight_decay", params)
-        own = config[ModelConfig]
-        self._rates = self._factors({p: rates[p] * _width_rate(own, w) for p, w in params.items()})
-        self._decays = self._factors({path: rates[path] * decays[path] for path in params})
-        self._frozen = self._factors(frozen)
-        self._l1, self._l2, self._noise = (
-            self._factors(rules.values(name, params)) for name in ("l1", "l2", "noise")
-        )
+        values = {name: rules.values(name, params) for name in ("l1", "l2", "noise")}
+        values["rate"] = {p: rates[p] * _mup_rate(config[ModelConfig], params[p]) for p in params}
+        values["weight_decay"] = {path: rates[path] * decays[path] for path in params}
+        self.factors: Factors = {kind: self._stacked(own) for kind, own in values.items()}
+        """What the methods take. A step gets them as arrays, so new values compile nothing."""
 
-    def as_used(self, params: Arrays, key: Array) -> Arrays:
-        """With their noise."""
+    def with_noise(self, params: Arrays, factors: Factors, key: Array) -> Arrays:
         key, noisy = fold_name(key, "weight_noise"), {}
-        for path, std in self._noise.items():
+        for path, std in factors["noise"].items():
             shape = params[path].shape[params[path].ndim - self._ranks[path] :]
             noise = self._each_repeat(lambda k, s=shape: jax.random.normal(k, s), path, key)
             noisy[path] = params[path] + std * noise
         return params | noisy
 
-    def penalties(self, params: Arrays) -> dict[str, Any]:
-        kinds = {"l1": (self._l1, lambda w: w * jnp.sign(w)), "l2": (self._l2, lambda w: w**2 / 2)}
+    def penalties(self, params: Arrays, factors: Factors) -> dict[str, Any]:
         return {
-            name: sum((scale * f(params[p].astype(float))).sum() for p, scale in scales.items())
-            for name, (scales, f) in kinds.items()
-            if scales
+            name: sum((a * f(params[p].astype(float))).sum() for p, a in factors[name].items())
+            for name, f in (("l1", lambda w: w * jnp.sign(w)), ("l2", lambda w: w**2 / 2))
+            if factors[name]
         }
 
-    def unfrozen(self, grads: Arrays) -> Arrays:
-        """A frozen array's gradient is zero, and the compiler drops the work that only it needs."""
-        return grads | {
-            path: jnp.zeros_like(grads[path]) if frozen.all() else jnp.where(frozen, 0, grads[path])
-            for path, frozen in self._frozen.items()
-        }
-
-    def stepped(self, params: Arrays, direction: Arrays, rate: Array, key: Array) -> Arrays:
+    def stepped(
+        self, params: Arrays, direction: Arrays, rate: Array, factors: Factors, key: Array
+    ) -> Arrays:
         """After a step against `direction`, and weight decay, in their own dtypes."""
         result = {}
         for path, old in params.items():
-            change = self._rates.get(path, 0) * direction[path]
-            new = old - rate * (change + self._decays.get(path, 0) * old.astype(float))
+            change = factors["rate"][path] * direction[path]
+            new = old - rate * (change + factors["weight_decay"][path] * old.astype(float))
             if old.dtype == jnp.bfloat16:
                 new = self._each_repeat(lambda k, a: stochastic_round(a, k), path, key, new)
             result[path] = new
         return result
 
-    def _factors(self, values: Mapping[str, float]) -> dict[str, Any]:
-        """Arrays that broadcast against the folded parameters. Those of all zeros are left out."""
+    def per_repeat(self, inner: optax.GradientTransformation) -> optax.GradientTransformation:
+        """Shows `inner` each repeat's own arrays. It must treat every array on its own.
+
+        Its `init` is given unstacked arrays, as in a checkpoint.
+        """
+        paths = self._paths
+
+        def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+            inputs, results = (grads, state, params), []
+            counts = {path: len(paths.repeats.get(path, ())) for path in grads}
+            for count in sorted(set(counts.values())) or [0]:
+                own = [path for path in grads if counts[path] == count]
+                part = paths.map(lambda d, own=own: {p: d[p] for p in own if p in d}, inputs)
+                axes = jax.tree.map(
+                    lambda a: 0 if paths.is_by_path(a) else None, part, is_leaf=paths.is_by_path
+                )
+                each = jax.vmap(inner.update, axes, axes[:2]) if count else inner.update
+                results.append(each(*part))
+            return jax.tree.map(merge, (grads, state), *results, is_leaf=paths.is_by_path)
+
+        def merge(old: Any, *new: Any) -> Any:
+            return {k: v for d in new for k, v in d.items()} if paths.is_by_path(old) else new[0]
+
+        return optax.GradientTransformation(inner.init, update)
+
+    def _stacked(self, values: Mapping[str, float]) -> dict[str, Any]:
+        """It leaves out the arrays of which no repeat has a value."""
         each = {p: np.full((1,) * n, values.get(p, 0), np.float32) for p, n in self._ranks.items()}
-        return {path: a for path, a in self._folding.fold(each, np.stack).items() if a.any()}
+        return {
+            path: array
+            for path, array in self._paths.stack(each, np.stack).items()
+            if values.keys() & self._paths.repeats.get(path, [path])
+        }
 
     def _each_repeat(self, f: Callable[..., Array], path: str, key: Array, *more: Array) -> Array:
         """`f(key, *more)`, with the key of each repeat's own path."""
@@ -93,7 +121,7 @@ class Treatment:
         return (jax.vmap(keyed) if numbers.ndim else keyed)(numbers, *more)
 
 
-def _width_rate(config: ModelConfig, w: nnx.Variable) -> float:
+def _mup_rate(config: ModelConfig, w: nnx.Variable) -> float:
     """muP for Adam (Yang et al., 2022): a step changes each output as much at any width."""
     if config.parametrization == "standard" or not isinstance(w, Weight):
         return 1

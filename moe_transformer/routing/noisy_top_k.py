@@ -11,6 +11,7 @@ from jax import Array
 from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.kernels import rows
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
@@ -37,7 +38,7 @@ class NoisyTopK(LinearRouter):
             top_BxLxK, ids_BxLxK = rows.top_k(clean_BxLxE, self.k)
             return Routing(ids_BxLxK, jax.nn.softmax(top_BxLxK), clean_BxLxE)
 
-        raw_BxLxE = jnp.matmul(x_BxLxD, self.w_noise[...], precision="highest")
+        raw_BxLxE = project(x_BxLxD, self.w_noise, precision="highest")
         std_BxLxE = jax.nn.softplus(raw_BxLxE) + _MIN_NOISE
         noisy_BxLxE = clean_BxLxE + std_BxLxE * self.noise(context, clean_BxLxE.shape)
         top, ids = rows.top_k(noisy_BxLxE, min(self.k + 1, self.num_experts))

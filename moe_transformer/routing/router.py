@@ -12,7 +12,7 @@ from jax import Array
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.kernels import rows
-from moe_transformer.kernels.linear import linear
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.sharding import on_cpu
 
@@ -81,5 +81,4 @@ class LinearRouter(Router):
         self.w_logits = weight(rngs, (width, num_experts), (None, None), std=0.3 * width**-0.5)
 
     def logits(self, x_BxLxD: Array) -> Array:
-        # By default an accelerator rounds float32 operands, which is enough to change a choice.
-        return linear(x_BxLxD.astype(jnp.float32), self.w_logits[...], precision="highest")
+        return project(x_BxLxD.astype(jnp.float32), self.w_logits, precision="highest")

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
+import importlib
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import jax
-import orbax.checkpoint as ocp
 
 from moe_transformer.config import Experiment
 from moe_transformer.data.cache import in_bucket
@@ -33,7 +34,7 @@ def saved_steps(run_dir: Path) -> list[int]:
     """A save in progress has a longer name, or in a bucket lacks Orbax's commit file."""
     paths = [path for path in (run_dir / CHECKPOINTS_FOLDER).glob("*") if path.name.isdecimal()]
     if in_bucket(run_dir):
-        paths = [path for path in paths if ocp.utils.is_checkpoint_finalized(path)]
+        paths = [path for path in paths if _ocp().utils.is_checkpoint_finalized(path)]
     return sorted(int(path.name) for path in paths)
 
 
@@ -41,20 +42,38 @@ def has_item(run_dir: Path, step: int, item: str) -> bool:
     return (_folder(run_dir, step) / item).exists()
 
 
-def require_fit(run_dir: Path, step: int, item: str, layout: Any) -> None:
+def require_fit(
+    run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
+) -> Any:
+    """Returns the stored tree of metadata. Either side may lack an array of an `optional` key."""
     with _reader(run_dir, step) as checkpointer:
-        stored = checkpointer.metadata(_folder(run_dir, step)).item_metadata[item].tree
-    if differences := _differences(_shapes(stored), _shapes(layout)):
+        tree = checkpointer.metadata(_folder(run_dir, step)).item_metadata[item].tree
+    stored, wanted = _by_keys(tree), _by_keys(layout)
+    differences = []
+    for keys in sorted(stored | wanted):
+        a, b = (tuple(side[keys].shape) if keys in side else "nothing" for side in (stored, wanted))
+        if a != b and not (keys[-1] in optional and "nothing" in (a, b)):
+            differences.append(f"  {'/'.join(keys)}: stored {a}, needed {b}")
+    if differences:
         shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
         raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")
+    return tree
 
 
-def restore(run_dir: Path, step: int, item: str, layout: Any) -> Any:
-    """One item, as the tree of `jax.ShapeDtypeStruct`s in `layout`, on whatever mesh they name."""
-    require_fit(run_dir, step, item, layout)
+def restore(
+    run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
+) -> Any:
+    """One item, as the tree of `jax.ShapeDtypeStruct`s in `layout`, on whatever mesh they name.
+
+    An optional array that is not stored stays a shape, and one that is not wanted is not read.
+    """
+    stored, wanted = require_fit(run_dir, step, item, layout, optional), _by_keys(layout)
+    target = jax.tree.map_with_path(lambda p, _: wanted.get(_keys(p), _ocp().PLACEHOLDER), stored)
     with _reader(run_dir, step) as checkpointer:
-        args = ocp.args.Composite(**{item: ocp.args.StandardRestore(layout)})
-        return checkpointer.restore(_folder(run_dir, step), args)[item]
+        how = _ocp().checkpoint_utils.construct_restore_args(target)
+        args = _ocp().args.Composite(**{item: _ocp().args.PyTreeRestore(target, restore_args=how)})
+        found = _by_keys(checkpointer.restore(_folder(run_dir, step), args)[item])
+    return jax.tree.map_with_path(lambda path, leaf: found.get(_keys(path), leaf), layout)
 
 
 def restore_for_use(run_dir: Path, step: int, config: Experiment, layout: Any) -> Any:
@@ -84,11 +103,11 @@ def _folder(run_dir: Path, step: int) -> Path:
 
 @contextlib.contextmanager
 def _reader(run_dir: Path, step: int) -> Iterator[Any]:
-    handlers = ocp.handlers.create_default_handler_registry(
-        **{name: ocp.StandardCheckpointHandler() for name in ("weights", "optimizer", "average")}
+    handlers = _ocp().handlers.create_default_handler_registry(
+        **{name: _ocp().PyTreeCheckpointHandler() for name in ("weights", "optimizer", "average")}
     )
-    handler = ocp.CompositeCheckpointHandler(handler_registry=handlers)
-    with ocp.Checkpointer(handler) as checkpointer:
+    handler = _ocp().CompositeCheckpointHandler(handler_registry=handlers)
+    with _ocp().Checkpointer(handler) as checkpointer:
         try:
             yield checkpointer
         except Exception as error:  # Orbax reports a damaged file by many types, this one too.
@@ -121,30 +140,36 @@ class CheckpointWriter:
     """Saves in the background, and deletes an old checkpoint only once a new one is whole."""
 
     def __init__(self, run_dir: Path, keep: int) -> None:
-        self._kept, self._step = _Kept(keep), 0
-        options = ocp.CheckpointManagerOptions(
+        self._folder, self._kept, self._step = run_dir / CHECKPOINTS_FOLDER, _Kept(keep), 0
+
+    @functools.cached_property
+    def _manager(self) -> Any:
+        options = _ocp().CheckpointManagerOptions(
             preservation_policy=self._kept, cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(
-            absolute(run_dir / CHECKPOINTS_FOLDER), options=options
-        )
+        return _ocp().CheckpointManager(absolute(self._folder), options=options)
 
     def save(self, step: int, items: Mapping[str, Any], best: int | None = None) -> None:
         """The checkpoint of the step `best` stays, however old."""
         self._kept.best = best
-        args = {name: ocp.args.StandardSave(tree) for name, tree in items.items() if tree}
+        args = {name: _ocp().args.StandardSave(tree) for name, tree in items.items() if tree}
         with self._saving():
             self._manager.wait_until_finished()
             self._step = step
-            if not self._manager.save(step, args=ocp.args.Composite(**args), force=True):
+            if not self._manager.save(step, args=_ocp().args.Composite(**args), force=True):
                 raise RuntimeError("Orbax declined it")
+
+    def wait(self) -> None:
+        if "_manager" in vars(self):
+            with self._saving():
+                self._manager.wait_until_finished()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        with self._saving():
-            self._manager.wait_until_finished()
+        self.wait()
+        if "_manager" in vars(self):
             self._manager.close()
 
     @contextlib.contextmanager
@@ -159,16 +184,15 @@ class CheckpointWriter:
             ) from error
 
 
-def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): tuple(leaf.shape)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+def _ocp() -> Any:
+    """Orbax is slow to import, and a new run needs it only at its first save."""
+    return importlib.import_module("orbax.checkpoint")
 
 
-def _differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    return [
-        f"  {path}: stored {stored.get(path, 'nothing')}, needed {wanted.get(path, 'nothing')}"
-        for path in sorted({*stored, *wanted})
-        if stored.get(path) != wanted.get(path)
-    ]
+def _keys(path: Sequence[Any]) -> tuple[str, ...]:
+    """The same for a named tuple and for the dict that Orbax stores in its place."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _by_keys(tree: Any) -> dict[tuple[str, ...], Any]:
+    return {_keys(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

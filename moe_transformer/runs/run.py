@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from moe_transformer.config import Experiment, flatten
@@ -14,8 +15,10 @@ from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model, abstract_model
+from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import choose_kernels
-from moe_transformer.parameters import layout, with_arrays
+from moe_transformer.models.stack import stack_repeats
+from moe_transformer.parameters import arrays, layout, with_arrays
 from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.paths import run_path
@@ -83,7 +86,16 @@ def load(
     mesh: str | None = None,
 ) -> Run:
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
-    run_dir = run_path(run_dir)
+    run = load_unstacked(run_path(run_dir), step, settings, mesh)
+    model = stack_repeats(jax.eval_shape(lambda: run.model))
+    weights = LayerPaths(model).stack(arrays(run.model))
+    return dataclasses.replace(run, model=with_arrays(model, weights))
+
+
+def load_unstacked(
+    run_dir: Path, step: Step, settings: Mapping[str, Any] | None, mesh: str | None
+) -> Run:
+    """As `load`, with an array for each path of the checkpoint."""
     is_newest = step is None
     record, config, step, tokenizer = read_run(run_dir, step, settings)
     devices = make_mesh(mesh)
@@ -93,7 +105,8 @@ def load(
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
     with cluster.together():
         require_memory(f"the weights of {run_dir}", places := layout(model, devices))
-    choose_kernels(model, config.model.dtype)
+    with jax.set_mesh(devices):
+        choose_kernels(model, config.model.dtype)
     read = functools.partial(restore_for_use, run_dir, config=config, layout=places)
     step, weights = newest_readable(run_dir, step, read) if is_newest else (step, read(step))
     model = with_arrays(model, weights)

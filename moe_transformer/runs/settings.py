@@ -11,6 +11,12 @@ from moe_transformer.config import Count, Rate, Section, name_in
 from moe_transformer.registry import register
 
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+RUN_TIME = re.compile(
+    r"train\.(seed|steps|schedule|learning_rate|warmup_steps|(final|decay)_fraction|milestone\w+"
+    r"|weight_decay|z_loss|label_smoothing|\w+_every|keep_\w+|patience|best_metric|max_bad_steps)"
+    r"|(moe|expert_attention)\.losses\..*|grouped\.loss_weight"
+)
+"""The settings that no built-in part writes into a step's program."""
 
 
 @register.section("train")
@@ -22,7 +28,7 @@ class TrainConfig(Section):
     seq_len: Annotated[int, pydantic.Field(ge=1, le=2**20)] = 128
     """Tokens in a sequence, and the most context that decoding uses."""
     accumulate: Count = 1
-    """Into how many micro-batches a step is split."""
+    """Gradient accumulation: into how many micro-batches a step is split."""
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 0
     """Decides the initial weights, the data order, noise and dropout."""
 
@@ -45,7 +51,7 @@ class TrainConfig(Section):
     max_bad_steps: Count = 5
     """A step that is not finite is skipped, and this many in a row stop the run."""
     ema_decay: Rate = 0.0
-    """The decay of a moving average of the weights, which evaluates and decodes. 0 is none."""
+    """The decay of the weights' moving average (EMA), which evaluates and decodes. 0 is none."""
 
     schedule: Annotated[str, name_in(register.schedule)] = "cosine"
     """cosine, wsd (warm-up, stable, decay), noam or piecewise."""
@@ -64,6 +70,8 @@ class TrainConfig(Section):
     dropout_anneal_steps: NonNegativeInt = 0
     """Steps over which dropout falls linearly to nothing, but for attention's. 0 is never."""
 
+    objective: Annotated[str, name_in(register.objective)] = "likelihood"
+    """What a step minimises, given the model and a batch. likelihood is `loss` on the targets."""
     loss: Annotated[str, name_in(register.loss)] = "softmax"
     """softmax, focal or sigmoid. The logged loss is always the softmax's cross-entropy."""
     focal_gamma: NonNegativeFloat = 2.0

@@ -2,6 +2,7 @@
 
 from moe_transformer.evaluation.scores import evaluate
 from moe_transformer.evaluation.watching import watch
+from moe_transformer.training import objectives  # noqa: F401 (they register)
 from moe_transformer.training.forking import fork
 from moe_transformer.training.loop import train
 

@@ -17,7 +17,8 @@ from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import TOKENIZER_FOLDER, Step, read_run
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.run_setup import FIXED
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.stored_state import stored_layout
+from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
@@ -47,9 +48,10 @@ def fork(
                 f"{key} must stay {before}, as a fork keeps the stored arrays and its place in the "
                 "data. To take the weights alone, train a new run with rules.warm_start."
             )
-    layout = Trainer(config, tokenizer.vocab_size, make_mesh("data=1"), record.model_tasks()).layout
-    for item in ("weights", "optimizer") if step else ("weights",):
-        require_fit(run_dir, step, item, getattr(layout, item))
+    trainer = Trainer(config, tokenizer.vocab_size, make_mesh("data=1"), record.model_tasks())
+    require_fit(run_dir, step, "weights", (layout := stored_layout(trainer)).weights)
+    if step:
+        require_fit(run_dir, step, "optimizer", layout.optimizer, optional=layout.weights)
 
     history = [entry for entry in record.history if entry["step"] <= step]
     fields = {

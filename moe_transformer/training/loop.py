@@ -1,6 +1,5 @@
 """The training loop: steps, logs, checkpoints and evaluations, in an order that survives a kill."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Callable
@@ -19,20 +18,21 @@ from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter
 from moe_transformer.runs.early_stopping import EarlyStopping
-from moe_transformer.runs.metrics import MetricsLog, Row
+from moe_transformer.runs.metrics import Row
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
 from moe_transformer.sharding import make_mesh
+from moe_transformer.training import stored_state
 from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.logging.meter import Meter
 from moe_transformer.training.logging.profiling import Profiler
-from moe_transformer.training.logging.progress import Progress
-from moe_transformer.training.logging.summary import LAYER_NORMS, headline, summarise
-from moe_transformer.training.logging.tracking import Tracker, require_mode
-from moe_transformer.training.resuming import starting_state
+from moe_transformer.training.logging.run_log import RunLog
+from moe_transformer.training.logging.summary import summarise
+from moe_transformer.training.logging.tracking import require_mode
 from moe_transformer.training.run_setup import open_run
 from moe_transformer.training.signals import deferred_stop
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.step import LAYER_GRAD_NORMS
+from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class _Loop:
     """A batch and the random numbers follow from the step, so a checkpoint is all the state.
 
     A step's row is written before its checkpoint, and resuming drops the rows after that.
-    In a cluster, every process takes the same branches, and only the leader has `metrics`.
+    In a cluster, every process takes the same branches.
     """
 
     def __init__(
@@ -91,82 +91,80 @@ class _Loop:
     ) -> None:
         self.stop_when = stop_when
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
-        with cluster.together():
-            trainer.require_memory()  # Now with its vocabulary.
-        self.train, self.kernels = trainer.train, trainer.choose_kernels()
-        cluster.require_same({"the kernel": self.kernels})
-        self.step, self.state = starting_state(trainer, run_dir)
+        self.train = trainer.train
+        cluster.require_same({"the kernel": trainer.kernels})
+        self.step, self.state = stored_state.starting_state(trainer, run_dir)
         self.saved = self.step
         for entry in record.history:  # It may have gone back past a damaged checkpoint.
             entry["step"] = min(entry["step"], self.step)
-        self.weight_norms = jax.jit(lambda weights: trainer.norms(trainer.params(weights)))
         self.bad_steps = 0
         """How many of the latest steps were skipped."""
-        with cluster.together():
-            self.metrics = MetricsLog(run_dir, self.step) if cluster.is_leader() else None
-            costs = EarlyStopping.read(run_dir, self.train, self.step).costs if self.metrics else []
-        self.early_stopping = EarlyStopping(self.train, cluster.from_leader(costs))
-        last = cluster.from_leader(self.metrics.last_counted if self.metrics else {})
-        self.meter = Meter(trainer, last)
-        for done in range(last.get("step", self.step), self.step):
-            self.meter.count(self.batch(done))  # Saved, and not yet logged.
 
     def run(self, stop: int, profile: bool, wandb: str | None) -> None:
         cluster.require_same({"--steps": stop, "--wandb": wandb})
         self.announce(stop)
-        with deferred_stop() as self.signals, contextlib.ExitStack() as at_end:
-            if self.metrics:  # The rows before a divergence must reach a bucket too.
-                at_end.callback(self.metrics.close)
-            self.tracker = Tracker(wandb, self.run_dir, self.record)
-            at_end.push(lambda kind, *_: self.tracker.close(failed=kind is not None))
-            with CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints:
-                self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
-                if self.step < stop:
-                    tracer = Profiler(self.run_dir, self.step, stop if profile else 0)
-                    with Progress(self.step, stop) as self.progress, tracer:
-                        self.advance(stop, tracer)
-                if self.early_stopping.is_out_of_patience():
-                    _log.info(
-                        f"stopped early: none of the last {self.train.patience} evaluations beat "
-                        f"that of step {self.early_stopping.best()}. Raise train.patience to go on."
-                    )
-                if self.step > self.saved:
-                    _log.info("saving before the stop")
-                    self.save(vouched=not self.bad_steps)
+        with (
+            deferred_stop() as self.signals,
+            RunLog(self.run_dir, self.record, self.step, stop, wandb) as self.run_log,
+            CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints,
+        ):
+            self.recall_earlier_rows()
+            self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
+            if self.step < stop:
+                profiler = Profiler(self.run_dir, self.step, stop if profile else 0)
+                with self.run_log.progress, profiler:
+                    self.advance(stop, profiler)
+            if self.early_stopping.is_out_of_patience():
+                _log.info(
+                    f"stopped early: none of the last {self.train.patience} evaluations beat "
+                    f"that of step {self.early_stopping.best()}. Raise train.patience to go on."
+                )
+            if self.step > self.saved:
+                _log.info("saving before the stop")
+                self.save(checked=not self.bad_steps)
+            self.checkpoints.wait()
             _log.info("step %d is saved in %s", self.step, self.run_dir)
 
+    def recall_earlier_rows(self) -> None:
+        with cluster.together():
+            reads = cluster.is_leader()
+            costs = EarlyStopping.read(self.run_dir, self.train, self.step).costs if reads else []
+        self.early_stopping = EarlyStopping(self.train, cluster.from_leader(costs))
+        self.meter = Meter(self.trainer, last := self.run_log.last_counted)
+        for done in range(last.get("step", self.step), self.step):
+            self.meter.count(self.batch(done))  # Saved, and not yet logged.
+
     def as_run(self) -> Run:
-        self.state = state = self.trainer.unfolded(self.state)
-        weights = {p: state.average.get(p, w).astype(w.dtype) for p, w in state.weights.items()}
+        ema = {path: a.astype(self.state.params[path].dtype) for path, a in self.state.ema.items()}
         return Run(
             directory=self.run_dir,
             step=self.step,
             config=self.trainer.config,
             tokenizer=self.dataset.tokenizer,
-            model=self.trainer.model(weights),
+            model=self.trainer.model(self.state.weights | ema),
             mesh=self.trainer.mesh,
         )
 
     def announce(self, stop: int) -> None:
-        size = self.trainer.size()
+        size = self.trainer.size
         mesh = self.trainer.mesh
         _log.info(
             f"{size['params_total']:,} parameters, {size['params_active']:,} active, "
             f"on {mesh.size} x {mesh.devices.flat[0].device_kind}"
-            + "".join(f", {kernel}" for kernel in self.kernels)
+            + "".join(f", {kernel}" for kernel in self.trainer.kernels)
         )
         if self.step >= stop:
             _log.info("nothing to train: raise --steps or train.steps above %d.", self.step)
         elif stop > self.train.steps:
             _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
 
-    def advance(self, stop: int, tracer: Profiler) -> None:
+    def advance(self, stop: int, profiler: Profiler) -> None:
         compiled = set()  # The tasks that have had a step.
         self.meter.start()
         unchecked: list[tuple[int, Stats]] = []
         latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
         while self.step < stop and not (self.signals or self.early_stopping.is_out_of_patience()):
-            tracer.before(self.step, self.state)
+            profiler.before(self.step, self.state)
             batch = self.batch(self.step)
             if is_first := batch.get("task") not in compiled:
                 compiled.add(batch.get("task"))
@@ -188,7 +186,7 @@ class _Loop:
                 latest = {}
                 self.signals.agree()
             if is_first:
-                self.weight_norms(self.state.weights)  # It is compiled too.
+                self.weight_norms()  # It is compiled too.
                 self.meter.warm()
             with self.meter.paused():
                 if saves:
@@ -196,7 +194,7 @@ class _Loop:
                 self.evaluate_if_due(stop)
             if logs and self.is_told_to_stop():
                 break
-        tracer.before(stop, self.state)
+        profiler.before(stop, self.state)
         for step, stats in unchecked:
             self.note_if_skipped(step, stats)
 
@@ -215,58 +213,56 @@ class _Loop:
     def is_told_to_stop(self) -> bool:
         if not self.stop_when:
             return False
-        return cluster.from_leader(bool(self.metrics and self.stop_when(self.metrics.last)))
+        return cluster.from_leader(cluster.is_leader() and bool(self.stop_when(self.run_log.last)))
+
+    def weight_norms(self) -> np.ndarray:
+        return np.asarray(self.trainer.weight_norms(self.state.params | self.state.frozen))
 
     def log(self, stats: Stats, parts: dict[str, Stats]) -> None:
-        spent = self.meter.read()
-        norms = {"weight": self.weight_norms(self.state.weights), "grad": stats.means[LAYER_NORMS]}
-        if not self.metrics:
-            return
-        row = summarise(*jax.device_get((stats, parts)))
-        for kind, each in norms.items():
-            row |= {f"train/{k}/{kind}_norm": v for k, v in self.trainer.norms.named(each).items()}
+        spent, owners = self.meter.read(), self.trainer.loss_weights.values()
+        unweighted = {name for own in owners for name, weight in own.items() if not weight}
+        stats, parts = jax.device_get((stats, parts))
+        row = summarise(stats, parts, unweighted)
+        for kind, each in (
+            ("weight", self.weight_norms()),
+            ("grad", stats.means[LAYER_GRAD_NORMS]),
+        ):
+            named = self.trainer.pure.norms.named(each)
+            row |= {f"train/{layer}/{kind}_norm": norm for layer, norm in named.items()}
         epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
-        self.metrics.write(row := {"step": self.step, "epochs": epochs, **spent, **row})
-        self.tracker.log(row)
-        self.progress.update(row)
+        self.run_log.write({"step": self.step, "epochs": epochs, **spent, **row})
 
-    def save(self, vouched: bool = False) -> None:
-        """Unless `vouched`, the weights must first give a finite loss."""
-        # Norms turn huge activations into zeros, so the loss alone can look healthy.
-        norm = math.hypot(*np.asarray(self.weight_norms(self.state.weights)))
-        if not vouched:
+    def save(self, checked: bool = False) -> None:
+        """Unless they are `checked`, the weights must first give a finite loss."""
+        if not checked:
             self.require_finite_loss()
-        if not math.isfinite(norm):
+        # Norms turn huge activations into zeros, so the loss alone can look healthy.
+        if not math.isfinite(norm := math.hypot(*self.weight_norms())):
             raise self.diverged(f"the weights' norm is {norm} after step {self.step}")
         with cluster.together():
-            if self.metrics:
+            if cluster.is_leader():
                 self.record.write(self.run_dir)
-                self.metrics.sync()
-        self.state = self.trainer.unfolded(self.state)
+            self.run_log.sync()
         best = self.early_stopping.best() if self.train.keep_best else None
-        self.checkpoints.save(self.step, self.state._asdict(), best)
+        self.state = stored_state.save(self.trainer, self.checkpoints, self.step, self.state, best)
         self.saved = self.step
 
     def evaluate_if_due(self, stop: int) -> None:
         is_due = self.step > 0 and self.is_due(self.train.eval_every, stop)
         if not is_due or "validation" not in self.dataset.splits:
             return
-        last = self.metrics.last if self.metrics else {}
+        last = self.run_log.last
         if cluster.from_leader("eval/loss" in last and last["step"] == self.step):
             return
         scores = validate(self.as_run(), self.dataset, self.signals.agree)
         if self.signals:
             return
-        self.early_stopping.add(
-            row := {"step": self.step} | {f"eval/{k}": v for k, v in scores.items()}
-        )
-        if self.metrics:
-            self.metrics.write(row)
-            _log.info(f"step {self.step}  validation {headline(scores)}")
-        self.tracker.log(row)
-        self.tracker.log_samples(self.as_run(), self.dataset)
+        row = {"step": self.step} | {f"eval/{k}": v for k, v in scores.items()}
+        self.early_stopping.add(row)
+        self.run_log.write(row)
+        self.run_log.tracker.log_samples(self.as_run(), self.dataset)
         if self.train.keep_best and self.early_stopping.best() == self.step > self.saved:
-            self.save(vouched=True)
+            self.save(checked=True)
 
     def note_if_skipped(self, step: int, stats: Stats) -> None:
         self.bad_steps = int(stats.means["skipped_in_a_row"])
@@ -279,13 +275,12 @@ class _Loop:
             _log.warning("step %d is not finite, and was skipped.", step)
 
     def require_finite_loss(self) -> None:
-        """A step's loss vouches for the weights before its update, and a save is of those after.
+        """A step's loss speaks for the weights before its update, and a save is of those after.
 
         The batch is the last that was not skipped, so a fault is the weights' own.
         """
         batch = self.batch(max(self.step - self.bad_steps - 1, 0))
         last = jax.tree.map(lambda array: array[-1], self.trainer.spread(batch))
-        self.state = self.trainer.unfolded(self.state)
         model = self.trainer.model(self.state.weights)
         with jax.set_mesh(self.trainer.mesh):
             nats = float(batch_totals(model, last)[0])

@@ -1,4 +1,4 @@
-"""Starts a run directory, or checks that a command continues the run that is in one."""
+"""Sets a run up in one pass: its config, its data, its model, and then its directory."""
 
 import contextlib
 import logging
@@ -11,14 +11,17 @@ from jax.sharding import Mesh
 from moe_transformer.config import Experiment, flatten, is_method
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.distributed import cluster
+from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
-from moe_transformer.models.model import require_fit, resolve
+from moe_transformer.kernels.native import ffi
+from moe_transformer.models.model import abstract_model, require_fit, resolve
+from moe_transformer.parameters import layout
 from moe_transformer.registry import register
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import LOCK_FILE, locked
 from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
 from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer, require_mesh_fit
 from moe_transformer.training.warm_start import inherited_tokenizer
 
 _log = logging.getLogger(__name__)
@@ -47,16 +50,17 @@ def open_run(
         fields = {}
         with cluster.together():
             if cluster.is_leader():
-                dataset, record = _lead(run_dir, config, problem, data, mesh, lock)
+                trainer, dataset, record = _lead(run_dir, config, problem, data, mesh, lock)
                 fields = record.model_dump()
         fields = cluster.from_leader(fields)
         with cluster.together():
             if not cluster.is_leader():
                 record = Record(**fields)
-                dataset = _follow(run_dir, config, record, data)
+                dataset = _follow(run_dir, config := Experiment(record.config), record, data)
+                vocab_size, tasks = dataset.tokenizer.vocab_size, record.model_tasks()
+                trainer = Trainer(config, vocab_size, mesh, tasks, will_run=True)
         cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
-        config, vocab_size = Experiment(record.config), dataset.tokenizer.vocab_size
-        yield Trainer(config, vocab_size, mesh, record.model_tasks()), dataset, record
+        yield trainer, dataset, record
 
 
 def _lead(
@@ -66,7 +70,7 @@ def _lead(
     data: Path | None,
     mesh: Mesh,
     lock: contextlib.ExitStack,
-) -> tuple[Dataset, Record]:
+) -> tuple[Trainer, Dataset, Record]:
     stored, tokenizer = None, None
     if exists := is_run(run_dir):
         lock.enter_context(locked(run_dir))
@@ -94,16 +98,17 @@ def _lead(
     config = resolve(config, register.problem[problem].sections)
     source = register.problem[problem](config, data)
     tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
-    # Any mistake in the config shows before the data is tokenised.
     require_fit(config, tasks, problem)
-    trainer = Trainer(config, 1, mesh, tasks)
-    trainer.require_memory()
-    trainer.choose_kernels()
-    tokenizer = tokenizer or inherited_tokenizer(config, trainer.model(trainer.layout.weights))
+    if not tokenizer:  # Tokenising can take hours, so a model that cannot be built is refused now.
+        require_mesh_fit(config, outline := abstract_model(config, 1, tasks), mesh)
+        require_memory("the parameters", layout(outline, mesh))
+        tokenizer = inherited_tokenizer(config, outline)
+    ffi.build_in_background()
     dataset = _started(source.prepare(tokenizer, tasks), config)
     is_judged = config.train.keep_best or config.train.patience
     if is_judged and "validation" not in dataset.splits:
         raise UserError(f"train.keep_best and train.patience need a validation split in {problem}.")
+    trainer = Trainer(config, dataset.tokenizer.vocab_size, mesh, tasks, will_run=True)
     record = Record(
         problem=problem,
         data=str(data.resolve()) if data else None,
@@ -126,7 +131,7 @@ def _lead(
         record.write(run_dir)
     for unfinished in run_dir.glob(_UNFINISHED):
         unfinished.unlink()
-    return dataset, record
+    return trainer, dataset, record
 
 
 def _follow(run_dir: Path, config: Experiment, record: Record, data: Path | None) -> Dataset:

@@ -15,10 +15,10 @@ from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.parameters import variables
-from moe_transformer.runs import Run, load
+from moe_transformer.runs import Run
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import read_record
-from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
+from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS, load_unstacked
 from moe_transformer.sharding import mesh_text
 
 _log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
     renames = config[RulesConfig].patterns("rename", ours)
     for source, paths in _sources(config, model).items():
         folder, step = _place(source)
-        run = load(folder, step=step, mesh=mesh_text(mesh.shape))
+        run = load_unstacked(run_path(folder), step, None, mesh_text(mesh.shape))
         theirs, taken, faults = variables(run.model), {}, []
         for path in paths:
             name = _renamed(config, path, renames.get(path))

@@ -120,6 +120,30 @@ def test_declared_breaks_are_confirmed_or_not():
     assert report.promises["causal"].detail == "it looks ahead: position 0 changed when token 1 did"
 
 
+@pytest.mark.parametrize(
+    ("other", "result"),
+    [("RunningSum", "declared"), ("Peeks", "broken"), ("Wraps(Peeks)", "broken")],
+)
+def test_a_declaration_excuses_only_its_own_layer(only, monkeypatch, other, result):
+    monkeypatch.setattr(promises, "_reasons", lambda _: {"causal": "it looks ahead"})
+    assert only("causal", layer=f"moe[router=SharedScores],{other}").result == result
+
+
+@pytest.mark.parametrize(
+    ("layer", "field"), [("ffn[tasks=2]", "tasks"), ("timing_nd", "coordinates")]
+)
+def test_a_fault_that_needs_tasks_or_an_image_is_caught(only, monkeypatch, layer, field):
+    kind = register.layer[layer.partition("[")[0]]
+    right = kind.__call__
+
+    def reads_another_row(self, x, context, state):
+        own = getattr(context, field)
+        return right(self, x, context.replace(**{field: own[::-1]}), state)
+
+    monkeypatch.setattr(kind, "__call__", reads_another_row)
+    assert only("batch_blind", layer=layer).result == "broken"
+
+
 @pytest.mark.parametrize("layers", ["moe", "Wraps(moe)"])
 def test_a_causal_stack_refuses_a_declared_leak_unless_told_to(layers):
     config = tiny({"model.layers": layers, "moe.router": "SharedScores"})

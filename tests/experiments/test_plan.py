@@ -12,8 +12,8 @@ from moe_transformer.experiments import plan
 from moe_transformer.experiments.collectives import collective_bytes, collectives
 from moe_transformer.models import abstract_model, model_size
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
-from tests.tiny import pack, tiny
+from moe_transformer.training.trainer import Trainer
+from tests.tiny import tiny
 
 
 def test_collectives_are_counted_once_for_each_turn_of_their_loops():
@@ -31,12 +31,7 @@ def test_collectives_are_counted_once_for_each_turn_of_their_loops():
 
 
 def step_collectives(settings, mesh):
-    trainer = Trainer(tiny(settings), 11, make_mesh(mesh))
-    batch = pack(*[[[1]]] * trainer.train.batch_size, length=trainer.train.seq_len)
-    with jax.set_mesh(trainer.mesh):
-        program = trainer.jitted_step.lower(
-            trainer.folded_layout, trainer.split(batch), 0
-        ).compile()
+    program = Trainer(tiny(settings), 11, make_mesh(mesh)).lower().compile()
     return list(collectives(program.as_text()))
 
 

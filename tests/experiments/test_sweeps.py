@@ -62,7 +62,6 @@ def calls(monkeypatch):
                     return
 
     monkeypatch.setattr(worker, "train", train)
-    monkeypatch.setattr(worker.jax, "clear_caches", lambda: None)
     return started
 
 

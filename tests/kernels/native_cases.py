@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_transformer.kernels import expert_ffn, rows
+from moe_transformer.kernels import expert_ffn, rows, slices
 from moe_transformer.kernels.attention import Scoring, Span
 from moe_transformer.kernels.attention.spans import fastest_span_attention
 from moe_transformer.kernels.linear import linear
@@ -91,6 +91,11 @@ def documents(*lengths, window=10**6):
     return start, stop, start.shape[1]
 
 
+def one_of_stacked(x, stacked):
+    with slices.at_layer(jnp.int32(2)):
+        return linear(x, slices.take(stacked, 0))
+
+
 def projection(shape, outputs, transposed=False, dtypes=(F32, F32)):
     def oracle(x, w):
         return x.astype(F32) @ (w.T if transposed else w).astype(x.dtype).astype(F32)
@@ -140,6 +145,9 @@ CASES = {
     "a projection whose rows alias": projection((50, 128), 128),
     "logits": projection((30, 37), 515, transposed=True),
     "logits in bfloat16": projection((3, 531), 67, True, (BF16, BF16)),
+    "one layer's projection": Case(
+        one_of_stacked, lambda x, w: x @ w[2], normal((5, 19), (3, 19, 21), dtypes=(F32, F32))
+    ),
     "one row": projection((515,), 259),
     "rms norm": rms_norm((3, 150, 70)),
     "rms norm in bfloat16": rms_norm((5, 7), BF16),

@@ -3,36 +3,40 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer import sharding
-from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels import self_test as trial
+from moe_transformer.kernels import expert_ffn, self_test
 from moe_transformer.kernels.moe import backends, tpu
 from moe_transformer.kernels.moe.backends import Backend, choose_backend
 from moe_transformer.kernels.moe.portable import portable_ffn
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.sharding import Device
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.tiny import tiny
 
 
-def shapes(width=256, deep=False):
+def shapes(width=256, deep=False, dtype="bfloat16"):
     def array(*shape):
-        return jax.ShapeDtypeStruct(shape, "bfloat16")
+        return jax.ShapeDtypeStruct(shape, dtype)
 
     hidden = (array(4, 128, 128),) if deep else ()
-    return array(64, width), Weights(array(4, width, 128), None, hidden, array(4, 128, width))
+    return Shapes(
+        array(64, width), Weights(array(4, width, 128), None, hidden, array(4, 128, width))
+    )
 
 
 def test_auto_follows_the_device_and_the_shape(monkeypatch):
-    assert choose_backend("auto", *shapes(), interpret=True) == "native"
-    chip = tpu.plan._chip()
+    spec, chip, v5e = Spec(jax.nn.silu), tpu.plan._chip(), Device("tpu", "TPU v5 lite")
+    assert (
+        choose_backend("auto", Spec(jax.nn.silu, True), shapes(), Device("cpu", "cpu")) == "native"
+    )
+    assert choose_backend("auto", spec, shapes(), Device("gpu", "NVIDIA A100-SXM4-80GB")) == "cpu"
     monkeypatch.setattr(tpu.pltpu, "is_tpu_device", lambda: True)
     monkeypatch.setattr(tpu.pltpu, "get_tpu_info", lambda: chip)
-    monkeypatch.setattr(sharding, "on_cpu", lambda: False)
-    assert choose_backend("auto", *shapes()) == "tpu"
-    assert choose_backend("auto", *shapes(deep=True)) == "cpu"
-    assert choose_backend("auto", *shapes(width=2**17)) == "cpu"
+    assert choose_backend("auto", spec, shapes(), v5e) == "tpu"
+    assert choose_backend("auto", spec, shapes(deep=True), v5e) == "cpu"
+    assert choose_backend("auto", spec, shapes(width=2**17), v5e) == "cpu"
     with pytest.raises(moe.UserError, match="width of 131072 does not fit"):
-        choose_backend("tpu", *shapes(width=2**17))
+        choose_backend("tpu", spec, shapes(width=2**17), v5e)
 
 
 @pytest.mark.parametrize("name", ["tpu", "gpu"])
@@ -65,22 +69,24 @@ def cannot_decode(x, *rest):
 @pytest.fixture
 def accelerator(monkeypatch):
     """Puts a function in the place of a TPU kernel that has its hardware."""
-    yield lambda run: monkeypatch.setitem(backends.BACKENDS, "tpu", Backend(run, lambda *_: None))
-    trial._fault.cache_clear()
-    trial.warn_once.cache_clear()
+    yield lambda run: monkeypatch.setitem(
+        backends.BACKENDS, "tpu", Backend(run, needs_self_test=True)
+    )
+    self_test._run_once.cache_clear()
+    self_test.warn_once.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_right_kernel_passes_its_trial(accelerator, dtype):
+def test_a_right_kernel_passes_its_self_test(accelerator, dtype):
     accelerator(portable_ffn)
-    assert trial.trusted_backend("auto", dtype, shapes(32)[1], "relu") == "tpu"
+    assert self_test.tested_backend("auto", "relu", shapes(32, dtype=dtype)) == "tpu"
 
 
 @pytest.mark.parametrize("kernel", [wrong_gradient, returns_nan, loses_a_row, cannot_decode])
-def test_a_wrong_kernel_fails_it(accelerator, kernel):
+def test_a_wrong_kernel_fails_it_even_inside_a_trace(accelerator, kernel):
     accelerator(kernel)
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
-        trial.trusted_backend("tpu", "float32", shapes(32)[1], "silu")
+        jax.eval_shape(lambda: self_test.tested_backend("tpu", "silu", shapes(32, dtype="float32")))
 
 
 def test_training_falls_back_loudly_unless_the_kernel_was_named(
@@ -94,7 +100,7 @@ def test_training_falls_back_loudly_unless_the_kernel_was_named(
     assert not run.exists()
 
     moe.train(tiny(), run, problem="text_file", data=corpus, steps=1, mesh="data=1")
-    assert caplog.text.count("FAILED ITS TRIAL") == 1
+    assert caplog.text.count("FAILED ITS SELF-TEST") == 1
     assert "cpu expert kernel" in caplog.text
-    assert moe.load(run).model.decoder.moe_0.expert.backend == "cpu"
+    assert moe.load(run).model.decoder.moe_0.choose_kernel("float32") == "cpu expert kernel"
     assert moe.train(tiny({"moe.backend": "cpu"}), run, steps=1, mesh="data=1").step == 1

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
 from moe_transformer.kernels import ACTIVATIONS
-from moe_transformer.kernels.moe.gpu import gpu_ffn, unsupported
+from moe_transformer.kernels.moe.gpu import gpu_ffn, obstacle
 from moe_transformer.kernels.moe.gpu.dispatch import TILE, plan_tiles, to_tiles, to_tokens
 from moe_transformer.kernels.moe.gpu.rewrite import call_rewritten
 from moe_transformer.kernels.moe.reference import reference_ffn
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.sharding import Device
 from tests.kernels.oracle import random_arrays, random_ids
 
 pytestmark = pytest.mark.skipif(
@@ -161,8 +163,12 @@ def test_lowers_checkpointed_in_a_scan_in_a_shard_map():
 
 def test_what_is_unsupported_is_named(monkeypatch):
     x, _, w = inputs()
-    assert unsupported(x, w, interpret=True) is None
-    assert "Hopper" in unsupported(x, w, interpret=False)
-    assert "hidden layers" in unsupported(x, w._replace(hidden_ExFxF=(w.out_ExFxD,)), True)
+
+    def on(kind, w=w, interpret=False):
+        return obstacle(Spec(jax.nn.silu, interpret), Shapes.of(x, w), Device("gpu", kind))
+
+    assert on("cpu", interpret=True) is on("NVIDIA H100 PCIe") is on("NVIDIA GH200 480GB") is None
+    assert "Hopper" in on("NVIDIA A100-SXM4-80GB") and "Hopper" in on("NVIDIA B200")
+    assert "hidden layers" in on("NVIDIA H200", w._replace(hidden_ExFxF=(w.out_ExFxD,)))
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    assert "JAX 0.11" in unsupported(x, w, interpret=True)
+    assert "JAX 0.11" in on("NVIDIA H200")

@@ -8,9 +8,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from moe_transformer.distributed.topology import tpu_devices
 from moe_transformer.kernels import ACTIVATIONS, expert_ffn
 from moe_transformer.sharding import MESH_AXES
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.kernels.test_experts import with_gradients
-from tests.tiny import pack, tiny
+from tests.tiny import tiny
 
 pytest.importorskip("libtpu", reason="libtpu, the TPU compiler, is not installed")
 
@@ -73,11 +73,7 @@ def test_one_float32_token_of_an_awkward_width(activation):
 
 
 def compiled_step(settings, mesh):
-    trainer = Trainer(tiny(settings), 11, mesh)
-    batch = trainer.split(pack(*[[[1]]] * trainer.train.batch_size, length=trainer.train.seq_len))
-    shapes = jax.eval_shape(lambda: batch)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return trainer.jitted_step.lower(trainer.folded_layout, shapes, 0).compile()
+    return Trainer(tiny(settings), 11, mesh).lower().compile()
 
 
 def test_a_whole_training_step_on_four_chips():

@@ -8,9 +8,9 @@ from flax import nnx
 
 import moe_transformer as moe
 from moe_transformer import Experiment, register
-from moe_transformer.kernels import self_test as trial
+from moe_transformer.kernels import self_test
 from moe_transformer.kernels.attention import fused
-from moe_transformer.kernels.linear import expert_linear
+from moe_transformer.kernels.linear import grouped_linear
 from moe_transformer.models import Stack
 from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.routing import LinearRouter, Routing
@@ -143,10 +143,10 @@ def test_only_the_classic_truncation_goes_silent():
     assert not run(build("lsh[num_buckets=2,capacity=3,keep=earliest]"), x)[:, 40:].any()
 
 
-def test_expert_linear_uses_each_row_s_matrix():
+def test_grouped_linear_uses_each_row_s_matrix():
     rng = np.random.default_rng(0)
     x, w = rng.standard_normal((37, 4), np.float32), rng.standard_normal((3, 4, 5), np.float32)
-    linear = jax.jit(expert_linear)
+    linear = jax.jit(grouped_linear)
     for ids in (rng.integers(-1, 3, 37), np.full(37, 2), np.full(37, -1)):
         close(
             linear(x[None], ids[None], w)[0],
@@ -212,7 +212,7 @@ def test_refusals(kind, message):
         run(build(kind), inputs(3))
 
 
-def test_a_fused_kernel_is_used_only_if_it_passes_its_trial(monkeypatch, caplog):
+def test_a_fused_kernel_is_used_only_if_it_passes_its_self_test(monkeypatch, caplog):
     def sound(*arguments):
         return fused.cudnn(*arguments, implementation="xla")
 
@@ -225,10 +225,9 @@ def test_a_fused_kernel_is_used_only_if_it_passes_its_trial(monkeypatch, caplog)
         monkeypatch.setattr(fused, "available", lambda *_, kernel=kernel: kernel)
         layer = build("global")
         assert layer.choose_kernel("float32") == name
-        assert layer.may_fuse == bool(name)
         close(run(layer, x), right)
-    assert "FAILED ITS TRIAL" in caplog.text
-    trial.warn_once.cache_clear()
+    assert "FAILED ITS SELF-TEST" in caplog.text
+    self_test.warn_once.cache_clear()
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
         build("global[mode=fused]").choose_kernel("float32")
 

@@ -1,5 +1,7 @@
 """Shared, diet and registered experts, soft mixtures, and mixture-of-depths."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,7 @@ from moe_transformer.models import Stack, abstract_model, model_size
 from moe_transformer.optim.low_memory import scale_by_factored_moments, stochastic_round
 from moe_transformer.parameters import arrays
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.reference.vectors import close, whole
 from tests.tiny import curve, tiny
 
@@ -133,11 +135,12 @@ def test_diet_experts_learn_and_resume_exactly_when_scanned_and_accumulated(corp
     settings = {"model.layers": "(moe,mod(moe[router=sigmoid]))*2", "model.scan_repeats": 2}
     config = tiny(settings | {"moe.diet": True, "train.accumulate": 2, "train.steps": 30})
     options = {"problem": "text_file", "data": corpus, "mesh": "data=1"}
-    early = arrays(moe.train(config, tmp_path / "split", steps=10, **options).model)
-    late = arrays(moe.train(config, tmp_path / "whole", **options).model)
+    early = moe.train(config, tmp_path / "split", steps=10, **options).model.decoder
+    late = moe.train(config, tmp_path / "whole", **options).model.decoder
     moe.train(config, tmp_path / "split", **options)
     assert curve(tmp_path / "split")[10:] == curve(tmp_path / "whole")[10:]
-    assert late["decoder/moe_1/w_in"].dtype == jnp.bfloat16
-    for path in ("moe_1/w_in", "mod_1/inner/moe_0/router/bias", "mod_1/threshold"):
-        assert (early[f"decoder/{path}"] != late[f"decoder/{path}"]).mean() > 0.5
+    assert late.moe_1.w_in.dtype == jnp.bfloat16
+    for path in ("moe_1.w_in", "mod_1.inner.moe_0.router.bias", "mod_1.threshold"):
+        before, after = map(operator.attrgetter(path), (early, late))
+        assert (before[...] != after[...]).mean() > 0.5
     assert curve(tmp_path / "whole")[-1]["train/loss"] < 3

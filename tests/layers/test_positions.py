@@ -3,7 +3,8 @@ import numpy as np
 from flax import nnx
 
 from moe_transformer import Experiment
-from moe_transformer.layers.positions import Timing, TimingND, rotate
+from moe_transformer.layers.attention.rope import RoPE
+from moe_transformer.layers.positions import Timing, TimingND
 from tests.reference.vectors import whole
 
 
@@ -12,7 +13,7 @@ def test_rotary_is_a_product_with_a_complex_phase():
     phases = np.exp(1j * np.arange(5)[:, None, None] / 100 ** (np.arange(4) / 4))
     z = (x[..., :4] + 1j * x[..., 4:]) * phases
     expected = np.concatenate([z.real, z.imag], -1)
-    np.testing.assert_allclose(rotate(x, jnp.arange(5)[None], 100), expected, atol=1e-5)
+    np.testing.assert_allclose(RoPE(100)(x, jnp.arange(5)[None]), expected, atol=1e-5)
 
 
 def test_timing_with_one_wavelength_is_finite():

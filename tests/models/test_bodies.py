@@ -13,10 +13,9 @@ from moe_transformer.data import Task, Text
 from moe_transformer.data.rows import Rows
 from moe_transformer.decoding.cached import extend, predict
 from moe_transformer.decoding.sampling import Sampler
-from moe_transformer.models import abstract_model
 from moe_transformer.runs import read_metrics
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.bodies import BODIES, SIDES, WORDS, body_config, picture, train_body
 
 
@@ -156,11 +155,11 @@ def test_an_answer_that_runs_out_of_room_is_reported(bodies, monkeypatch):
 def test_every_set_traces_a_training_step_and_a_decode_step(name):
     config = moe.hparams(name).override({"model.scan_repeats": 2})
     trainer = Trainer(config, config.data.expected_vocab_size(), make_mesh("data=1"))
-    batches = trainer.abstract_batch(trainer.tasks[0])
-    _, stats = trainer.jitted_step.eval_shape(trainer.folded_layout, batches, 0)
+    _, batches, _ = arguments = trainer.abstract_arguments()
+    _, stats = jax.eval_shape(trainer.pure.train_step, *arguments)
     assert stats.means["loss"].shape == ()
 
-    model = abstract_model(config, trainer.vocab_size)
+    model = trainer.pure.model
     prompts = jax.eval_shape(lambda b: jax.tree.map(lambda a: a[0, :1], b), batches)
     keys, length = jax.random.split(jax.random.key(0), 1), prompts["tokens"].shape[1]
     if model.wiring(config) == "aligned":

@@ -8,7 +8,7 @@ from moe_transformer.config import parse_assignments
 from moe_transformer.models import build_model
 from moe_transformer.parameters import arrays
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.tiny import pack, tiny
 
 BATCH = pack(*([np.arange(n, n + 16) % 11] for n in range(8)), length=16)
@@ -68,7 +68,7 @@ def sizes(parametrization, width):
 
     @jax.jit
     def probe(weights):
-        x, _, stats = (model := trainer.model(weights))(BATCH | {"context": {"probe": True}})
+        x, _, stats = (model := trainer.model(weights)).with_options(probe=True)(BATCH)
         return model.logits(x), [
             stats.means[f"decoder/{n}_0/output_rms"] for n in ("global", "moe")
         ]
@@ -125,7 +125,6 @@ def test_soft_capped_logits():
         ({"rules.freeze": "decoder"}, r"rules\.freeze\.PATTERN=VALUE"),
         ({"rules.freeze..": True}, "no parameter to train"),
         ({"rules.init.w_q": "hee"}, "Did you mean he"),
-        ({"model.layers": "ffn*5", "rules.dtype.ffn_1/": "bfloat16"}, "model.scan_repeats above 5"),
         ({"model.parametrization": "mup", "train.optimizer": "sgd"}, "derived for"),
         ({"train.optimizer": "muon", "train.muon_matrices": "w_z"}, "matches no matrix"),
         ({"train.patience": 2}, "need train.eval_every"),

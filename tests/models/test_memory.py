@@ -10,7 +10,7 @@ from flax import nnx
 from moe_transformer.models import Stack
 from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.reference.vectors import whole
 from tests.tiny import pack, tiny
 
@@ -20,8 +20,7 @@ BATCH = pack(*([np.arange(100 + n) % 11] for n in range(8)), length=125)
 
 def compiled(settings, vocab_size=11):
     trainer = Trainer(tiny({"train.seq_len": 125} | settings), vocab_size, make_mesh("data=1"))
-    arguments = trainer.folded_layout.weights, trainer.split(BATCH), 0
-    program = jax.jit(trainer.gradients).lower(*arguments).compile()
+    program = jax.jit(trainer.pure.gradients).lower(*trainer.abstract_arguments()).compile()
     return trainer, program, program.memory_analysis().temp_size_in_bytes
 
 
@@ -33,7 +32,7 @@ def test_chunks(key, hidden_size, vocab_size):
     settings = {"model.layers": "ffn", "ffn.hidden_size": hidden_size, "train.z_loss": 0.1}
     trainer, plain, before = compiled(settings, vocab_size)
     _, chunked, after = compiled(settings | {key: 8}, vocab_size)
-    arguments = trainer.init().weights, trainer.split(BATCH), 0
+    arguments = trainer.init(), trainer.spread(BATCH) | {"task": trainer.tasks[0]}, trainer.hyper(0)
     jax.tree.map(close, chunked(*arguments), plain(*arguments))
     assert after < before / 4
 

@@ -15,7 +15,7 @@ from moe_transformer.decoding.sampling import Sampler
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
 from moe_transformer.tasks import Label
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.bodies import BODIES, body_config
 from tests.experiments.test_built_ins import SMALL, built_in
 
@@ -53,9 +53,9 @@ def test_a_body_takes_every_layer_and_router(body):
     tasks = register.problem[BODIES[body][0]](config).tasks()
     trainer = Trainer(config, 257, make_mesh("data=2,expert=2,tensor=2"), tasks)
     task, model = tasks[-1], trainer.model(trainer.layout.weights)
-    batches = trainer.abstract_batch(task)
+    _, batches, _ = arguments = trainer.abstract_arguments(task)
     with jax.set_mesh(trainer.mesh):
-        state, stats = trainer.jitted_step.eval_shape(trainer.folded_layout, batches, 0)
+        state, stats = jax.eval_shape(trainer.pure.train_step, *arguments)
         assert state.weights.keys() == trainer.layout.weights.keys() and len(stats.counts) >= 8
         if body == "aligned" or isinstance(task.targets, Label):
             return

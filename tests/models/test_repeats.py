@@ -9,11 +9,17 @@ import pytest
 from flax import nnx
 
 from moe_transformer import register
+from moe_transformer.decoding.cached import extend
+from moe_transformer.decoding.sampling import Sampler
 from moe_transformer.layers import Layer, Stats
+from moe_transformer.models import abstract_model, build_model, model_size
+from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.repeats import find_repeats
+from moe_transformer.models.stack import stack_repeats
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
-from tests.tiny import pack, tiny
+from moe_transformer.tasks import Task
+from moe_transformer.training.trainer import Trainer
+from tests.tiny import by_layer, pack, tiny
 
 BATCH = pack(*([range(1, 1 + n), range(3, 8)] for n in range(1, 9)), length=16)
 
@@ -54,11 +60,10 @@ def test_the_state_and_the_statistics_after_two_steps_are_the_same(monkeypatch, 
         state = trainer.init()
         for done in range(2):
             state, stats = trainer.step(state, BATCH, done)
-            state = trainer.unfolded(state)
         assert jax.tree.structure(state) == jax.tree.structure(trainer.layout)
         with jax.set_mesh(trainer.mesh):
             outputs = jax.jit(lambda model: model(BATCH)[0])(trainer.model(state.weights))
-        return jax.device_get((state, stats, outputs))
+        return jax.device_get((by_layer(trainer, state), stats, outputs))
 
     right = after({}, "data=1")
     weights = right[0].weights
@@ -69,8 +74,7 @@ def test_the_state_and_the_statistics_after_two_steps_are_the_same(monkeypatch, 
 
 
 def lowered(settings):
-    trainer = Trainer(tiny(settings), 11, make_mesh("data=1"))
-    return trainer.jitted_step.lower(trainer.folded_layout, trainer.split(BATCH), 0)
+    return Trainer(tiny(settings), 11, make_mesh("data=1")).lower()
 
 
 def test_a_deeper_stack_has_no_more_to_compile():
@@ -78,6 +82,59 @@ def test_a_deeper_stack_has_no_more_to_compile():
         return lowered({"model.layers": f"(global,ffn)*{depth}"}).as_text().count("\n")
 
     assert lines(5) == lines(12)
+
+
+def test_decoding_stacked_layers_gives_the_full_pass_of_unstacked_ones():
+    settings = {"model.layers": "(global,moe,local[window=3],lstm)*2", "moe.capacity_factor": 1}
+    model = stack_repeats(build_model(tiny(settings | {"model.scan_repeats": 2}), 11))
+    batch = pack([range(1, 9)], [range(3, 11)], length=8)
+
+    @jax.jit
+    def in_pieces(model):
+        state, pieces = model.init_state(batch, 8), []
+        for part in (slice(7), slice(7, 8)):
+            x, state, _ = model({name: a[:, part] for name, a in batch.items()}, state)
+            pieces.append(x)
+        return jnp.concatenate(pieces, 1)
+
+    whole = jax.jit(lambda model: model(batch)[0])(build_model(tiny(settings), 11))
+    np.testing.assert_allclose(in_pieces(model), whole, atol=1e-5)
+
+
+def test_decoding_neither_grows_with_depth_nor_copies_a_layers_weights_or_kv_cache():
+    def text(depth):
+        config = tiny({"model.layers": f"(global,moe)*{depth}", "moe.hidden_sizes": 24})
+        prompts = pack([[1]], length=4) | {"task": Task()}
+        arguments = prompts, np.ones(1, int), jax.random.split(jax.random.key(0), 1)
+        options = {"sampler": Sampler(), "end_id": 0, "max_length": 40}
+        return (
+            extend.lower(stack_repeats(abstract_model(config, 11)), *arguments, **options)
+            .compile()
+            .as_text()
+        )
+
+    assert (shallow := text(5)).count(" = ") * 1.02 > text(30).count(" = ")
+    assert "f32[20,16,24]" in shallow and "f32[1,200,2,8]" in shallow
+    for one_layer in ("4,16,24", "16,16", "1,40,2,8"):
+        assert f"f32[{one_layer}]" not in shallow and f"f32[1,{one_layer}]" not in shallow
+
+
+def test_repeats_of_another_dtype_are_stacked_apart():
+    config = tiny({"model.layers": "ffn*7", "rules.dtype.ffn_[01]/": "bfloat16"})
+    found = LayerPaths(stack_repeats(abstract_model(config, 11))).repeats
+    assert found["decoder/ffn_2/w_in"] == [f"decoder/ffn_{i}/w_in" for i in range(2, 7)]
+
+
+def test_a_stacked_layer_is_still_read_and_written_by_its_name():
+    plain = build_model(tiny({"model.layers": "moe*5"}), 11)
+    stacked = stack_repeats(plain)
+    assert model_size(stacked, 16) == model_size(plain, 16)
+    for model in (plain, stacked):
+        model.decoder.moe_3.w_out[1] = 0
+    for name in ("moe_2", "moe_3"):
+        found, wanted = (getattr(model.decoder, name).w_out[...] for model in (stacked, plain))
+        np.testing.assert_array_equal(found, wanted)
+    assert not found[1].any()
 
 
 def test_rematerialisation_saves_memory():

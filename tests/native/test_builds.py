@@ -22,7 +22,7 @@ AVX2 = ["-march=x86-64", "-mavx2", "-mfma"]
 # For each: its flags, and the macro by which this CPU shows that it can run them.
 BUILDS = {
     "sse2": (["-march=x86-64"], "__SSE2__"),
-    "avx2": ([*AVX2, "-ffast-math"], "__AVX2__"),
+    "avx2": ([*AVX2, "-mtune=znver3", "-ffast-math"], "__AVX2__"),
     "avx512": (["-march=skylake-avx512"], "__AVX512F__"),
     "avx512_bf16": (["-march=cooperlake"], "__AVX512BF16__"),
     "emulated_pairs": (["-DMOE_EMULATE_PAIR_DOT"], "__cplusplus"),

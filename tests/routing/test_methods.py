@@ -15,7 +15,7 @@ from moe_transformer.routing import Routing
 from moe_transformer.routing.capacity import limit
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.logging.summary import summarise
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.reference.vectors import whole
 from tests.tiny import pack, tiny
 
@@ -85,7 +85,7 @@ def test_the_sigmoid_bias_moves_once_a_step_by_the_global_counts(mesh, accumulat
     state, stats = trainer.step(trainer.init(), pack(*rows, length=16), 0)
     counts = np.asarray(stats.counts["decoder/moe_0/experts"])
     assert counts.sum() == 8 * 13 * 2
-    bias = trainer.unfolded(state).weights["decoder/moe_0/router/bias"]
+    bias = state.buffers["decoder/moe_0/router/bias"]
     np.testing.assert_allclose(bias, 1e-3 * np.sign(counts.mean() - counts))
 
 

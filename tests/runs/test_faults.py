@@ -14,6 +14,8 @@ from moe_transformer.distributed import memory
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.metrics import MetricsLog
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.trainer import Trainer
 from tests.tiny import curve, tiny
 
 
@@ -100,8 +102,10 @@ def test_a_full_disk_is_named(run, monkeypatch, capsys):
 
 def test_a_model_that_cannot_fit_is_refused_with_its_size(tmp_path, corpus, trained, monkeypatch):
     config = tiny({"moe": {"num_experts": 2**14, "hidden_sizes": 2**20}})
-    # Three matrices of 16 x 2**20 for each expert, in four float32 copies.
+    # Three matrices of 16 x 2**20 for each expert, in four float32 copies once it trains.
     with pytest.raises(moe.UserError, match=r"take 12,288\.0 GiB on this machine"):
+        Trainer(config, 11, make_mesh("data=1"), will_run=True)
+    with pytest.raises(moe.UserError, match=r"the parameters take 3,072\.0 GiB on this machine"):
         moe.train(config, tmp_path / "run", problem="text_file", data=corpus, mesh="data=1")
     assert not list(tmp_path.iterdir())
     monkeypatch.setattr(memory, "host_bytes", lambda: 1000)

@@ -3,11 +3,13 @@ import functools
 import jax
 import numpy as np
 import pytest
+import scipy.linalg
 
 from moe_transformer import Experiment, register
 from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.sharding import make_mesh
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
+from tests.tiny import gradients as first_gradients
 from tests.tiny import pack, tiny
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
@@ -17,8 +19,7 @@ LONG, SHORT = [range(1, 11), range(2, 7)], [[4, 2]]
 def gradients(rows, settings):
     quiet = {"model.dropout": 0, "moe.router": "top_k", "train.batch_size": len(rows)}
     trainer = Trainer(tiny(quiet | settings), 11, make_mesh("data=1"))
-    batches = trainer.split(pack(*rows, length=16))
-    grads, _, stats = jax.jit(trainer.gradients)(trainer.init().weights, batches, 0)
+    grads, stats = first_gradients(trainer, pack(*rows, length=16))
     return grads, stats.losses, stats.means
 
 
@@ -40,17 +41,23 @@ def test_accumulation_keeps_the_balance_loss_at_its_scale():
     assert split[1]["decoder/moe_0/balance"] >= 0.009
 
 
-@pytest.mark.parametrize("optimizer", list(register.optimizer))
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "sgd", "muon"])
 def test_an_optimizer_gives_a_direction_of_the_size_of_one(optimizer):
-    transform = build_optimizer(Experiment({"train": {"optimizer": optimizer, "clip_norm": 0}}))
     params = {"w": np.ones((2, 2), np.float32), "scale": np.ones(2, np.float32)}
-    more = params | {"decoder/w": params["w"]}
-    direction, _ = transform.update(more, transform.init(more), more)
-    jax.tree.map(close, {path: direction[path] for path in params}, params)
+    params["decoder/w"] = hadamard = np.float32(scipy.linalg.hadamard(4))
+    config = Experiment({"train": {"optimizer": optimizer, "clip_norm": 0}})
+    transform = build_optimizer(config, params)
+    direction, _ = transform.update(params, transform.init(params), params)
+    if optimizer == "muon":  # Equal singular values, of 1/2 once normalised, and an RMS of 0.2.
+        value = 0.5
+        for _ in range(5):  # Newton-Schulz, with the coefficients of Jordan et al. (2024)
+            value = 3.4445 * value - 4.775 * value**3 + 2.0315 * value**5
+        params["decoder/w"] = 0.2 * value * hadamard
+    jax.tree.map(close, direction, params)
 
 
 def test_gradients_are_clipped_before_the_optimizer_sees_them():
-    transform = build_optimizer(Experiment({"train.clip_norm": 2}))
+    transform = build_optimizer(Experiment({"train.clip_norm": 2}), {})
     params = {"scale": np.array([30, 40], np.float32)}
     _, state = transform.update(params, transform.init(params), params)
     close(state["direction"].mu["scale"], [0.12, 0.16])
@@ -76,3 +83,4 @@ def test_schedules(schedule, settings, rates):
     train = {"steps": 100, "warmup_steps": 10, "learning_rate": 1} | settings
     rate = register.schedule[schedule](Experiment({"train": train, "model.hidden_size": 128}))
     close([rate(np.int32(step)) for step in rates], list(rates.values()))
+    close(jax.jit(rate)(np.array(list(rates))), list(rates.values()))

@@ -9,17 +9,17 @@ import pytest
 import scipy.special
 from flax import nnx
 
+import moe_transformer as moe
 from moe_transformer import Experiment, register
-from moe_transformer.evaluation.losses import training_losses
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.models import Stack
 from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.diagnosis import first_fault
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 from tests.bodies import body_config
 from tests.reference.vectors import whole
-from tests.tiny import pack, tiny
+from tests.tiny import by_layer, gradients, pack, tiny
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)
 BATCH = pack(*([np.arange(n, n + 12) % 11] for n in range(8)), length=16)
@@ -35,12 +35,11 @@ PLAIN = {
 def steps(settings, count=1):
     """The states from the first on, and the last statistics."""
     trainer = Trainer(tiny(PLAIN).override(settings), 11, make_mesh("data=1"))
-    state, states = trainer.unfolded(trainer.init()), []
+    state, states = trainer.init(), []
     for done in range(count + 1):
-        states.append(jax.tree.map(np.array, state))
+        states.append(by_layer(trainer, state))
         if done < count:
             state, stats = trainer.step(state, BATCH, done)
-            state = trainer.unfolded(state)
     return states, stats, trainer
 
 
@@ -76,9 +75,43 @@ def test_rules_act_on_single_repeats_of_a_scanned_stack():
     close([stats.losses["l1"], stats.losses["l2"]], [0.01 * abs(a).sum(), 0.1 * (b**2).sum()])
 
 
+def test_a_frozen_array_has_no_moments_and_no_ema():
+    settings = {"rules.freeze.ffn_0/": True, "train.ema_decay": 0.5, "train.optimizer": "adamw"}
+    (_, state), _, trainer = steps(settings)
+    assert set(state.frozen) == {f"decoder/ffn_0/w_{name}" for name in ("in", "gate", "out")}
+    assert state.optimizer["direction"].mu.keys() == state.ema.keys() == state.params.keys()
+    assert not state.frozen.keys() & state.params.keys()
+    assert trainer.paths.repeats["decoder/ffn_1/w_in"][1:] == ["decoder/ffn_2/w_in"]
+
+
+def test_a_run_resumes_with_other_arrays_frozen(tmp_path, corpus):
+    def train(frozen, steps):
+        config = tiny(PLAIN).override({"rules.freeze": {frozen: True}, "train.ema_decay": 0.5})
+        config = config.override({"train.beta1": 0.5, "train.learning_rate": 0.01})
+        moe.train(config, tmp_path, problem="text_file", data=corpus, steps=steps, mesh="data=1")
+        stack = moe.load(tmp_path, settings={"train.ema_decay": 0}).model.decoder
+        return [np.array(getattr(stack, f"ffn_{i}").w_in[...]) for i in range(3)]
+
+    before, after = train("ffn_0/", 2), train("ffn_2/", 4)
+    assert [(a == b).all() for a, b in zip(before, after, strict=True)] == [False, False, True]
+
+
+def test_an_objective_sees_the_model_and_the_batch(monkeypatch):
+    def doubled(config, model, batch, key):
+        loss, stats = register.objective["likelihood"](config, model, batch, key)
+        size = model.logits(model(batch)[0]).std()
+        return loss, stats | Stats(losses={"again": loss}, means={"size": size})
+
+    monkeypatch.setitem(register.objective._entries, "doubled", doubled)
+    (w, after), stats, _ = steps({"train.objective": "doubled", "train.accumulate": 2})
+    jax.tree.map(close, after.weights, jax.tree.map(np.subtract, w.weights, plain()[1]))
+    close([stats.losses["again"], stats.means["loss"]], plain()[2].means["loss"])
+    assert stats.means["size"] > 0
+
+
 def test_the_norms_of_each_layer():
     _, grads, stats, trainer = plain()
-    found = trainer.norms.named(stats.means["layer_grad_norms"])
+    found = trainer.pure.norms.named(stats.means["layer_grad_norms"])
     assert list(found) == ["decoder_out", "symbols", *(f"decoder/ffn_{i}" for i in range(3))]
     for name, norm in found.items():
         own = [g.ravel() for path, g in grads.items() if path.startswith(name)]
@@ -101,14 +134,13 @@ def test_steps_too_small_for_bfloat16_still_add_up_and_the_average_follows():
     assert {a.dtype for a in states[-1].weights.values()} == {jnp.dtype("bfloat16")}
     w = [state.weights[path][11:].astype(float) for state in states]  # These have no gradient.
     assert 1 - abs(w[3]).sum() / abs(w[0]).sum() == pytest.approx(3 * 5e-4, rel=0.25)
-    close(states[3].average[path][11:], (w[1] + 2 * w[2] + 4 * w[3]) / 7, rtol=1e-5)
+    close(states[3].ema[path][11:], (w[1] + 2 * w[2] + 4 * w[3]) / 7, rtol=1e-5)
 
 
 def test_dropout_anneals_to_nothing():
     settings = {"model.dropout": 0.5, "train.dropout_anneal_steps": 4}
     trainer = Trainer(tiny(PLAIN).override(settings), 11, make_mesh("data=1"))
-    weights, gradients = trainer.init().weights, jax.jit(trainer.gradients)
-    early, *late = (gradients(weights, trainer.split(BATCH), n)[2].means["loss"] for n in (0, 4, 9))
+    early, *late = (gradients(trainer, BATCH, n)[1].means["loss"] for n in (0, 4, 9))
     close(late, plain()[2].means["loss"])
     assert abs(early - late[0]) > 0.01
 
@@ -119,7 +151,9 @@ def test_activation_gradients_are_clipped_for_each_token():
     found = jax.grad(lambda x: (stack(x, whole(x, gradient_limit=1.0))[0] * pull).sum())(x)
     close(found[0], [[0.6, 0.8, 0, 0], [0, 0.3, 0.4, 0]])
     _, stats, trainer = steps({"train.clip_activation_gradients": 1e-6})
-    free, clipped = (trainer.norms.named(s.means["layer_grad_norms"]) for s in (plain()[2], stats))
+    free, clipped = (
+        trainer.pure.norms.named(s.means["layer_grad_norms"]) for s in (plain()[2], stats)
+    )
     close(clipped["decoder/ffn_2"], free["decoder/ffn_2"])
     assert clipped["decoder/ffn_1"] < free["decoder/ffn_1"] / 100
 
@@ -129,7 +163,7 @@ def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adam():
     experts = rng.normal(size=(2, 25, 4)) * np.array([1e-3, 1])[:, None, None]
     grads = {"decoder/moe_0/w_in": experts, "decoder/moe_0/router/w_logits": experts[1]}
     grads = jax.tree.map(jnp.float32, grads | {"symbols/embedding": experts[1]})
-    optimizer = build_optimizer(Experiment({"train.optimizer": "muon"}))
+    optimizer = build_optimizer(Experiment({"train.optimizer": "muon"}), grads)
     found, _ = optimizer.update(grads, optimizer.init(grads), grads)
     u, _, vt = np.linalg.svd(experts, full_matrices=False)
     inner = u.mT @ found.pop("decoder/moe_0/w_in") @ vt.mT  # Its scale is 0.2 · √25.
@@ -140,7 +174,7 @@ def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adam():
 
 
 def test_sgd_has_momentum():
-    optimizer = build_optimizer(Experiment({"train": {"optimizer": "sgd", "beta1": 0.5}}))
+    optimizer = build_optimizer(Experiment({"train": {"optimizer": "sgd", "beta1": 0.5}}), {})
     grads = {"w": jnp.array([0.2])}
     _, state = optimizer.update(grads, optimizer.init(grads), grads)
     close(optimizer.update(grads, state, grads)[0]["w"], 0.3)
@@ -152,8 +186,7 @@ def test_the_other_losses(name):
     config = Experiment({"train": {"loss": name, "focal_gamma": 0.5}})
 
     def objective(logits):
-        nats, terms = training_losses(config, logits, targets)
-        return nats + terms[name]
+        return register.loss[name](config, logits, targets)
 
     hot = np.eye(3)[targets]
     p = (scipy.special.softmax(logits.astype(float), -1) * hot).sum(-1)

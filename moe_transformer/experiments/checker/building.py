@@ -14,6 +14,7 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.checker.documents import VOCAB_SIZE
+from moe_transformer.experiments.checker.excused import bypass_excused
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models import Batch, Stack, build_model, layer_string
 from moe_transformer.parameters import Arrays, is_param, variables
@@ -55,7 +56,9 @@ class WholeModel(Layer):
         if isinstance(self.model.tasks[0].inputs, Label):  # One class serves a whole row.
             ids_BxS = jnp.ones((len(ids_BxS), 1), int)
         return {
-            **{name: getattr(context, name) for name in ("tokens", "positions", "segments")},
+            "tokens": context.tokens,
+            "positions": context.positions,
+            "segments": context.segments,
             "inputs": ids_BxS,
             "input_segments": segments_BxS,
             "input_positions": (slots_S - starts_BxS) * (segments_BxS > 0),
@@ -91,11 +94,14 @@ def configure(
     return title, Experiment(base | configs.flatten(settings) | chosen)
 
 
-def build(config: Experiment, whole_model: bool, dtype: str) -> Layer:
+def build(config: Experiment, whole_model: bool, without: str | None, dtype: str) -> Layer:
+    """It leaves out the layers that declare that they break the promise `without`."""
     config = config.override({"model.allow_noncausal": True, "model.dtype": dtype})
-    if whole_model:
-        return WholeModel(config)
-    return Stack(config, config.model.hidden_size, nnx.Rngs(0), config.model.layers)
+    width, layers = config.model.hidden_size, config.model.layers
+    module = WholeModel(config) if whole_model else Stack(config, width, nnx.Rngs(0), layers)
+    if without:
+        bypass_excused(module, without)
+    return module
 
 
 def random_weights(module: Layer, seed: int) -> Arrays:

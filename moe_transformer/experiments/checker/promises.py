@@ -11,6 +11,7 @@ from moe_transformer.experiments.checker.alive import alive
 from moe_transformer.experiments.checker.building import configure
 from moe_transformer.experiments.checker.cached import cached_equals_full
 from moe_transformer.experiments.checker.causal import causal
+from moe_transformer.experiments.checker.excused import has_unexcused
 from moe_transformer.experiments.checker.failures import Broken, Untested, case
 from moe_transformer.experiments.checker.mesh import mesh_blind
 from moe_transformer.experiments.checker.padding import padding_blind
@@ -60,7 +61,7 @@ def check(
                 raise broken.__cause__ from None
             return CheckReport(title, dict.fromkeys(PROMISES, Finding("broken", str(broken))))
         reasons = _reasons(subject)
-        findings = {name: _test(p, subject, reasons.get(name)) for name, p in PROMISES.items()}
+        findings = {name: _finding(name, subject, reasons.get(name)) for name in PROMISES}
     return CheckReport(title, findings)
 
 
@@ -73,6 +74,16 @@ def _reasons(subject: Subject) -> dict[str, str]:
             )
         reasons.setdefault(name, reason.rstrip("."))
     return reasons
+
+
+def _finding(name: str, subject: Subject, reason: str | None) -> Finding:
+    """A declaration excuses only its own layer, so the others are tested again without that."""
+    found = _test(PROMISES[name], subject, reason)
+    if found.result == "declared" and has_unexcused(subject.module, name):
+        others = _test(PROMISES[name], subject.without(name), None)
+        if others.result == "broken":
+            return Finding("broken", f"{others.detail}, without the layers that declare it")
+    return found
 
 
 def _test(promise: Promise, subject: Subject, reason: str | None) -> Finding:

@@ -20,6 +20,8 @@ from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models.model import choose_kernels
 from moe_transformer.parameters import Arrays, arrays, with_arrays
 
+_TASKS, _GRID_WIDTH = 2, 3
+
 
 class Mode(NamedTuple):
     causal: bool = True
@@ -48,8 +50,10 @@ class Pass(NamedTuple):
 
 
 class Subject:
-    def __init__(self, config: Experiment, whole_model: bool):
-        make = functools.partial(build, config, whole_model)
+    def __init__(self, config: Experiment, whole_model: bool, without: str | None = None):
+        self.without = functools.partial(Subject, config, whole_model)
+        """Gives the subject less the layers that declare that they break a promise."""
+        make = functools.partial(build, config, whole_model, without)
         self.module: Layer = quick_jit(make)("float32")
         self._modules = {
             "float32": self.module,
@@ -58,7 +62,9 @@ class Subject:
         for dtype, module in self._modules.items():
             choose_kernels(module, dtype)
         self.weights = jax.device_put(random_weights(self.module, seed=0))
-        layers = (m for _, m in nnx.iter_graph(self.module) if isinstance(m, Layer))
+        layers = [m for _, m in nnx.iter_graph(self.module) if isinstance(m, Layer)]
+        self._tasks = min((m.task_limit for m in layers if m.task_limit), default=_TASKS)
+        self._has_grid = any(m.reads_coordinates for m in layers)
         self.block_sizes = sorted({size for m in layers for size in m.block_sizes if size > 0})
         self._width = config.model.hidden_size
         self._output_width = VOCAB_SIZE if whole_model else self._width
@@ -98,7 +104,7 @@ class Subject:
 
         def states(weights: Arrays) -> tuple[State, State]:
             module = with_arrays(self._modules[mode.dtype], weights)
-            state = module.init_state(_context(mode, inputs), 2, mode.dtype)
+            state = module.init_state(self._context(mode, inputs), 2, mode.dtype)
             return state, self._call(mode, weights, inputs, state)[1]
 
         shapes = jax.eval_shape(states, self.weights)
@@ -114,14 +120,14 @@ class Subject:
 
     def _call(self, mode: Mode, weights: Arrays, inputs: Inputs, state: State) -> Any:
         module = with_arrays(self._modules[mode.dtype], weights)
-        return module(jnp.asarray(inputs.x, mode.dtype), _context(mode, inputs), state)[:2]
+        return module(jnp.asarray(inputs.x, mode.dtype), self._context(mode, inputs), state)[:2]
 
     def _init_state(self, max_length: int, weights: Arrays, inputs: Inputs) -> State:
         module = with_arrays(self.module, weights)
-        return module.init_state(_context(Mode(), inputs), max_length, jnp.float32)
+        return module.init_state(self._context(Mode(), inputs), max_length, jnp.float32)
 
     def _differentiate(self, mode: Mode, weights: Arrays, inputs: Inputs) -> Pass:
-        context = _context(mode, inputs)
+        context = self._context(mode, inputs)
 
         def objective(params: Arrays, x_BxLxD: Array) -> tuple[Array, Any]:
             module = with_arrays(self._modules[mode.dtype], weights | params)
@@ -135,18 +141,21 @@ class Subject:
         grads, results = jax.grad(objective, (0, 1), has_aux=True)(params, inputs.x)
         return Pass(*results, *grads)
 
-
-def _context(mode: Mode, inputs: Inputs) -> Context:
-    return Context(
-        positions=jnp.asarray(inputs.positions),
-        segments=jnp.asarray(inputs.segments),
-        causal=mode.causal,
-        train=mode.train,
-        key=jax.random.key(0) if mode.train else None,
-        tokens=jnp.asarray(inputs.tokens),
-        memory=jnp.asarray(inputs.memory, mode.dtype),
-        memory_segments=jnp.asarray(inputs.memory_segments),
-    )
+    def _context(self, mode: Mode, inputs: Inputs) -> Context:
+        """Tasks and coordinates follow from tokens and positions, so they move with a document."""
+        positions, tokens = jnp.asarray(inputs.positions), jnp.asarray(inputs.tokens)
+        return Context(
+            positions=positions,
+            segments=jnp.asarray(inputs.segments),
+            causal=mode.causal,
+            train=mode.train,
+            key=jax.random.key(0) if mode.train else None,
+            tokens=tokens,
+            tasks=tokens % self._tasks,
+            coordinates=jnp.stack(divmod(positions, _GRID_WIDTH), -1) if self._has_grid else None,
+            memory=jnp.asarray(inputs.memory, mode.dtype),
+            memory_segments=jnp.asarray(inputs.memory_segments),
+        )
 
 
 def _finite(y_BxLxO: Any, inputs: Inputs) -> np.ndarray:

@@ -8,7 +8,7 @@ from moe_transformer.config import flatten
 from moe_transformer.data.cache import write_atomically
 from moe_transformer.evaluation.scores import open_data
 from moe_transformer.experiments.reports.history import history
-from moe_transformer.experiments.reports.routing_analysis import inside
+from moe_transformer.experiments.reports.routing_analysis import analyse_routing
 from moe_transformer.models import model_size
 from moe_transformer.runs import Run
 from moe_transformer.runs.paths import run_path
@@ -36,7 +36,7 @@ def report(
         size=model_size(run.model, run.config.train.seq_len),
         settings=flatten(run.config.to_dict()),
         history=history(run.directory, run.step),
-        parts=[inside(run, part, split) for part in parts],
+        parts=[analyse_routing(run, part, split) for part in parts],
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, [page.encode(errors="replace")])

@@ -16,6 +16,8 @@ from moe_transformer.decoding import Routes
 from moe_transformer.decoding.routes import routes_of, slots, traces
 from moe_transformer.experiments.reports import experts, pictures
 from moe_transformer.models import Batch
+from moe_transformer.models.layer_paths import LayerPaths
+from moe_transformer.models.stack import unstacked_shapes
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.routing import Router
 from moe_transformer.runs import Run
@@ -31,16 +33,18 @@ MAX_HEADS = 4
 MAX_ATTENTION_LAYERS = 12
 
 
-def inside(run: Run, part: Dataset, split: str) -> dict[str, Any]:
+def analyse_routing(run: Run, part: Dataset, split: str) -> dict[str, Any]:
     seq_len, pieces = run.config.train.seq_len, sharding.shards("batch", run.mesh)
     rows = pieces * max(min(2048 // seq_len, 16) // pieces, 1)
-    source = ({**batch, "task": part.tasks[0]} for batch in part.eval_batches(split, rows, seq_len))
+    source: Any = (
+        {**batch, "task": part.tasks[0]} for batch in part.eval_batches(split, rows, seq_len)
+    )
     batches: list[Batch] = [next(source)]
     batches += itertools.islice(source, max(TOKENS // batches[0]["tokens"].size - 1, 0))
     found = routes_of(run, iter(batches))
     routers = {
         "/".join(map(str, path[:-1])): module.num_experts
-        for path, module in nnx.iter_graph(run.model)
+        for path, module in nnx.iter_graph(unstacked_shapes(run.model))
         if isinstance(module, Router)
     }
     sizes = {name: routers.get(name, own.expert_ids.max() + 1) for name, own in found.items()}
@@ -81,13 +85,14 @@ def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:
 
 def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> str | None:
     earlier = [step for step in saved_steps(run.directory) if step < run.step]
-    places, found = layout(run.model, run.mesh), {}
+    places, found = layout(unstacked_shapes(run.model), run.mesh), {}
     for step in earlier[:: max(-(-len(earlier) // (MAX_CHECKPOINTS - 1)), 1)]:
         try:
-            model = with_arrays(run.model, restore_for_use(run.directory, step, run.config, places))
+            weights = restore_for_use(run.directory, step, run.config, places)
         except DamagedCheckpoint as error:  # Or a live run has deleted it.
             _log.warning("%s, and is left out.", error.fault)
         else:
+            model = with_arrays(run.model, LayerPaths(run.model).stack(weights))
             found[step] = routes_of(dataclasses.replace(run, model=model), iter(batches))
     if not found:
         return None

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import jax
 
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.experiments.sweeps.definition import Definition, read_definition
@@ -143,7 +142,6 @@ class _Worker:
         finally:
             with self.editing() as ledger:
                 ledger.trials = [trial if t.name == trial.name else t for t in ledger.trials]
-            jax.clear_caches()  # Or else each trial's programs would stay in memory.
 
     def train(self, trial: Trial) -> None:
         from moe_transformer.experiments.sweeps.search import falls_behind

@@ -1,8 +1,7 @@
-"""The fused attention that JAX ships: Splash on a TPU, and cuDNN's on a GPU."""
+"""The flash attention that JAX ships: Splash on a TPU, and cuDNN's on a GPU."""
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,12 +44,19 @@ def cudnn(
     )
 
 
-def available(dtype: Any, key_size: int, value_size: int) -> Kernel | None:
-    """The kernel for such heads on the device that is being compiled for, if there is one."""
-    if pltpu.is_tpu_device():
+class Spec(NamedTuple):
+    dtype: np.dtype
+    key_size: int
+    value_size: int
+
+
+def available(spec: Spec, device: sharding.Device) -> Kernel | None:
+    """The kernel for such heads on this device, if there is one."""
+    dtype, key_size, value_size = spec
+    if device.platform == "tpu" and pltpu.is_tpu_device():
         return splash
     suits_cudnn = dtype == jnp.bfloat16 and key_size == value_size <= 128 and key_size % 8 == 0
-    return cudnn if suits_cudnn and jax.default_backend() == "gpu" else None
+    return cudnn if suits_cudnn and device.platform == "gpu" else None
 
 
 def fused_attention(
@@ -68,9 +74,9 @@ def fused_attention(
     return sharding.per_shard(run, ("batch", None, "heads"), k, v, q, segments_BxLxG)
 
 
-@functools.cache
-def fault(kernel: Kernel, dtype: str, key_size: int, value_size: int) -> str:
+def fault(kernel: Kernel, spec: Spec) -> str:
     """How the kernel fails on a small case on this machine, or nothing if it does not."""
+    dtype, key_size, value_size = spec
     rng, length = np.random.default_rng(0), 2 * LANES
     shapes = (2, key_size), (1, key_size), (1, value_size), (2, value_size)
     *inputs, dy = (jnp.asarray(rng.standard_normal((1, length, *s)), dtype) for s in shapes)

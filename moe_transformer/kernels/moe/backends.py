@@ -1,37 +1,41 @@
 """The table of back ends, and the choice among them."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jax import Array
 
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.kernels.activations import Activation
-from moe_transformer.kernels.moe import gpu, tpu
-from moe_transformer.kernels.moe.native import NATIVE_ACTIVATIONS, native_ffn
+from moe_transformer.kernels.moe import gpu, native, tpu
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.reference import reference_ffn
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.native import ffi
+from moe_transformer.sharding import Device
 
 
 class Backend(NamedTuple):
     run: Callable[[Array, Array, Array, Weights, Activation, bool], Array]
     """(x_TxD, ids_TxK, gates_TxK, weights, activation, interpret) -> y_TxD"""
-    unsupported: Callable[[Array, Weights, bool], str | None] | None = None
-    """(x_TxD, weights, interpret) -> why it cannot run. Plain JAX runs anywhere, and has none."""
-    activations: Container[Activation] | None = None
-    """Those that it has compiled in, if it cannot trace any function."""
-    tests_itself: bool = False
-    """Whether it needs no trial before a run."""
+    obstacle: Callable[[Spec, Shapes, Device], str | None] = lambda *_: None
+    """Why it cannot run, as a clause. Plain JAX runs anywhere."""
+    needs_self_test: bool = False
+    """Whether a layer first compares it with the reference, on the device."""
+    skips_idle_experts: bool = False
+    """Whether an expert that gets no token costs nothing, not even a copy of its weights."""
+
+    def supports(self, spec: Spec, shapes: Shapes, device: Device) -> bool:
+        return self.obstacle(spec, shapes, device) is None
 
 
 PORTABLE = "cpu"
 BACKENDS = {  # In the order that `auto` tries them.
-    "tpu": Backend(tpu.tpu_ffn, tpu.unsupported),
-    "gpu": Backend(gpu.gpu_ffn, gpu.unsupported),
-    "native": Backend(native_ffn, lambda *_: ffi.obstacle(), NATIVE_ACTIVATIONS, tests_itself=True),
-    PORTABLE: Backend(portable_ffn),
+    "tpu": Backend(tpu.tpu_ffn, tpu.obstacle, needs_self_test=True),
+    "gpu": Backend(gpu.gpu_ffn, gpu.obstacle, needs_self_test=True),
+    "native": Backend(native.native_ffn, native.obstacle, skips_idle_experts=True),
+    PORTABLE: Backend(portable_ffn, skips_idle_experts=True),
     "reference": Backend(reference_ffn),
 }
 
@@ -42,20 +46,12 @@ def known_backend(name: str) -> str:
     return name
 
 
-def choose_backend(
-    name: str, x_TxD: Array, w: Weights, interpret: bool = False, act: Activation | None = None
-) -> str:
-    """The back end that `name` means for these shapes, on the device that is being compiled for."""
-
-    def obstacle(name: str, interpret: bool) -> str | None:
-        backend = BACKENDS[name]
-        if act and backend.activations is not None and act not in backend.activations:
-            return "it has only the built-in activations"
-        return backend.unsupported(x_TxD, w, interpret) if backend.unsupported else None
-
+def choose_backend(name: str, spec: Spec, shapes: Shapes, device: Device) -> str:
+    """The back end that `name` means. `auto` never means an interpreted one."""
     if known_backend(name) == "auto":
         ffi.report_failed_build()
-        return next(name for name in BACKENDS if not obstacle(name, False))
-    if reason := obstacle(name, interpret):
+        spec = spec._replace(interpret=False)
+        return next(name for name in BACKENDS if BACKENDS[name].supports(spec, shapes, device))
+    if reason := BACKENDS[name].obstacle(spec, shapes, device):
         raise UserError(f"the {name} expert back end cannot run: {reason}. Use auto or {PORTABLE}.")
     return name

@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.errors import UserError, suggest
+from moe_transformer.kernels import slices
 from moe_transformer.kernels.activations import ACTIVATIONS
 from moe_transformer.kernels.moe.backends import BACKENDS, choose_backend
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.sharding import target_device
 
 
 def expert_ffn(
@@ -52,11 +56,16 @@ def expert_ffn(
         jnp.asarray(w_out),
     )
     _check_arrays(x, expert_ids, gates, w)
-    act = ACTIVATIONS[activation]
-    run = BACKENDS[choose_backend(backend, x, w, interpret, act)].run
-    if expert_ids.size == 0:
+    spec, ids = Spec(ACTIVATIONS[activation], interpret), expert_ids.astype(jnp.int32)
+    chosen = BACKENDS[choose_backend(backend, spec, Shapes.of(x, w), target_device())]
+    if ids.size == 0:
         return jnp.zeros_like(x)
-    return run(x, expert_ids.astype(jnp.int32), gates, w, act, interpret)
+    matrices, tree = jax.tree.flatten(w)
+    if chosen.skips_idle_experts and (found := slices.origin(*matrices)):
+        stacked, layer = found
+        ids = jnp.where((ids >= 0) & (ids < w.num_experts), ids + layer * w.num_experts, -1)
+        w = jax.tree.unflatten(tree, [jax.lax.collapse(a, 0, 2) for a in stacked])
+    return chosen.run(x, ids, gates, w, spec.activation, interpret)
 
 
 def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:

@@ -10,12 +10,20 @@ from jax import Array
 
 from moe_transformer.kernels.activations import ACTIVATIONS, Activation
 from moe_transformer.kernels.moe.portable import portable_ffn
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import run_kernel
+from moe_transformer.sharding import Device
 
 NATIVE_ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_tanh", "silu", "relu2")]
 """In the order of `Activation` in src/activations.h."""
+
+
+def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
+    if spec.activation not in NATIVE_ACTIVATIONS:
+        return "it has only the built-in activations"
+    return ffi.obstacle(device)
 
 
 @partial(jax.jit, static_argnums=(4, 5))

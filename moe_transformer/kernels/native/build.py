@@ -51,17 +51,28 @@ def library() -> Path:
     facts = [*command, *FLAGS, *sorted(macros.splitlines()), jaxlib.__version__]
     facts += [*platform.libc_ver(), *(p.read_text("utf-8") for p in sources)]
     path = cache_folder() / "native" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.so"
-    if path.exists():
+    if _is_intact(path):
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
-        if not path.exists():
+        if not _is_intact(path):
             _log.info("compiling the CPU kernels, once for this machine")
             headers = "-isystem", jax.ffi.include_dir()
             build(
                 [*command, *headers], [p for p in sources if p.suffix == ".cc"], path, ["-shared"]
             )
+            path.with_suffix(".sha256").write_bytes(_digest(path))
     return path
+
+
+def _is_intact(path: Path) -> bool:
+    """Loading a damaged library can crash the process."""
+    stored = path.with_suffix(".sha256")
+    return path.exists() and stored.exists() and stored.read_bytes() == _digest(path)
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def build(command: Sequence[str], sources: Sequence[Path], out: Path, link: Sequence[str]) -> None:

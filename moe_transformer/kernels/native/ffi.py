@@ -1,9 +1,11 @@
 """Loads the compiled kernels, says whether they can run, and calls one from JAX."""
 
+import contextlib
 import ctypes
 import functools
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,9 +22,20 @@ TARGET = "moe_native"
 DTYPES = (jnp.float32, jnp.bfloat16)
 
 
-def obstacle() -> str | None:
-    """Why the program that is being traced cannot call the kernels."""
-    return _not_wanted() or _load()
+def obstacle(device: sharding.Device | None = None) -> str | None:
+    """Why a program for `device`, by default the one being traced, cannot call the kernels."""
+    return _not_wanted(device) or _load()
+
+
+def build_in_background() -> None:
+    """So that the compiler works while the data is prepared."""
+
+    def quietly() -> None:
+        with contextlib.suppress(build.BuildError, OSError):  # `_load` meets it again, and reports.
+            build.library()
+
+    if not (_not_wanted() or _load.cache_info().currsize):
+        threading.Thread(target=quietly).start()
 
 
 def report_failed_build() -> None:
@@ -59,8 +72,8 @@ def call(
         return run(*inputs, kernel=kernel, options=np.array(options, np.float64))
 
 
-def _not_wanted() -> str | None:
-    if not sharding.on_cpu():
+def _not_wanted(device: sharding.Device | None = None) -> str | None:
+    if (device or sharding.target_device()).platform != "cpu":
         return "it needs a CPU"
     return "MOE_NATIVE=0 turns it off" if os.environ.get("MOE_NATIVE") == "0" else None
 

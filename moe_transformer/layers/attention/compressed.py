@@ -14,9 +14,9 @@ from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.kv_cache import document_span, read, write
-from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.reductions import REDUCTIONS
 from moe_transformer.layers.attention.settings import AttentionConfig
+from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.registry import register

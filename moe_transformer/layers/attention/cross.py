@@ -14,7 +14,7 @@ from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.full import is_dense
 from moe_transformer.layers.attention.kv_cache import document_ends, read
-from moe_transformer.layers.attention.patterns import weight_traces
+from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.registry import register
 

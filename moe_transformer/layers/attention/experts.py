@@ -1,5 +1,6 @@
 """A mixture of attention experts."""
 
+import functools
 from typing import Annotated, Any
 
 import jax
@@ -10,13 +11,12 @@ from jax import Array
 
 from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
-from moe_transformer.kernels.linear import expert_linear
 from moe_transformer.layers.attention.by_group import GroupAttention
-from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
+from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import State, Stats
-from moe_transformer.layers.linear import project
 from moe_transformer.layers.moe.routed import RoutedConfig, routing_stats, routing_traces
+from moe_transformer.linear import project, project_grouped
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 
@@ -40,6 +40,7 @@ class ExpertAttention(GroupAttention):
         self.num_groups = experts.num_experts
         inner = experts.expanded_size or width
         self.router = experts.build_router(config, inner, rngs)
+        self.loss_weights = experts.loss_weights(self.router)
         super().__init__(config, inner, rngs)
         self.expands = experts.expand > 1 or inner != width
         if self.expands:
@@ -59,9 +60,7 @@ class ExpertAttention(GroupAttention):
         ids_BxN = jnp.where(context.valid[..., None], routing.expert_ids, -1).reshape(batch, -1)
         copies = routing.expert_ids.shape[-1]
 
-        def by_expert(a: Array, w: nnx.Param) -> Array:
-            return expert_linear(a, ids_BxN, w[...].astype(a.dtype))
-
+        by_expert = functools.partial(project_grouped, ids=ids_BxN)
         x_BxNxD, positions = x.repeat(copies, 1), context.positions.repeat(copies, 1)
         q = self.queries(x_BxNxD, positions, by_expert)
         k, v = self.keys_and_values(x_BxNxD, positions, by_expert)
@@ -81,7 +80,7 @@ class ExpertAttention(GroupAttention):
             found = self.attend_in_groups(q, k, v_BxNxGxC, *rest, None)[0].values  # type: ignore
             return found.reshape(batch, length, -1, *found.shape[2:]).mean(2)
 
-        stats = routing_stats(experts, self.router, routing, context)
+        stats = routing_stats(self.loss_weights, routing, context)
         ids, gates = (a.reshape(batch, length, -1) for a in (ids_BxN, gates))
         stats |= routing_traces(ids, gates, context)
         return y, state, stats | weight_traces(by_token, v[:, :length], context)

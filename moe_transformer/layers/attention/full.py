@@ -12,7 +12,7 @@ from moe_transformer.config import Experiment
 from moe_transformer.context import Context
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.kernels.attention import Attended, fused
-from moe_transformer.kernels.self_test import warn_once
+from moe_transformer.kernels.self_test import self_test, warn_once
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.kv_cache import update_kv_cache
 from moe_transformer.layers.attention.settings import AttentionConfig
@@ -36,7 +36,7 @@ class Global(Attention):
         extras = [name for name in ("dropout", "softcap", "sink") if getattr(self.config, name)]
         if extras and self.config.mode == "fused":
             raise UserError(f"attention.mode=fused has no attention.{extras[0]}. Use auto.")
-        self.may_fuse = self.config.mode in ("auto", "fused") and not extras
+        self.can_fuse = self.config.mode in ("auto", "fused") and not extras
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
@@ -54,21 +54,20 @@ class Global(Attention):
 
     def choose_kernel(self, dtype: Any) -> str | None:
         kernel = self._fused_kernel(dtype)
-        if not kernel:
-            return None
-        if fault := fused.fault(kernel, dtype, self.key_size, self.value_size):
-            if self.config.mode == "fused":
-                raise TrainingError(f"the fused attention kernel {fault}. Set attention.mode=auto.")
-            warn_once(f"THE FUSED ATTENTION KERNEL FAILED ITS TRIAL, and is not used: it {fault}.")
-            self.may_fuse = False
-            return None
-        return f"{kernel.__name__} attention"
+        return f"{kernel.__name__} attention" if kernel else None
 
     def _fused_kernel(self, dtype: Any) -> fused.Kernel | None:
-        kernel = fused.available(dtype, self.key_size, self.value_size) if self.may_fuse else None
+        """The target device's flash attention, if it suits this layer and passes its self-test."""
+        spec = fused.Spec(jnp.dtype(dtype), self.key_size, self.value_size)
+        kernel = fused.available(spec, sharding.target_device()) if self.can_fuse else None
         if not kernel and self.config.mode == "fused":
             raise UserError(
                 "attention.mode=fused needs a TPU, or a GPU with model.dtype=bfloat16 and keys and "
                 "values of one size, a multiple of 8 up to 128. Use auto."
             )
-        return kernel
+        if not (kernel and (fault := self_test(fused.fault, kernel, spec))):
+            return kernel
+        if self.config.mode == "fused":
+            raise TrainingError(f"the fused attention kernel {fault}. Set attention.mode=auto.")
+        warn_once(f"THE FUSED ATTENTION KERNEL FAILED ITS SELF-TEST, and is not used: it {fault}.")
+        return None

@@ -16,9 +16,11 @@ from moe_transformer.kernels.attention import Span
 from moe_transformer.kernels.attention.softmax import FLOOR
 from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention
 from moe_transformer.layers.attention.kv_cache import document_span, read
-from moe_transformer.layers.attention.patterns import weight_traces
 from moe_transformer.layers.attention.settings import AttentionConfig
+from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import State, Stats
+from moe_transformer.layers.loss_weights import LossWeights
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.routing.balance import token_mean
@@ -58,6 +60,8 @@ class Grouped(GroupAttention):
         super().__init__(config, width, rngs)
         self.grouped = config[GroupedConfig]
         self.num_groups = self.memberships = groups = self.grouped.num_groups
+        scale = self.grouped.loss_weight  # At 0, the costly loss is left out of the program.
+        self.loss_weights = LossWeights.of({"groups": scale} if scale else {})
         self._limit_to(self.grouped, shared_first=True)
         self.w_group_q = weight(rngs, (width, self.heads * groups), ("width", "heads"))
         self.w_group_k = weight(rngs, (width, self.kv_heads * groups), ("width", "heads"))
@@ -70,7 +74,7 @@ class Grouped(GroupAttention):
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
         def scores(w: nnx.Param, bias: nnx.Param) -> tuple[Array, Array]:
-            raw = jnp.matmul(stop_gradient(x_BxLxD), w[...], precision="highest")
+            raw = project(stop_gradient(x_BxLxD).astype(jnp.float32), w, precision="highest")
             shape = (*x_BxLxD.shape[:2], -1, self.num_groups)
             return raw.reshape(shape), (raw + bias[...]).reshape(shape)
 
@@ -111,7 +115,7 @@ class Grouped(GroupAttention):
         loss_BxL = ((query_errors**2).sum(2) + (key_errors**2).sum(2)) / 2
         loss_BxL += crowding(biased_q, choice == ids_E, 1)
         loss_BxL += crowding(biased_k, joins, self.grouped.density)
-        loss = self.grouped.loss_weight * token_mean(loss_BxL, context)
+        loss = self.loss_weights.read(context)["groups"] * token_mean(loss_BxL, context)
         return y_BxLxD, state, stats | Stats(losses={"groups": loss})
 
     def _received(self, q: Array, k: Array, groups: tuple[Array, Array], context: Context) -> Array:

@@ -1,4 +1,4 @@
-"""Where a token's keys are kept, and which of them it may see."""
+"""The KV cache: where a token's keys are kept, and which of them it may see."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.context import Context
+from moe_transformer.kernels import slices
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.layer import State
 
@@ -19,7 +20,14 @@ def update_kv_cache(arrays: Any, context: Context, state: State) -> tuple[Any, S
     if state is None:
         return arrays, document_span(context), None
     positions = context.positions
-    state = write(state, arrays, positions, context.valid)
+
+    def written(cache: Array, new: Array) -> Array:
+        if not (found := slices.origin(cache, axis=1)):
+            return write(cache, new, positions, context.valid)
+        (stacked,), layer = found
+        return slices.update(cache, write(stacked, new, positions, context.valid, layer))
+
+    state = jax.tree.map(written, state, arrays)
     stop = jnp.where(context.valid, positions + 1, 0)
     return state, Span(jnp.zeros_like(stop), stop, positions), state
 
@@ -39,10 +47,12 @@ def document_ends(segments_BxL: Array) -> Array:
     return jax.lax.cummin(jnp.where(is_last, jnp.arange(length) + 1, length), 1, reverse=True)
 
 
-def write(cache: Any, arrays: Any, slots_BxL: Array, wanted_BxL: Array) -> Any:
+def write(cache: Any, arrays: Any, slots_BxL: Array, wanted_BxL: Array, *layer: Array) -> Any:
+    """Puts tokens in their slots. Given a `layer`, the cache is `[B, layers, S, ...]`."""
+
     def put(old: Array, new: Array) -> Array:
-        slots = jnp.where(wanted_BxL, slots_BxL, old.shape[1])
-        return old.at[jnp.arange(len(old))[:, None], slots].set(new, mode="drop")
+        slots = jnp.where(wanted_BxL, slots_BxL, old.shape[1 + len(layer)])
+        return old.at[jnp.arange(len(old))[:, None], *layer, slots].set(new, mode="drop")
 
     return jax.tree.map(put, cache, arrays)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.layers.linear import project
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 
 
@@ -31,7 +31,7 @@ class Convolution(Reduction):
 
     def __call__(self, blocks: Array) -> Array:
         joined = blocks.reshape(*blocks.shape[:-2], -1)
-        return project(joined, self.w) + self.b[...].astype(blocks.dtype)
+        return project(joined, self.w, bias=self.b)
 
 
 class Pooling(Reduction):

@@ -14,8 +14,8 @@ from moe_transformer.context import Context
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.layers.linear import project
 from moe_transformer.layers.norms import NormConfig
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 

@@ -15,8 +15,8 @@ from moe_transformer.kernels.convolution import convolve
 from moe_transformer.layers.conv.convolution import Kernel
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.layers.linear import Affine
 from moe_transformer.layers.norms import NormConfig
+from moe_transformer.linear import Affine
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 

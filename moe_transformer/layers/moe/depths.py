@@ -13,6 +13,7 @@ from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.moe.compaction import init_chosen, run_chosen
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.routing import token_mean
@@ -54,7 +55,7 @@ class MixtureOfDepths(Layer):
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
         unit_BxLxD = jax.nn.standardize(x_BxLxD.astype(jnp.float32), mean=jnp.zeros(()))
-        scores_BxL = jnp.matmul(unit_BxLxD, self.w_score[...], precision="highest")[..., 0]
+        scores_BxL = project(unit_BxLxD, self.w_score, precision="highest")[..., 0]
         wanted_BxL, room = self._choose(scores_BxL, context)
         chosen_BxL = wanted_BxL & (wanted_BxL.cumsum(1) <= room)
         if context.train:

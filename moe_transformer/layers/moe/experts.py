@@ -1,21 +1,24 @@
 """What one expert computes, and the settings that the layers made of experts share."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self
 
+import jax
 import pydantic
 from flax import nnx
 from jax import Array
 
 from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.linear import local_expert_linear
 from moe_transformer.kernels.moe.backends import known_backend
+from moe_transformer.kernels.moe.spec import Shapes
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.kernels.self_test import trusted_backend
+from moe_transformer.kernels.self_test import TOKENS, tested_backend
 from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.moe.routed import RoutedConfig
+from moe_transformer.linear import project_grouped
 from moe_transformer.registry import register
 
 Matrix = Callable[..., nnx.Param]
@@ -86,10 +89,7 @@ class Expert(nnx.Module):
 
     def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
         """The gated sum, as from `expert_ffn`. A type with a kernel of its own replaces this."""
-
-        def linear(a_NxI: Array, w_ExIxO: Array) -> Array:
-            return local_expert_linear(a_NxI, ids_TxK.ravel(), w_ExIxO.astype(a_NxI.dtype))
-
+        linear = functools.partial(project_grouped, ids=ids_TxK.ravel())
         y_NxD = self.apply(x_TxD.repeat(ids_TxK.shape[1], 0), linear, weights)
         y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
         return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0).astype(x_TxD.dtype)
@@ -103,10 +103,6 @@ class Expert(nnx.Module):
 class FFNExpert(Expert):
     """A feed-forward network with one or more hidden layers, on the expert kernel."""
 
-    def __init__(self, config: Experiment):
-        super().__init__(config)
-        self.backend = self.config.backend
-
     def weights(self, width: int, matrix: Matrix) -> dict[str, Any]:
         sizes = self.config.hidden_sizes
         # Cutting a deeper expert's hidden layers would need a sum across devices between them.
@@ -119,10 +115,16 @@ class FFNExpert(Expert):
         }
 
     def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
-        options: Any = {"activation": self.config.activation, "backend": self.backend}
-        return expert_ffn(x_TxD, ids_TxK, gates_TxK, **weights, **options)
+        backend, activation = self._backend(x_TxD, weights), self.config.activation
+        return expert_ffn(
+            x_TxD, ids_TxK, gates_TxK, **weights, activation=activation, backend=backend
+        )
 
     def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str:
-        w = Weights(shapes["w_in"], shapes["w_gate"], tuple(shapes["w_hidden"]), shapes["w_out"])
-        self.backend = trusted_backend(self.config.backend, dtype, w, self.config.activation)
-        return f"{self.backend} expert kernel"
+        x_TxD = jax.ShapeDtypeStruct((TOKENS, shapes["w_in"].shape[1]), dtype)
+        return f"{self._backend(x_TxD, shapes)} expert kernel"
+
+    def _backend(self, x_TxD: Any, w: dict[str, Any]) -> str:
+        weights = Weights(w["w_in"], w.get("w_gate"), tuple(w.get("w_hidden", ())), w["w_out"])
+        own = self.config
+        return tested_backend(own.backend, own.activation, Shapes.of(x_TxD, weights))

@@ -13,11 +13,12 @@ from jax import Array
 from moe_transformer.config import Count, Experiment, Section, name_in, section_name
 from moe_transformer.context import Context
 from moe_transformer.layers.layer import Stats
+from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.registry import register
 from moe_transformer.routing import Router, Routing
 from moe_transformer.routing.balance import token_mean
 
-LossWeights = Annotated[
+_Weights = Annotated[
     Mapping[Annotated[str, name_in(register.balance_loss)], pydantic.NonNegativeFloat],
     pydantic.AfterValidator(lambda weights: FrozenDict(weights)),
     pydantic.PlainSerializer(dict),
@@ -31,8 +32,8 @@ class RoutedConfig(Section):
     """Experts for each token."""
     router: Annotated[str, name_in(register.router)] = "top_k"
     """See `moe list routers`."""
-    losses: LossWeights = FrozenDict()
-    """Weights of balance losses, as in `moe.losses.z=0`, over the router's own."""
+    losses: _Weights = FrozenDict()
+    """Weights of load balancing losses, as in `moe.losses.z=0`, over the router's own."""
 
     @pydantic.model_validator(mode="after")
     def _k_fits(self) -> Self:
@@ -44,16 +45,16 @@ class RoutedConfig(Section):
     def build_router(self, config: Experiment, width: int, rngs: nnx.Rngs) -> Router:
         return register.router[self.router](config, width, self.num_experts, self.k, rngs)
 
+    def loss_weights(self, router: Router) -> LossWeights:
+        return LossWeights.of({**router.losses, **self.losses})
 
-def routing_stats(
-    config: RoutedConfig, router: Router, routing: Routing, context: Context
-) -> Stats:
+
+def routing_stats(weights: LossWeights, routing: Routing, context: Context) -> Stats:
     entropy_BxL = jax.scipy.special.entr(routing.probabilities).sum(-1)
     return Stats(
         losses={
             name: scale * register.balance_loss[name](routing, context)
-            for name, scale in {**router.losses, **config.losses}.items()
-            if scale
+            for name, scale in weights.read(context).items()
         },
         means={"router_entropy": token_mean(entropy_BxL, context)},
         counts={"experts": routing.counts(context.valid)},

@@ -12,6 +12,7 @@ from moe_transformer.context import Context
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.layers.moe.experts import MoEConfig
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.routing.documents import document_numbers
@@ -51,7 +52,7 @@ class SoftMoE(WithExperts):
         count = min(self.own.max_documents or length, length)
         groups_BxL = jnp.where(context.valid, document_numbers(context).clip(max=count - 1), count)
         unit_BxLxD, unit_DxS = _unit(x_BxLxD.astype(jnp.float32), -1), _unit(self.w_slots[...], 0)
-        logits_BxLxS = self.scale[...] * jnp.matmul(unit_BxLxD, unit_DxS, precision="highest")
+        logits_BxLxS = self.scale[...] * project(unit_BxLxD, unit_DxS, precision="highest")
 
         def gather(x_LxD: Array, logits_LxS: Array, groups_L: Array) -> tuple[Array, Array]:
             top_MxS = jax.ops.segment_max(jax.lax.stop_gradient(logits_LxS), groups_L, count + 1)

@@ -11,8 +11,8 @@ from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.layers.linear import Affine, project
 from moe_transformer.layers.recurrent.cells import LSTMCell, LSTMConfig, looped, recur
+from moe_transformer.linear import Affine, project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.sharding import constrain
@@ -120,4 +120,4 @@ class AttentionLSTM(Layer):
         sum_BxSxA = memory.keys_BxSxA + query_BxA[:, None]
         if memory.coverage_keys_BxSxA is not None:
             sum_BxSxA += coverage_BxS[..., None] * memory.coverage_keys_BxSxA
-        return (jnp.tanh(sum_BxSxA) * self.w_score[...][:, 0]).sum(-1)
+        return project(jnp.tanh(sum_BxSxA).astype(float), self.w_score, precision="highest")[..., 0]

@@ -10,7 +10,7 @@ from jax import Array
 
 from moe_transformer.config import Count, Rate, Section
 from moe_transformer.layers.layer import State
-from moe_transformer.layers.linear import Affine
+from moe_transformer.linear import Affine, project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 from moe_transformer.sharding import constrain
@@ -83,7 +83,7 @@ class LSTMCell(RNNCell):
 def looped(w: nnx.Param, dtype: Any) -> Callable[[Array], Array]:
     """The float32 product with `w` in a loop. It is gathered before the loop, not at each step."""
     whole = constrain(w[...].astype(dtype), None, None)
-    return lambda a: jnp.matmul(a.astype(dtype), whole, preferred_element_type=jnp.float32)
+    return lambda a: project(a.astype(dtype), whole, dtype=jnp.float32)
 
 
 def recur(

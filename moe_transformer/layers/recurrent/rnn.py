@@ -9,7 +9,6 @@ from jax import Array
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.layers.linear import project
 from moe_transformer.layers.recurrent.cells import (
     LSTMCell,
     LSTMConfig,
@@ -18,6 +17,7 @@ from moe_transformer.layers.recurrent.cells import (
     looped,
     recur,
 )
+from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
 

@@ -11,7 +11,7 @@ from moe_transformer.distributed.topology import PEAK_FLOPS
 from moe_transformer.models import Batch
 from moe_transformer.runs.metrics import Row
 from moe_transformer.tasks import Image
-from moe_transformer.training.step import Trainer
+from moe_transformer.training.trainer import Trainer
 
 
 class Meter:
@@ -24,7 +24,7 @@ class Meter:
         self._copies = rows / trainer.train.batch_size
         # An encoder of images has no count of tokens to multiply this by.
         is_counted = not any(isinstance(task.inputs, Image) for task in trainer.tasks)
-        self._slot_flops = 3 * trainer.size()["flops_per_token"] * is_counted
+        self._slot_flops = 3 * trainer.size["flops_per_token"] * is_counted
         kind = trainer.mesh.devices.flat[0].device_kind
         self._peak = PEAK_FLOPS.get(kind, 0) * trainer.mesh.size
         self._spent = np.zeros(2)

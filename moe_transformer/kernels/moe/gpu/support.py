@@ -1,18 +1,19 @@
 """Where the Hopper back end can run."""
 
+import re
+
 import jax
-from jax import Array
 
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.spec import Shapes, Spec
+from moe_transformer.sharding import Device
 
 
-def unsupported(x_TxD: Array, w: Weights, interpret: bool) -> str | None:
-    """Why `gpu_ffn` cannot run, as a clause, or None if it can."""
+def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
     if jax.__version_info__ < (0, 11):
         return "it needs JAX 0.11 or later"
-    if w.hidden_ExFxF:
+    if shapes.w.hidden_ExFxF:
         return "it has no experts with several hidden layers"
-    # wgmma exists on no other generation, earlier or later.
-    if not interpret and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+    # wgmma exists on no other generation, earlier or later. These are H100, H20, GH200 and so on.
+    if not (spec.interpret or re.search(r"NVIDIA G?H\d", device.kind)):
         return "it needs a Hopper GPU"
     return None

@@ -9,17 +9,20 @@ from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe.layout import Layout, lay_out, pad_to
+from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.tpu.passes import backward, forward
 from moe_transformer.kernels.moe.tpu.plan import Plan, make_plan
 from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.sharding import Device
 
 
-def unsupported(x_TxD: Array, w: Weights, interpret: bool) -> str | None:
-    if not (interpret or pltpu.is_tpu_device()):
+def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
+    x_TxD, w = shapes
+    if not (spec.interpret or (device.platform == "tpu" and pltpu.is_tpu_device())):
         return "it needs a TPU"
     if w.hidden_ExFxF:
         return "it has no experts with several hidden layers"
-    if not make_plan(x_TxD, 1, w, jax.nn.relu, interpret):
+    if not make_plan(x_TxD, 1, w, spec.activation, spec.interpret):
         return f"a width of {x_TxD.shape[1]} does not fit the chip's vector memory"
     return None
 
@@ -29,7 +32,7 @@ def tpu_ffn(
     x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
 ) -> Array:
     plan = make_plan(x_TxD, ids_TxK.size, w, act, interpret)
-    assert plan, "`unsupported` has vouched for this width"
+    assert plan, "`obstacle` has checked this width"
     layout, gates_MxR = lay_out(ids_TxK, gates_TxK, w.num_experts, plan.rows)
     # Zero columns give zero hidden units, which meet zero rows of w_out.
     weights = [pad_to(w_ExDxF, None, plan.width, plan.hidden) for w_ExDxF in w.first]

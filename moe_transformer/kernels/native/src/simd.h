@@ -8,7 +8,7 @@
 
 #if defined(__AVX512F__)
 #include <immintrin.h>
-#elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
+#elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -176,6 +176,19 @@ MOE_INLINE Vec round_to_bfloat16(Vec v) {
   Bits bits = Bits(v);
   bits += 0x7fff + (bits >> 16 & 1);
   return v == v ? Vec(bits & 0xffff0000) : splat(__builtin_nanf(""));
+}
+
+// sums + a * b, rounded alike in every loop. Tuning for AMD, GCC would fuse only some of them.
+MOE_INLINE Vec multiply_add(Vec sums, Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, sums);
+#elif defined(__FMA__)
+  return __builtin_ia32_vfmaddps256(a, b, sums);  // <immintrin.h> is slow to compile.
+#elif defined(__aarch64__)
+  return vfmaq_f32(sums, a, b);
+#else
+  return sums + a * b;
+#endif
 }
 
 // sums + a0 * b0 + a1 * b1, where each lane of a and b holds a pair of bfloat16.

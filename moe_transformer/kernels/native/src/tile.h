@@ -49,7 +49,8 @@ void run_tile(const Tile& t) {
       Vec left = splat(a[r * a_row]);
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) {
-        sums[r][v] = Pairs ? pair_dot(sums[r][v], left, right[v]) : sums[r][v] + left * right[v];
+        sums[r][v] =
+            Pairs ? pair_dot(sums[r][v], left, right[v]) : multiply_add(sums[r][v], left, right[v]);
       }
     }
     a += a_word;

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
 from moe_transformer.models import Model
-from moe_transformer.models.folding import Folding
+from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.stack import layer_paths
 from moe_transformer.parameters import Arrays, arrays
 
@@ -17,19 +18,18 @@ from moe_transformer.parameters import Arrays, arrays
 class LayerNorms:
     """A layer counts with the norms around it. What no layer holds goes by its first name."""
 
-    def __init__(self, model: Model, folding: Folding) -> None:
+    def __init__(self, model: Model, paths: LayerPaths) -> None:
         layers = list(layer_paths(model))
         owners = {path: _owner(path, set(layers)) for path in arrays(model, nnx.Param)}
         held = set(owners.values())
         self.names = [*sorted(held.difference(layers)), *(name for name in layers if name in held)]
         """The layers come last, in the order in which they run."""
         numbers = {name: i for i, name in enumerate(self.names)}
-        self._numbers = {path: np.int32(numbers[owner]) for path, owner in owners.items()}
-        self._folded = folding.fold(self._numbers, np.stack)
+        self._numbers = paths.stack({p: np.int32(numbers[o]) for p, o in owners.items()}, np.stack)
 
     def __call__(self, params: Arrays) -> Array:
-        """One for each of `names`, from arrays that are folded or not."""
-        numbers = self._folded if params.keys() == self._folded.keys() else self._numbers
+        """One for each of `names`, from some or all of the stacked parameters."""
+        numbers = {path: own for path, own in self._numbers.items() if path in params}
         squares = [
             (params[path].astype(float) ** 2).sum(range(own.ndim, params[path].ndim)).ravel()
             for path, own in numbers.items()
@@ -37,7 +37,7 @@ class LayerNorms:
         owners = np.concatenate([own.ravel() for own in numbers.values()])
         return jnp.sqrt(jax.ops.segment_sum(jnp.concatenate(squares), owners, len(self.names)))
 
-    def named(self, norms: Array) -> dict[str, float]:
+    def named(self, norms: ArrayLike) -> dict[str, float]:
         return dict(zip(self.names, np.asarray(norms).tolist(), strict=True))
 
 

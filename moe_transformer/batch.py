@@ -1,0 +1,22 @@
+"""What a problem gives a model."""
+
+from typing import Any, TypedDict
+
+from moe_transformer.tasks import Task
+
+
+class Batch(TypedDict, total=False):
+    """Arrays `[B, L]`, of NumPy or JAX. docs/data.md says which tasks have which."""
+
+    tokens: Any
+    targets: Any
+    weights: Any
+    """1 for each target that counts in the loss."""
+    positions: Any
+    segments: Any
+    inputs: Any
+    """What an encoder reads: `[B, S]` ids, or an image for each row."""
+    input_positions: Any
+    input_segments: Any
+    task: Task
+    """Where a model has several."""

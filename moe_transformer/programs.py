@@ -1,0 +1,137 @@
+"""`jax.jit` that reuses a compiled program between runs, and if it can, skips the tracing too."""
+
+import collections
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import pickle
+import platform
+import uuid
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from moe_transformer import caches
+from moe_transformer.registry import has_plug_ins
+
+MAX_IN_MEMORY, MAX_ON_DISK = 32, 128
+_compiled: collections.OrderedDict[Any, jax.stages.Compiled] = collections.OrderedDict()
+
+
+class Program:
+    """Calls `f`, which may consume its first argument, with `outputs` as its results' shardings.
+
+    A function that lowers to the same text as an earlier one is not compiled again. `source` gives
+    whatever else `f` follows from, if only this package's code is in it. The `moe` command then
+    keeps the program on disk under that, and later needs no trace. With a plug-in it always traces,
+    as nothing else shows what a plug-in depends on.
+    """
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        source: Callable[[], Any] | None = None,
+        *,
+        donate: bool = False,
+        outputs: Any = None,
+    ) -> None:
+        self._f, self._source = f, source
+        self._options: Any = {"donate_argnums": (0,) * donate, "out_shardings": outputs}
+        self._by_signature: collections.OrderedDict[Any, Any] = collections.OrderedDict()
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves, trees = _flat(arguments)
+        forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for own in leaves for a in own)
+        signature = trees, tuple(forms), jax.sharding.get_mesh()
+        return _recall(self._by_signature, signature, lambda: self._find(arguments, signature))(
+            *leaves
+        )
+
+    def lower(self, *arguments: Any) -> jax.stages.Lowered:
+        """It takes flat lists, so that a model's settings do not make equal programs differ."""
+        leaves, trees = _flat(arguments)
+
+        def flat(*leaves: list[Any]) -> Any:
+            return self._f(*map(jax.tree.unflatten, trees, leaves))
+
+        flat.__name__ = self._f.__name__
+        return jax.jit(flat, **self._options).lower(*leaves)
+
+    def _find(self, arguments: Any, signature: Any) -> jax.stages.Compiled:
+        if (
+            not (self._source and caches.owns_process and jax.process_count() == 1)
+            or has_plug_ins()
+        ):
+            return self._compile(arguments)
+        facts = repr((self._f.__qualname__, self._source(), signature, _environment()))
+        path = caches.cache_folder() / "programs" / hashlib.sha256(facts.encode()).hexdigest()
+        return _recall(
+            _compiled, path, lambda: _read(path) or _write(path, self._compile(arguments))
+        )
+
+    def _compile(self, arguments: Any) -> jax.stages.Compiled:
+        text = (lowered := self.lower(*arguments)).as_text()
+        if "callback" in text:  # The text does not say which Python function is called.
+            return lowered.compile()
+        places = [getattr(a, "sharding", None) for a in jax.tree.leaves(arguments)]
+        key = hashlib.sha256(text.encode()).digest(), lowered.out_tree, jax.sharding.get_mesh()
+        return _recall(_compiled, (*key, lowered.in_tree, *places), lowered.compile)
+
+
+def _flat(arguments: Any) -> Any:
+    return zip(*map(jax.tree.flatten, arguments), strict=True)
+
+
+def _recall(table: collections.OrderedDict[Any, Any], key: Any, make: Callable[[], Any]) -> Any:
+    """It forgets the entry that was used longest ago."""
+    table[key] = found = table.pop(key, None) or make()
+    if len(table) > MAX_IN_MEMORY:
+        table.popitem(last=False)
+    return found
+
+
+def _read(path: Path) -> jax.stages.Compiled | None:
+    from jax.experimental import serialize_executable
+
+    try:
+        ids, code, *trees = pickle.loads(zlib.decompress(path.read_bytes()))  # It has a checksum.
+        devices = [device for i in ids for device in jax.devices() if device.id == i]
+        compiled = serialize_executable.deserialize_and_load(code, *trees, None, devices)  # type: ignore
+        path.touch()
+    except Exception:  # Whether it is absent or damaged, it is made again.
+        return None
+    return compiled
+
+
+def _write(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
+    from jax.experimental import serialize_executable
+
+    devices = compiled.runtime_executable().local_devices()  # type: ignore[union-attr]
+    stored = [d.id for d in devices], *serialize_executable.serialize(compiled)
+    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{uuid.uuid4().hex}")
+        partial.write_bytes(zlib.compress(pickle.dumps(stored), 1))
+        partial.replace(path)
+        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MAX_ON_DISK]:
+            old.unlink()
+    return compiled
+
+
+@functools.cache
+def _environment() -> Any:
+    """The package's source, the libraries, their settings and the machine."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    source = hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
+    versions = [importlib.metadata.version(n) for n in ("jax", "jaxlib", "flax", "optax", "numpy")]
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    cpus = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    cpu = {line for line in cpus.splitlines() if line.startswith(("flags", "Features"))}
+    devices = [(d.device_kind, d.client.platform_version) for d in jax.devices()]
+    machine = sorted(cpu) or platform.node(), os.cpu_count(), devices
+    return source, versions, platform.python_version(), flags, jax.config.values, machine

@@ -1,0 +1,36 @@
+"""What a step minimises. An objective sees the model and one micro-batch."""
+
+from jax import Array
+
+from moe_transformer.batch import Batch
+from moe_transformer.config import Experiment
+from moe_transformer.evaluation.losses import softmax, token_losses
+from moe_transformer.layers import Stats
+from moe_transformer.layers.loss_weights import LossWeights
+from moe_transformer.models import Model
+from moe_transformer.registry import register
+
+
+@register.objective
+def likelihood(config: Experiment, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
+    """The targets' mean cross-entropy. What another `train.loss` adds is an auxiliary loss."""
+    weights = output_loss_weights(config).read(model.context(batch, key))
+
+    def each(logits_BxLxV: Array, targets_BxL: Array) -> tuple[Array, dict[str, Array]]:
+        nats_BxL, terms = token_losses(logits_BxLxV, targets_BxL, **weights)
+        if (loss := register.loss[config.train.loss]) is not softmax:
+            terms[config.train.loss] = loss(config, logits_BxLxV, targets_BxL) - nats_BxL
+        return nats_BxL, terms
+
+    x_BxLxD, _, stats = model(batch, key=key)
+    nats_BxL, terms = model.from_logits(each, x_BxLxD, batch)
+    shares_BxL = batch["weights"] / batch["weights"].sum().clip(1e-30)
+    losses = {name: (shares_BxL * term_BxL).sum() for name, term_BxL in terms.items()}
+    return (shares_BxL * nats_BxL).sum(), stats | Stats(losses)
+
+
+def output_loss_weights(config: Experiment) -> LossWeights:
+    """Label smoothing takes another pass over the logits, so at 0 it is left out of the program."""
+    train = config.train
+    smoothing = (("label_smoothing", train.label_smoothing),) if train.label_smoothing else ()
+    return LossWeights((("z_loss", train.z_loss), *smoothing), owner="train")

@@ -1,0 +1,214 @@
+"""Puts a step on a mesh: its model, the layout of its state and its batches, and its programs."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from moe_transformer import sharding
+from moe_transformer.config import Experiment, flatten
+from moe_transformer.context import fold_name
+from moe_transformer.data.rows import Rows
+from moe_transformer.distributed import cluster
+from moe_transformer.distributed.memory import require_memory
+from moe_transformer.kernels.native import ffi
+from moe_transformer.layers import Stats
+from moe_transformer.layers.loss_weights import collect_loss_weights
+from moe_transformer.models import Batch, Model, abstract_model, model_size
+from moe_transformer.models.layer_paths import LayerPaths
+from moe_transformer.models.model import choose_kernels, initial_arrays
+from moe_transformer.models.stack import stack_repeats
+from moe_transformer.optim.optimizers import build_optimizer
+from moe_transformer.optim.param_groups import ParamGroups, frozen_paths
+from moe_transformer.parameters import Arrays, arrays, demands, is_diet, layout, with_arrays
+from moe_transformer.programs import Program
+from moe_transformer.registry import register
+from moe_transformer.runs.settings import RUN_TIME, TrainConfig
+from moe_transformer.tasks import Task
+from moe_transformer.training.layer_norms import LayerNorms
+from moe_transformer.training.objectives import output_loss_weights
+from moe_transformer.training.step import Hyper, Step, TrainState
+from moe_transformer.training.warm_start import warm_start
+
+
+def require_mesh_fit(config: Experiment, model: Model, mesh: Mesh) -> None:
+    train = config[TrainConfig]
+    rows = train.batch_size // train.accumulate
+    what = f"a micro-batch of train.batch_size / train.accumulate = {rows} sequences"
+    length = sharding.Demand(f"train.seq_len={train.seq_len}", train.seq_len, "length")
+    sharding.require_fit(mesh, [sharding.Demand(what, rows, "batch"), length, *demands(model)])
+
+
+class Trainer:
+    """Making one checks the config and the mesh, and allocates nothing.
+
+    `will_run` also has each layer choose its kernel, and refuses a state too large for the memory.
+    """
+
+    def __init__(
+        self,
+        config: Experiment,
+        vocab_size: int,
+        mesh: Mesh,
+        tasks: Sequence[Task] = (),
+        *,
+        will_run: bool = False,
+    ) -> None:
+        self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
+        self.train = train = config[TrainConfig]
+        self.unstacked = layers = abstract_model(config, vocab_size, tasks)
+        """With a module for each layer, whose paths are those of rules and checkpoints."""
+        require_mesh_fit(config, layers, mesh)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            self.kernels = choose_kernels(layers, config.model.dtype) if will_run else []
+        self.tasks, self.size = layers.tasks, model_size(layers, train.seq_len)
+
+        self._params, self._frozen = arrays(layers, nnx.Param), frozen_paths(config, layers)
+        model = stack_repeats(layers, self._frozen)
+        self.paths = LayerPaths(model)
+        groups, diet = ParamGroups(config, layers, self.paths), set(arrays(layers, is_diet))
+        optimizer = build_optimizer(config, self._params, diet, groups.per_repeat)
+        self.pure = Step(config, model, optimizer, groups, LayerNorms(layers, self.paths))
+        self._schedule = register.schedule[train.schedule](config)
+        self.loss_weights = collect_loss_weights(model)
+        self.loss_weights["train"] = dict(output_loss_weights(config).items)
+
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self.layout = self._state_layout()
+        self._batch_shape = train.accumulate, train.batch_size // train.accumulate
+        batch_spec = sharding.spec((None, "batch"), self._batch_shape, mesh)
+        self._batch_sharding = NamedSharding(mesh, batch_spec)
+        if will_run:
+            what = f"{self.size['params_total']:,} parameters, their gradients and the optimizer"
+            require_memory(what, (self.layout, self.layout.params))
+        self.train_step = self._program(
+            self.pure.train_step, donate=True, outputs=(_places(self.layout), self._replicated)
+        )
+        self.weight_norms = self._program(self.pure.norms.__call__, outputs=self._replicated)
+
+    def init(self) -> TrainState:
+        """The state before the first step, created already sharded."""
+        model, key = self.unstacked, self._key("init")
+        with jax.set_mesh(self.mesh):
+            weights = initial_arrays(model, self.config, self.vocab_size, key, self._program)
+        model = with_arrays(model, jax.device_put(weights, _places(layout(model, self.mesh))))
+        del weights
+        warm_start(self.config, model, self.mesh)
+        return self.start_from(self.paths.stack(arrays(model)))
+
+    def start_from(self, weights: Arrays) -> TrainState:
+        """These stacked weights, which it consumes, with an optimizer that has taken no step."""
+        return self._program(self._fresh, donate=True, outputs=_places(self.layout))(weights)
+
+    def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
+        """The step after `done` others. It consumes `state`. `batch` has the `local_rows`."""
+        arguments = state, self.spread(batch), self.hyper(done)
+        with jax.set_mesh(self.mesh):
+            return self.train_step(*arguments)
+
+    def hyper(self, done: int) -> Hyper:
+        rate = np.float32(self._schedule(np.int32(done)))
+        return self._constants._replace(done=np.int32(done), learning_rate=rate)
+
+    def lower(self, task: Task | None = None) -> jax.stages.Lowered:
+        """The step's program for the mesh's devices, which need not be attached."""
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return self.train_step.lower(*self.abstract_arguments(task))
+
+    def abstract_arguments(self, task: Task | None = None) -> tuple[TrainState, Batch, Hyper]:
+        task = task or self.tasks[0]
+        row: Any = Rows(self.config, task, 0, self.train.seq_len).collate([[]])
+        batch: Any = {"task": task} | {
+            name: jax.ShapeDtypeStruct(
+                (*self._batch_shape, *a.shape[1:]), a.dtype, sharding=self._batch_sharding
+            )
+            for name, a in row.items()
+        }
+        hyper = jax.eval_shape(self._first_hyper)
+        return (
+            self.layout,
+            batch,
+            jax.tree.map(lambda a: a.update(sharding=self._replicated), hyper),
+        )
+
+    @functools.cached_property
+    def local_rows(self) -> list[range]:
+        """The rows of a step's batch that this process's devices hold, in order."""
+        held_AxB = np.zeros(self._batch_shape, bool)
+        indices = self._batch_sharding.addressable_devices_indices_map(self._batch_shape)
+        for index in indices.values():
+            held_AxB[index] = True
+        edges = np.flatnonzero(np.diff(held_AxB.ravel(), prepend=False, append=False))
+        return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
+    def spread(self, batch: Batch) -> Batch:
+        """The whole step's stacked micro-batches, of which each process gives its own rows."""
+        batch = jax.tree.map(lambda a: a.reshape(self.train.accumulate, -1, *a.shape[1:]), batch)
+        if cluster.size() == 1:
+            return jax.device_put(batch, self._batch_sharding)
+        return jax.tree.map(
+            lambda a: jax.make_array_from_process_local_data(
+                self._batch_sharding, a, (*self._batch_shape, *a.shape[2:])
+            ),
+            batch,
+        )
+
+    def model(self, weights: Arrays) -> Model:
+        return with_arrays(self.pure.model, weights)
+
+    def divided(self, weights: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        """Into the trainable, the frozen and the buffers."""
+        frozen = {path: a for path, a in weights.items() if path in self._frozen}
+        buffers = {path: a for path, a in weights.items() if path not in self._params}
+        return {p: weights[p] for p in weights.keys() - frozen - buffers.keys()}, frozen, buffers
+
+    @functools.cached_property
+    def _constants(self) -> Hyper:
+        hyper = self._first_hyper()
+        return hyper if cluster.size() > 1 else jax.device_put(hyper, self._replicated)
+
+    def _first_hyper(self) -> Hyper:
+        weights, factors = jax.tree.map(np.float32, self.loss_weights), self.pure.groups.factors
+        return Hyper(self._key("steps"), np.int32(0), np.float32(0), factors, weights)
+
+    def _key(self, purpose: str) -> jax.Array:
+        return fold_name(jax.random.key(self.train.seed), purpose)
+
+    def _fresh(self, weights: Arrays) -> TrainState:
+        params, frozen, buffers = self.divided(weights)
+        wide = optax.tree.cast(params, jnp.float32)
+        stages = self.pure.optimizer.init(self.paths.unstack(wide, jnp.unstack))
+        skipped = {"total": jnp.int32(0), "in_a_row": jnp.int32(0)}
+        optimizer = self.paths.stack({**stages, "skipped": skipped}, jnp.stack)
+        return TrainState(params, frozen, buffers, optimizer, wide if self.train.ema_decay else {})
+
+    def _state_layout(self) -> TrainState:
+        """An optimizer's array is sharded like the weight whose path and shape it has."""
+        weights = layout(self.pure.model, self.mesh)
+
+        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            twin = weights.get(getattr(path[-1], "key", ""))
+            is_like = twin is not None and twin.shape == leaf.shape
+            own = twin.sharding if twin is not None and is_like else self._replicated
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=own)
+
+        return jax.tree.map_with_path(place, jax.eval_shape(self._fresh, weights))
+
+    def _program(self, f: Any, **options: Any) -> Program:
+        return Program(f, self._source, **options)
+
+    def _source(self) -> Any:
+        """With the package and its arguments' shapes, all that one of our programs follows from."""
+        settings = flatten(self.config.to_dict()).items()
+        traced = [(key, value) for key, value in settings if not RUN_TIME.fullmatch(key)]
+        return traced, self.vocab_size, self.tasks, self.kernels, ffi.obstacle()
+
+
+def _places(layout: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, layout)
