@@ -1,6 +1,7 @@
 """Declaring a weight, and addressing a model's arrays by path, such as `decoder/moe_2/w_in`."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
 
 from moe_transformer import sharding
 from moe_transformer.config import Experiment
@@ -63,7 +65,9 @@ def weight(
 
 
 def normal(config: Experiment, key: Array, shape: tuple[int, ...], std: Array) -> Array:
-    return std * jax.random.normal(key, shape)
+    # One axis gives the same values and compiles twice as fast, but could not be made in shards.
+    flat = shape if jax.sharding.get_abstract_mesh().size > 1 else (math.prod(shape),)
+    return std * jax.random.normal(key, flat).reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 4, 5, 6))
@@ -71,7 +75,7 @@ def draw(
     initializer: Callable[..., Array],
     config: Experiment,
     key: Array,
-    std: float,
+    std: ArrayLike,
     shape: tuple[int, ...],
     axes: Axes,
     dtype: str,

@@ -45,12 +45,15 @@ class Program:
         self._by_signature: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 
     def __call__(self, *arguments: Any) -> Any:
+        if jax.config.jax_disable_jit or jax.config.jax_debug_nans:  # Only `jit` honours these.
+            return jax.jit(self._f, **self._options)(*arguments)
+        return self.compiled(*arguments)(*map(jax.tree.leaves, arguments))
+
+    def compiled(self, *arguments: Any) -> jax.stages.Compiled:
         leaves, trees = _flat(arguments)
         forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for own in leaves for a in own)
-        signature = trees, tuple(forms), jax.sharding.get_mesh()
-        return _recall(self._by_signature, signature, lambda: self._find(arguments, signature))(
-            *leaves
-        )
+        signature = trees, tuple(forms), jax.sharding.get_mesh(), repr(jax.config.values)
+        return _recall(self._by_signature, signature, lambda: self._find(arguments, signature))
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
         """It takes flat lists, so that a model's settings do not make equal programs differ."""
@@ -125,7 +128,7 @@ def _write(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
 
 @functools.cache
 def _environment() -> Any:
-    """The package's source, the libraries, their settings and the machine."""
+    """The package's source, the libraries, XLA's flags and the machine."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
     source = hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
     versions = [importlib.metadata.version(n) for n in ("jax", "jaxlib", "flax", "optax", "numpy")]
@@ -134,4 +137,4 @@ def _environment() -> Any:
     cpu = {line for line in cpus.splitlines() if line.startswith(("flags", "Features"))}
     devices = [(d.device_kind, d.client.platform_version) for d in jax.devices()]
     machine = sorted(cpu) or platform.node(), os.cpu_count(), devices
-    return source, versions, platform.python_version(), flags, jax.config.values, machine
+    return source, versions, platform.python_version(), flags, machine

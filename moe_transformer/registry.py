@@ -90,18 +90,22 @@ def _origin(entry: Any) -> str:
 
 
 @functools.cache
+def _entry_points() -> importlib.metadata.EntryPoints:
+    return importlib.metadata.entry_points(group="moe_transformer")
+
+
+@functools.cache
 def _load_installed() -> None:
     """Runs at the first look-up, so that importing this file does not import JAX."""
     for package in ("data", "models", "optim", "evaluation", "training"):
         importlib.import_module(f"moe_transformer.{package}")
-    for entry_point in importlib.metadata.entry_points(group="moe_transformer"):
+    for entry_point in _entry_points():
         entry_point.load()
 
 
 def has_plug_ins() -> bool:
     """Whether a `--user-dir` or another package's entry point has been loaded."""
-    installed = importlib.metadata.entry_points(group="moe_transformer")
-    has_others = any(not entry.dist or entry.dist.name != "moe-transformer" for entry in installed)
+    has_others = any(not e.dist or e.dist.name != "moe-transformer" for e in _entry_points())
     return has_others or any(name.startswith(_USER_PACKAGE) for name in list(sys.modules))
 
 

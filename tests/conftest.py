@@ -4,16 +4,18 @@ import importlib.metadata
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 # These are read when JAX loads. Tests are tiny, so their time is the compiler's.
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ  # Workers share the caches of their parent.
 SCRATCH = os.environ["MOE_TEST_SCRATCH"] if IS_WORKER else tempfile.mkdtemp(prefix="moe-tests-")
+IS_OPTIMISED = "MOE_TEST_OPTIMISED" in os.environ  # Compiles as users do.
 os.environ |= {
     "MOE_TEST_SCRATCH": SCRATCH,
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "8",
-    "XLA_FLAGS": "--xla_backend_optimization_level=0",
-    "JAX_COMPILATION_CACHE_DIR": f"{SCRATCH}/compiled",
+    "XLA_FLAGS": "" if IS_OPTIMISED else "--xla_backend_optimization_level=0",
+    "JAX_COMPILATION_CACHE_DIR": str(Path(__file__).parents[1] / ".pytest_cache" / "compiled"),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.05",
     "TPU_SKIP_MDS_QUERY": "1",
     "MOE_CACHE_DIR": f"{SCRATCH}/data",
@@ -21,7 +23,8 @@ os.environ |= {
     "WANDB_ERROR_REPORTING": "false",
     **{f"WANDB_{kind}_DIR": f"{SCRATCH}/wandb" for kind in ("CACHE", "CONFIG", "DATA")},
 }
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort at this flag.
+# Later versions abort at the first of these flags.
+if importlib.metadata.version("jaxlib").startswith("0.10.") and not IS_OPTIMISED:
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
 gc.set_threshold(100_000, 50, 50)  # Tracing makes many objects that live long.

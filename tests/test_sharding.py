@@ -24,7 +24,12 @@ def on(mesh):
 
 
 @pytest.mark.parametrize(
-    "mesh", [*(f"{axis}=8" for axis in MESH_AXES), "data=2,expert=4", "fsdp=2,tensor=2,context=2"]
+    "mesh",
+    [
+        *(pytest.param(f"{axis}=8", marks=pytest.mark.slow) for axis in MESH_AXES),
+        "data=2,expert=4",
+        "fsdp=2,tensor=2,context=2",
+    ],
 )
 def test_loss_and_gradients_agree_across_meshes_with_noise_and_dropout(mesh):
     check = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-6)

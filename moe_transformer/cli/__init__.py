@@ -1,5 +1,6 @@
 """The `moe` command. A command imports what it runs only when it runs, so `--help` is quick."""
 
+import gc
 import sys
 
 import typer
@@ -56,6 +57,7 @@ _app.command("upcycle")(upcycle.command)
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, and not a calling program's.
+        gc.set_threshold(200_000, 30, 30)  # Importing and tracing make many objects that live long.
         keep_compiled_programs()
         hide_orbax_echoes()
     show_notices()

@@ -7,6 +7,7 @@ import typer
 from moe_transformer.cli import options
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
+from moe_transformer.native_build import build_in_background
 
 
 def command(
@@ -33,6 +34,7 @@ def command(
 
     When resuming, --hparams, --problem and --data default to the run's own.
     """
+    build_in_background()
     cluster.join(coordinator, processes, process_id)
 
     from moe_transformer import config as configs

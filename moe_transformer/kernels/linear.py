@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 
 from moe_transformer import sharding
 from moe_transformer.kernels.moe.layout import lay_out
@@ -43,7 +42,7 @@ def grouped_linear(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
 @jax.checkpoint  # Each tile's copy of its matrix is not kept for the backward pass.
 def _in_tiles(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
     ids_Tx1, experts = ids_BxL.reshape(-1, 1), len(w_ExIxO)
-    rows = min(MAX_ROWS, pl.next_power_of_2(pl.cdiv(len(ids_Tx1), 2 * experts)))
+    rows = min(MAX_ROWS, 1 << ((len(ids_Tx1) - 1) // (2 * experts)).bit_length())
     layout, _ = lay_out(ids_Tx1, jnp.zeros(ids_Tx1.shape), experts, rows)
     x_TxI = x_BxLxI.reshape(len(ids_Tx1), -1)
     y_MxRxO = x_TxI.at[layout.tokens_MxR].get(mode="fill", fill_value=0) @ w_ExIxO[layout.experts_M]

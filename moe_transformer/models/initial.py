@@ -1,5 +1,11 @@
 """Gives a model's parameters their stored form and their first values."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -28,12 +34,27 @@ def initializers(model: nnx.Module, config: Experiment) -> dict[str, str]:
     return usual | config[RulesConfig].values("init", matrices)
 
 
-def draw_matrices(model: nnx.Module, config: Experiment, key: Array) -> Arrays:
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """All that the program which draws a matrix follows from."""
+
+    name: str
+    initializer: Callable[..., Array] = dataclasses.field(repr=False)
+    config: Experiment
+    shape_axes_and_dtype: Any
+
+
+def draw_matrices(model: nnx.Module, config: Experiment, key: Array, jit: Any) -> Arrays:
     """Each is seeded by its path, so no other part of the model can change its values."""
     matrices, own = variables(model, Weight), Experiment({"init": config[InitConfig].model_dump()})
-    drawn = {}
+    drawn, program = {}, jit(_draw)
     for path, name in initializers(model, config).items():
-        w, initializer = matrices[path], register.initializer[name]
-        form = w.get_raw_value().shape, w.axes, str(w.get_raw_value().dtype)
-        drawn[path] = draw(initializer, own, fold_name(key, path), w.std / w.multiplier, *form)
+        w, array = matrices[path], matrices[path].get_raw_value()
+        form = _Form(name, register.initializer[name], own, (array.shape, w.axes, str(array.dtype)))
+        drawn[path] = program(form, fold_name(key, path), np.float32(w.std / w.multiplier))
     return drawn
+
+
+def _draw(form: _Form, key: Array, std: Array) -> Array:
+    return draw(form.initializer, form.config, key, std, *form.shape_axes_and_dtype)

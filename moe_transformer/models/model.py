@@ -191,7 +191,7 @@ def initial_arrays(
     def all_but_matrices(key: Array) -> Arrays:
         return arrays(_constructed(config, vocab_size, key, model.tasks), nnx.Not(Weight))
 
-    return jit(all_but_matrices)(key) | draw_matrices(model, config, key)
+    return jit(all_but_matrices)(key) | draw_matrices(model, config, key, jit)
 
 
 def abstract_model(config: Experiment, vocab_size: int, tasks: Sequence[Task] = ()) -> Model:

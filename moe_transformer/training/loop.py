@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -16,7 +17,7 @@ from moe_transformer.evaluation.scores import batch_totals, validate
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
-from moe_transformer.runs.checkpoints import CheckpointWriter
+from moe_transformer.runs.checkpoints import CheckpointWriter, saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.metrics import Row
 from moe_transformer.runs.paths import run_path
@@ -62,8 +63,10 @@ def train(
     run_dir, path = run_path(run_dir), None if data is None else Path(data)
     with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
         try:
-            loop = _Loop(run_dir, trainer, dataset, record, stop_when)
-            loop.run(steps or trainer.train.steps, profile, wandb)
+            loop = _Loop(
+                run_dir, trainer, dataset, record, stop := steps or trainer.train.steps, stop_when
+            )
+            loop.run(stop, profile, wandb)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -87,13 +90,17 @@ class _Loop:
         trainer: Trainer,
         dataset: Dataset,
         record: Record,
+        stop: int,
         stop_when: Callable[[Row], bool] | None,
     ) -> None:
         self.stop_when = stop_when
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         self.train = trainer.train
         cluster.require_same({"the kernel": trainer.kernels})
-        self.step, self.state = stored_state.starting_state(trainer, run_dir)
+        with ThreadPoolExecutor(1) as pool:  # An error in it is met again by the first step.
+            if (done := max(saved_steps(run_dir), default=0)) < stop and cluster.size() == 1:
+                pool.submit(trainer.compile_step, self.batch(done))
+            self.step, self.state = stored_state.starting_state(trainer, run_dir)
         self.saved = self.step
         for entry in record.history:  # It may have gone back past a damaged checkpoint.
             entry["step"] = min(entry["step"], self.step)

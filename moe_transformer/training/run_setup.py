@@ -13,7 +13,6 @@ from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
-from moe_transformer.kernels.native import ffi
 from moe_transformer.models.model import abstract_model, require_fit, resolve
 from moe_transformer.parameters import layout
 from moe_transformer.registry import register
@@ -99,16 +98,18 @@ def _lead(
     source = register.problem[problem](config, data)
     tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
     require_fit(config, tasks, problem)
-    if not tokenizer:  # Tokenising can take hours, so a model that cannot be built is refused now.
-        require_mesh_fit(config, outline := abstract_model(config, 1, tasks), mesh)
-        require_memory("the parameters", layout(outline, mesh))
-        tokenizer = inherited_tokenizer(config, outline)
-    ffi.build_in_background()
+    vocab_size = tokenizer.vocab_size if tokenizer else config.data.expected_vocab_size()
+    # Tokenising can take hours, so a model that cannot be built is refused before it.
+    require_mesh_fit(config, model := abstract_model(config, vocab_size, tasks), mesh)
+    require_memory("the parameters", layout(model, mesh))
+    tokenizer = tokenizer or inherited_tokenizer(config, model)
     dataset = _started(source.prepare(tokenizer, tasks), config)
     is_judged = config.train.keep_best or config.train.patience
     if is_judged and "validation" not in dataset.splits:
         raise UserError(f"train.keep_best and train.patience need a validation split in {problem}.")
-    trainer = Trainer(config, dataset.tokenizer.vocab_size, mesh, tasks, will_run=True)
+    if dataset.tokenizer.vocab_size != vocab_size:  # A small corpus gives fewer subwords.
+        model = abstract_model(config, vocab_size := dataset.tokenizer.vocab_size, tasks)
+    trainer = Trainer(config, vocab_size, mesh, will_run=True, model=model)
     record = Record(
         problem=problem,
         data=str(data.resolve()) if data else None,

@@ -49,6 +49,7 @@ class Trainer:
     """Making one checks the config and the mesh, and allocates nothing.
 
     `will_run` also has each layer choose its kernel, and refuses a state too large for the memory.
+    `model` is the `abstract_model`, if the caller has made it.
     """
 
     def __init__(
@@ -59,10 +60,11 @@ class Trainer:
         tasks: Sequence[Task] = (),
         *,
         will_run: bool = False,
+        model: Model | None = None,
     ) -> None:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
         self.train = train = config[TrainConfig]
-        self.unstacked = layers = abstract_model(config, vocab_size, tasks)
+        self.unstacked = layers = model or abstract_model(config, vocab_size, tasks)
         """With a module for each layer, whose paths are those of rules and checkpoints."""
         require_mesh_fit(config, layers, mesh)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -94,8 +96,8 @@ class Trainer:
 
     def init(self) -> TrainState:
         """The state before the first step, created already sharded."""
-        model, key = self.unstacked, self._key("init")
         with jax.set_mesh(self.mesh):
+            model, key = self.unstacked, self._key("init")
             weights = initial_arrays(model, self.config, self.vocab_size, key, self._program)
         model = with_arrays(model, jax.device_put(weights, _places(layout(model, self.mesh))))
         del weights
@@ -111,6 +113,12 @@ class Trainer:
         arguments = state, self.spread(batch), self.hyper(done)
         with jax.set_mesh(self.mesh):
             return self.train_step(*arguments)
+
+    def compile_step(self, batch: Batch) -> None:
+        """For batches like this one. It needs no state, so it can run while that is made."""
+        arguments = self.layout, self.spread(batch), self.hyper(0)
+        with jax.set_mesh(self.mesh):
+            self.train_step.compiled(*arguments)
 
     def hyper(self, done: int) -> Hyper:
         rate = np.float32(self._schedule(np.int32(done)))

@@ -16,6 +16,7 @@ from moe_transformer import UserError, load_user_dir, register
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_and_decodes_the_documented_plug_ins(tmp_path, corpus):
     source, site, mine = tmp_path / "source", tmp_path / "site", tmp_path / "mine"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "quickstart"))

@@ -46,8 +46,12 @@ def require_clean(report):
 # The routers' cases cover `moe`.
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("layer", name) for name in built_in(register.layer) if name != "moe"]
-    + [("router", name) for name in built_in(register.router)],
+    [
+        pytest.param(kind, name, marks=[] if name in ("global", "top_k") else [pytest.mark.slow])
+        for kind in ("layer", "router")
+        for name in built_in(getattr(register, kind))
+        if name != "moe"
+    ],
 )
 def test_a_built_in_keeps_its_promises(kind, name):
     require_clean(check(**{kind: name}, settings=SMALL))
@@ -63,6 +67,7 @@ def test_a_built_in_keeps_its_promises(kind, name):
         "expert_attention[expand=2,expanded_size=8,k=1]",
     ],
 )
+@pytest.mark.slow
 def test_the_other_forms_of_attention_keep_them(layers):
     require_clean(check(layer=layers, settings=SMALL))
 
@@ -75,10 +80,12 @@ def test_the_other_forms_of_attention_keep_them(layers):
         "attention_lstm[score=coverage],attention_lstm[score=recurrent],ffn[blocks=2,tasks=2]",
     ],
 )
+@pytest.mark.slow
 def test_the_other_forms_of_the_other_layers_keep_them(layers):
     require_clean(check(layer=layers, settings=SMALL))
 
 
+@pytest.mark.slow
 def test_the_options_of_experts_keep_them():
     layer = "moe[capacity_factor=0.5,shared_size=8,granularity=2,diet=true]"
     report = check(layer=layer, settings=SMALL | {"train.seq_len": 16})
@@ -99,11 +106,13 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_whole_model_keeps_the_promises(name):
     require_clean(check(hparams=tiny(SMALL | MODELS[name])))
 
 
 @pytest.mark.parametrize("name", ["aligned", "transformer_moe", "image_transformer"])
+@pytest.mark.slow
 def test_the_other_bodies_keep_them(name):
     report = check(hparams=body_config(name).override(SMALL))
     report.assert_ok()

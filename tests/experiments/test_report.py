@@ -44,6 +44,7 @@ def test_the_page_stands_alone_and_shows_markup_as_text(tmp_path):
 
 
 @pytest.mark.parametrize("body", ["multimodel", "image_transformer"])
+@pytest.mark.slow
 def test_other_bodies_have_a_report(bodies, tmp_path, body):
     text = Page(moe.report(bodies(body), tmp_path / "page.html")).text
     assert "experts got none of" in text and "Attention" in text

@@ -236,6 +236,7 @@ def test_the_shipped_sweeps_are_valid(name, corpus):
     assert definition.size() > 1
 
 
+@pytest.mark.slow
 def test_the_same_file_runs_under_wandb_sweep_and_agent(tmp_path, corpus, capsys, trained):
     (file := tmp_path / "sweep.yaml").write_text(YAML)
     flags = [f"--set={key}={value}" for key, value in TINY.items() if key != RATE]

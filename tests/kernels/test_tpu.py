@@ -52,6 +52,7 @@ def check(races):
     return check
 
 
+@pytest.mark.slow
 def test_routings(check):
     arrays = random_arrays(T, K, E)
     distinct = np.tile(np.array([0, 2], np.int32), (T, 1))  # Expert 1 is empty.
@@ -76,6 +77,7 @@ def test_bfloat16_rows_with_float32_weights(check):
     check(random_ids(T, K, E), arrays, tolerance=3e-2)
 
 
+@pytest.mark.slow
 def test_two_cores_with_several_hidden_slices_each(check, monkeypatch):
     chip = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V5P, 2)
     monkeypatch.setattr(plan, "_chip", lambda: chip)

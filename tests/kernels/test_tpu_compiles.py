@@ -55,6 +55,7 @@ def assert_has_both_kernels(program):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.slow
 def test_real_sizes(chip, size):
     assert_has_both_kernels(compiled(chip, SIZES[size]))
 
@@ -76,11 +77,13 @@ def compiled_step(settings, mesh):
     return Trainer(tiny(settings), 11, mesh).lower().compile()
 
 
+@pytest.mark.slow
 def test_a_whole_training_step_on_four_chips():
     mesh = Mesh(np.array(tpu_devices("v5e:2x2")).reshape(2, 1, 2, 1, 1), MESH_AXES)
     assert_has_both_kernels(compiled_step({"model.dtype": "bfloat16"}, mesh))
 
 
+@pytest.mark.slow
 def test_a_training_step_with_fused_and_sparse_attention():
     mesh = Mesh(np.array(tpu_devices("v5e:2x2")).reshape(2, 1, 1, 2, 1), MESH_AXES)
     layers = {"model.layers": "global,local[tile=8],lsh[tile=8]", "model.dtype": "bfloat16"}

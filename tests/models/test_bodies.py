@@ -1,6 +1,7 @@
 """Each body trains, evaluates, shards, resumes and decodes through the same functions."""
 
 import json
+import re
 import shutil
 
 import jax
@@ -9,11 +10,14 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
+from moe_transformer.config import flatten
 from moe_transformer.data import Task, Text
 from moe_transformer.data.rows import Rows
 from moe_transformer.decoding.cached import extend, predict
 from moe_transformer.decoding.sampling import Sampler
+from moe_transformer.models.model import resolve
 from moe_transformer.runs import read_metrics
+from moe_transformer.runs.settings import RUN_TIME
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import BODIES, SIDES, WORDS, body_config, picture, train_body
@@ -67,6 +71,7 @@ def test_images_are_drawn_by_class_in_block_order_and_completed(bodies):
 
 
 @pytest.mark.parametrize("name", [name for name in BODIES if name != "attention_lm_moe"])
+@pytest.mark.slow
 def test_a_run_resumes_on_a_mesh_of_every_axis_with_the_same_losses(bodies, name, tmp_path):
     run = bodies(name)
     last = run.step - 60
@@ -151,9 +156,34 @@ def test_an_answer_that_runs_out_of_room_is_reported(bodies, monkeypatch):
     assert warnings == ["the answer to prompt 2 is cut short by train.seq_len."]
 
 
-@pytest.mark.parametrize("name", list(moe.register.hparams))
-def test_every_set_traces_a_training_step_and_a_decode_step(name):
-    config = moe.hparams(name).override({"model.scan_repeats": 2})
+def two_deep(name):
+    model = moe.hparams(name).model
+    strings = {key: getattr(model, key) for key in ("layers", "encoder_layers")}
+    shallow = {key: text and re.sub(r"\*\s*\d+", "*2", text) for key, text in strings.items()}
+    return moe.hparams(name).override({"model": shallow | {"scan_repeats": 2}})
+
+
+def one_set_of_each_architecture():
+    """Sets are alike if only their numbers differ, short of turning something on or off."""
+
+    def kind(value):
+        if isinstance(value, int | float):
+            return value if value in (0, 1) else "number"
+        return len(value) if isinstance(value, list) else value
+
+    found = {}
+    for name in moe.register.hparams:
+        settings = flatten(resolve(two_deep(name)).to_dict()).items()
+        found.setdefault(
+            repr([(k, kind(v)) for k, v in settings if not RUN_TIME.fullmatch(k)]), name
+        )
+    return list(found.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", one_set_of_each_architecture())
+def test_each_architecture_traces_a_training_step_and_a_decode_step(name):
+    config = two_deep(name)
     trainer = Trainer(config, config.data.expected_vocab_size(), make_mesh("data=1"))
     _, batches, _ = arguments = trainer.abstract_arguments()
     _, stats = jax.eval_shape(trainer.pure.train_step, *arguments)

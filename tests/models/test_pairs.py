@@ -48,6 +48,7 @@ STACKS = {
 
 
 @pytest.mark.parametrize("body", built_in(register.model))
+@pytest.mark.slow
 def test_a_body_takes_every_layer_and_router(body):
     config = resolve(body_config(body).override(SMALL | STACKS[body]))
     tasks = register.problem[BODIES[body][0]](config).tasks()

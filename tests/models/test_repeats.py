@@ -50,7 +50,10 @@ class Tally(Layer):
         return x, state, Stats()
 
 
-@pytest.mark.parametrize("optimizer", list(register.optimizer))
+@pytest.mark.parametrize(
+    "optimizer",
+    ["adamw", *(pytest.param(o, marks=pytest.mark.slow) for o in ("adafactor", "muon", "sgd"))],
+)
 def test_the_state_and_the_statistics_after_two_steps_are_the_same(monkeypatch, optimizer):
     monkeypatch.setitem(register.layer._entries, "tally", Tally)
     layers = {"model.layers": "timing,(global+tally,moe)*2,ffn*3", "train.optimizer": optimizer}

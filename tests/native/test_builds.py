@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_transformer.kernels.native import build, ffi
+from moe_transformer import native_build as build
+from moe_transformer.kernels.native import ffi
 from tests.kernels.native_cases import CASES, both_passes
 
 STRICT = ["-Wall", "-Wextra", "-Werror", f"-I{build.SOURCES}"]
@@ -98,6 +99,7 @@ def build_replay(command, folder, link=()):
 
 
 @pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.slow
 def test_each_instruction_set_on_1_to_8_threads(name, calls, tmp_path):
     flags, macro = BUILDS[name]
     macros = subprocess.check_output([*build.compiler(), "-dM", "-E", "-x", "c++", "/dev/null"])
@@ -110,6 +112,7 @@ def test_each_instruction_set_on_1_to_8_threads(name, calls, tmp_path):
 
 
 @pytest.mark.parametrize("march", ["armv8-a", "armv8.6-a+bf16"])
+@pytest.mark.slow
 def test_arm_under_emulation(march, calls, tmp_path):
     if not (shutil.which(ARM) and shutil.which("qemu-aarch64")):
         pytest.skip(f"it needs {ARM} and qemu-aarch64")

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer import native_build as build
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.native import build, ffi
+from moe_transformer.kernels.native import ffi
 from moe_transformer.models import build_model
 from tests.kernels.oracle import oracle, random_arrays, random_ids
 from tests.tiny import curve, pack, tiny
@@ -46,13 +47,19 @@ def test_callers_at_once_compile_once(sources, caplog):
     assert caplog.text.count("compiling") == 1
 
 
+def test_a_damaged_library_is_made_again(sources):
+    whole = (path := build.library()).read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    assert build.library().read_bytes() == whole
+
+
 def test_the_source_the_compiler_and_jaxlib_each_change_the_library(sources, monkeypatch):
     paths = {build.library()}
     (sources / "new.h").write_text("")
     paths.add(build.library())
     monkeypatch.setenv("CXX", "c++ -DOTHER")
     paths.add(build.library())
-    monkeypatch.setattr(build.jaxlib, "__version__", "9.9")
+    monkeypatch.setattr(build.importlib.metadata, "version", lambda _: "9.9")
     assert len(paths | {build.library()}) == 4
 
 
@@ -126,7 +133,7 @@ if sys.argv[1:]: import moe_transformer
 f = jax.jit(lambda x: jax.lax.optimization_barrier(x[:, None] * x)[-1].sum())
 for _ in range(5):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    f(jax.numpy.ones(4500)).block_until_ready()
+    f(jax.numpy.ones(9000)).block_until_ready()  # Larger than any hole in the heap.
 print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 """
     env = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}

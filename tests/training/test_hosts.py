@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 import moe_transformer as moe
+from moe_transformer import native_build as build
 from moe_transformer.distributed import cluster
-from moe_transformer.kernels.native import build
 from moe_transformer.runs.checkpoints import saved_steps
 from tests.tiny import TINY, curve, tiny
 
@@ -95,6 +95,7 @@ def assert_same_curve(rows, expected):
             assert row[key] == pytest.approx(twin[key], rel=1e-3), (row["step"], key)
 
 
+@pytest.mark.slow
 def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corpus):
     """One test, so that parallel workers do not each pay for the two starts."""
     run, prompts = tmp_path / "run", tmp_path / "prompts.txt"

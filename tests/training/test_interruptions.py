@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 import moe_transformer as moe
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
@@ -22,6 +24,7 @@ def stop_when(command, condition, number):
         return process.wait()
 
 
+@pytest.mark.slow
 def test_a_run_survives_ctrl_c_sigterm_and_a_kill_mid_save(tmp_path, corpus):
     run = tmp_path / "run"
     command = [sys.executable, "-m", "moe_transformer", "train", f"--run-dir={run}"]

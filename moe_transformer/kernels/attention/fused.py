@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer import sharding
 from moe_transformer.kernels.moe.layout import pad_to
@@ -53,7 +52,7 @@ class Spec(NamedTuple):
 def available(spec: Spec, device: sharding.Device) -> Kernel | None:
     """The kernel for such heads on this device, if there is one."""
     dtype, key_size, value_size = spec
-    if device.platform == "tpu" and pltpu.is_tpu_device():
+    if device.platform == "tpu":
         return splash
     suits_cudnn = dtype == jnp.bfloat16 and key_size == value_size <= 128 and key_size % 8 == 0
     return cudnn if suits_cudnn and device.platform == "gpu" else None

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.pallas import cdiv
 from jax.sharding import PartitionSpec
 
 from moe_transformer import sharding
@@ -70,7 +69,7 @@ def _with_halos(
 def plan(start_MxR: Array, stop_MxR: Array, tile: int) -> tuple[Array, Array]:
     """The first key tile that each query tile needs, and how many it needs."""
     live_MxR = stop_MxR > start_MxR
-    last_M = cdiv(stop_MxR.max(-1, where=live_MxR, initial=0), tile)
+    last_M = -(-stop_MxR.max(-1, where=live_MxR, initial=0) // tile)
     first_M = jnp.where(live_MxR, start_MxR // tile, last_M[..., None]).min(-1)
     return first_M, last_M - first_M
 
@@ -84,7 +83,7 @@ def _attend(scoring: Scoring, queries: Queries, keys: Keys) -> Attended:
     walk = Walk(base_M, *plan(queries.start, queries.stop, scoring.tile))
 
     scores = CPU_SCORES if sharding.on_cpu() else ACCELERATOR_SCORES
-    batches = cdiv(tiles * rows * scoring.tile, scores)
+    batches = -(-tiles * rows * scoring.tile // scores)
     order_M = jnp.argsort(-walk.steps)
 
     def batched(a: Array) -> Array:

@@ -1,5 +1,7 @@
 """The table of back ends, and the choice among them."""
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,7 +9,7 @@ from jax import Array
 
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.kernels.activations import Activation
-from moe_transformer.kernels.moe import gpu, native, tpu
+from moe_transformer.kernels.moe import native
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.reference import reference_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
@@ -30,10 +32,21 @@ class Backend(NamedTuple):
         return self.obstacle(spec, shapes, device) is None
 
 
+def _pallas(platform: str, hardware: str) -> Backend:
+    """Its package, which is named for its platform, loads only there: Pallas is slow to import."""
+    load = functools.partial(importlib.import_module, f"{__package__}.{platform}")
+
+    def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
+        is_there = spec.interpret or device.platform == platform
+        return load().obstacle(spec, shapes, device) if is_there else f"it needs {hardware}"
+
+    return Backend(lambda *a: getattr(load(), f"{platform}_ffn")(*a), obstacle, True)
+
+
 PORTABLE = "cpu"
 BACKENDS = {  # In the order that `auto` tries them.
-    "tpu": Backend(tpu.tpu_ffn, tpu.obstacle, needs_self_test=True),
-    "gpu": Backend(gpu.gpu_ffn, gpu.obstacle, needs_self_test=True),
+    "tpu": _pallas("tpu", "a TPU"),
+    "gpu": _pallas("gpu", "a Hopper GPU"),
     "native": Backend(native.native_ffn, native.obstacle, skips_idle_experts=True),
     PORTABLE: Backend(portable_ffn, skips_idle_experts=True),
     "reference": Backend(reference_ffn),

@@ -1,11 +1,9 @@
 """Loads the compiled kernels, says whether they can run, and calls one from JAX."""
 
-import contextlib
 import ctypes
 import functools
 import logging
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from moe_transformer import native_build as build
 from moe_transformer import sharding
-from moe_transformer.kernels.native import build
 
 _log = logging.getLogger(__name__)
 TARGET = "moe_native"
@@ -25,17 +23,6 @@ DTYPES = (jnp.float32, jnp.bfloat16)
 def obstacle(device: sharding.Device | None = None) -> str | None:
     """Why a program for `device`, by default the one being traced, cannot call the kernels."""
     return _not_wanted(device) or _load()
-
-
-def build_in_background() -> None:
-    """So that the compiler works while the data is prepared."""
-
-    def quietly() -> None:
-        with contextlib.suppress(build.BuildError, OSError):  # `_load` meets it again, and reports.
-            build.library()
-
-    if not (_not_wanted() or _load.cache_info().currsize):
-        threading.Thread(target=quietly).start()
 
 
 def report_failed_build() -> None:

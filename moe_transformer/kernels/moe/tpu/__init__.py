@@ -18,7 +18,7 @@ from moe_transformer.sharding import Device
 
 def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
     x_TxD, w = shapes
-    if not (spec.interpret or (device.platform == "tpu" and pltpu.is_tpu_device())):
+    if not (spec.interpret or pltpu.is_tpu_device()):
         return "it needs a TPU"
     if w.hidden_ExFxF:
         return "it has no experts with several hidden layers"

@@ -1,24 +1,29 @@
-"""Compiles src/ for this CPU and this jaxlib, once, into the cache."""
+"""Compiles kernels/native/src for this CPU and this jaxlib, once, into the cache.
 
+It imports no JAX, so that a command can start it first.
+"""
+
+import contextlib
 import hashlib
+import importlib.metadata
+import importlib.util
 import logging
 import os
 import platform
 import shlex
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
-import jax
-import jaxlib
 
 from moe_transformer.caches import cache_folder
 
 _log = logging.getLogger(__name__)
-SOURCES = Path(__file__).parent / "src"
+SOURCES = Path(__file__).parent / "kernels" / "native" / "src"
 FLAGS = (
     *("-std=c++17", "-O2", "-pthread", "-fPIC", "-fvisibility=hidden"),
     *("-fno-fast-math", "-ffp-contract=fast"),  # Whatever CXX says: `exp` relies on rounding.
@@ -42,13 +47,25 @@ def compiler() -> list[str]:
     return [*command, "-march=native" if is_x86 else "-mcpu=native"]
 
 
+def build_in_background() -> None:
+    """So that the compiler works while JAX loads and the data is prepared, if a CPU is likely."""
+
+    def quietly() -> None:
+        with contextlib.suppress(BuildError, OSError):  # The first use meets it again, and reports.
+            library()
+
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if not has_accelerator and os.environ.get("MOE_NATIVE") != "0":
+        threading.Thread(target=quietly).start()
+
+
 def library() -> Path:
     """The shared library. Of several processes that need it at once, one compiles."""
     command = compiler()
     # The predefined macros name the compiler's version and every instruction set that it will use.
     macros = _run([*command, "-dM", "-E", *_NO_CODE])
     sources = sorted([*SOURCES.glob("[!.]*.cc"), *SOURCES.glob("[!.]*.h")])
-    facts = [*command, *FLAGS, *sorted(macros.splitlines()), jaxlib.__version__]
+    facts = [*command, *FLAGS, *sorted(macros.splitlines()), importlib.metadata.version("jaxlib")]
     facts += [*platform.libc_ver(), *(p.read_text("utf-8") for p in sources)]
     path = cache_folder() / "native" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.so"
     if _is_intact(path):
@@ -57,7 +74,10 @@ def library() -> Path:
     with filelock.FileLock(path.with_suffix(".lock")):
         if not _is_intact(path):
             _log.info("compiling the CPU kernels, once for this machine")
-            headers = "-isystem", jax.ffi.include_dir()
+            headers = (
+                "-isystem",
+                str(importlib.metadata.distribution("jaxlib").locate_file("jaxlib/include")),
+            )
             build(
                 [*command, *headers], [p for p in sources if p.suffix == ".cc"], path, ["-shared"]
             )
