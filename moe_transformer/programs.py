@@ -45,7 +45,8 @@ class Program:
         self._by_signature: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 
     def __call__(self, *arguments: Any) -> Any:
-        if jax.config.jax_disable_jit or jax.config.jax_debug_nans:  # Only `jit` honours these.
+        flags = jax.config.values
+        if flags["jax_disable_jit"] or flags["jax_debug_nans"]:  # Only `jit` honours these.
             return jax.jit(self._f, **self._options)(*arguments)
         return self.compiled(*arguments)(*map(jax.tree.leaves, arguments))
 
