@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ import platformdirs
 
 MAX_COMPILED_BYTES = 2**31
 _UNREADABLE = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
-owns_process = False
-"""Whether this is the `moe` command, in which no code runs but the package's and plug-ins'."""
+LOADED = time.time() - 2
+"""No module of the package was read before this, even by a file system's coarse clock."""
 
 
 def cache_folder() -> Path:
@@ -21,8 +22,6 @@ def cache_folder() -> Path:
 
 def keep_compiled_programs() -> None:
     """Call it before JAX loads. They are code, so they never go in a run directory."""
-    global owns_process
-    owns_process = True
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "compiled")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MAX_COMPILED_BYTES))

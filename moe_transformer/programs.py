@@ -8,6 +8,7 @@ import importlib.metadata
 import os
 import pickle
 import platform
+import sys
 import uuid
 import zlib
 from collections.abc import Callable
@@ -67,10 +68,7 @@ class Program:
         return jax.jit(flat, **self._options).lower(*leaves)
 
     def _find(self, arguments: Any, signature: Any) -> jax.stages.Compiled:
-        if (
-            not (self._source and caches.owns_process and jax.process_count() == 1)
-            or has_plug_ins()
-        ):
+        if not (self._source and _runs_only_known_code() and jax.process_count() == 1):
             return self._compile(arguments)
         facts = repr((self._f.__qualname__, self._source(), signature, _environment()))
         path = caches.cache_folder() / "programs" / hashlib.sha256(facts.encode()).hexdigest()
@@ -85,6 +83,17 @@ class Program:
         places = [getattr(a, "sharding", None) for a in jax.tree.leaves(arguments)]
         key = hashlib.sha256(text.encode()).digest(), lowered.out_tree, jax.sharding.get_mesh()
         return _recall(_compiled, (*key, lowered.in_tree, *places), lowered.compile)
+
+
+def _runs_only_known_code() -> bool:
+    """Whether this is the `moe` command, with no plug-in, and the source is as it was imported."""
+    main = sys.modules["__main__"]
+    is_ours = Path(getattr(main, "__file__", "")).name == "moe" or main.__package__ == __package__
+    return is_ours and not has_plug_ins() and max(map(os.path.getctime, _sources())) < caches.LOADED
+
+
+def _sources() -> list[Path]:
+    return sorted(Path(__file__).parent.rglob("[!.]*.py"))
 
 
 def _flat(arguments: Any) -> Any:
@@ -130,8 +139,7 @@ def _write(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
 @functools.cache
 def _environment() -> Any:
     """The package's source, the libraries, XLA's flags and the machine."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    source = hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
+    source = hashlib.sha256(b"\0".join(map(Path.read_bytes, _sources()))).hexdigest()
     versions = [importlib.metadata.version(n) for n in ("jax", "jaxlib", "flax", "optax", "numpy")]
     flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
     cpus = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""

@@ -33,7 +33,7 @@ Axes = Sequence[str | None]
 
 
 class Demand(NamedTuple):
-    """A size that the mesh must cut evenly along a logical axis."""
+    """A size that the mesh must shard evenly along a logical axis."""
 
     what: str
     size: int
@@ -86,7 +86,7 @@ def make_mesh(text: str | None = None, devices: Sequence[Any] = (), *, whole: bo
 
 
 def shards(axis: str | None, mesh: Mesh | AbstractMesh) -> int:
-    """Into how many pieces the mesh cuts a logical axis."""
+    """Into how many shards the mesh splits a logical axis."""
     return math.prod(mesh.shape.get(name, 1) for name in RULES[axis])
 
 
@@ -98,10 +98,10 @@ def mesh_text(sizes: Mapping[str, int]) -> str:
 def fitting(sizes: Mapping[str, int], demands: Sequence[Demand]) -> dict[str, int]:
     """These sizes, each shrunk to a divisor until every demand is met."""
     sizes = dict.fromkeys(MESH_AXES, 1) | dict(sizes)
-    for _, room, axis in demands:
+    for _, left, axis in demands:
         for name in reversed(RULES[axis]):
-            sizes[name] = math.gcd(sizes[name], room)
-            room //= sizes[name]
+            sizes[name] = math.gcd(sizes[name], left)
+            left //= sizes[name]
     return sizes
 
 
@@ -112,9 +112,9 @@ def require_fit(mesh: Mesh, demands: Sequence[Demand]) -> None:
             for name in ("data", "tensor", "context"):  # They take the devices that were freed.
                 spare = mesh.size // math.prod(fit.values())
                 fit = fitting(fit | {name: fit[name] * spare}, demands)
-            cut = mesh_text({name: mesh.shape[name] for name in RULES[axis]})
+            over = mesh_text({name: mesh.shape[name] for name in RULES[axis]})
             raise UserError(
-                f"{what} does not divide over --mesh {cut}. "
+                f"{what} does not divide over --mesh {over}. "
                 f"Use a multiple of {pieces}"
                 + (
                     f", or --mesh {mesh_text(fit)}."
@@ -125,7 +125,7 @@ def require_fit(mesh: Mesh, demands: Sequence[Demand]) -> None:
 
 
 def spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh) -> PartitionSpec:
-    """An axis that does not divide, such as the length 1 of a decoding step, is left whole."""
+    """An axis that does not divide, such as the length 1 of a decoding step, is replicated."""
     return PartitionSpec(
         *(
             RULES[axis] if (pieces := shards(axis, mesh)) > 1 and size % pieces == 0 else None
@@ -155,7 +155,7 @@ def per_shard(
 def with_halos(a: jax.Array, axis: int, mesh_axes: Any, behind: int, ahead: int) -> jax.Array:
     """Inside `shard_map`: a device's piece, between the edges of the pieces before and after it.
 
-    `mesh_axes` cut `axis`, or are None. Beyond the first and last pieces there are zeros.
+    `mesh_axes` shard `axis`, or are None. Beyond the first and last pieces there are zeros.
     """
     size, pieces = a.shape[axis], jax.lax.axis_size(mesh_axes) if mesh_axes else 1
 

@@ -15,7 +15,7 @@ from moe_transformer.tasks import Image, Label, Modality, Task
 
 
 def choose_task(run: Run, name: str | None) -> Task:
-    tasks = {task.name: task for task in run.model.tasks}
+    tasks = {task.name: task for task in run._model.tasks}
     if name is None and len(tasks) > 1:
         raise UserError(f"this run has several tasks. Choose one by --task: {', '.join(tasks)}.")
     if name is not None and name not in tasks:

@@ -37,7 +37,7 @@ def _at_once(
 ) -> list[list[int]]:
     batch = frame.batch(prompts)
     keys_B = _keys(options.seed, first, np.zeros(len(batch["tokens"]), int))
-    ids_BxL = predict(frame.run.model, batch, keys_B, sampler=options.sampler(frame.task))
+    ids_BxL = predict(frame.run._model, batch, keys_B, sampler=options.sampler(frame.task))
     rows = zip(process_allgather(ids_BxL, tiled=True).tolist(), prompts, strict=False)
     end = frame.rows.wiring == "aligned"  # The input's end token has no output.
     return [ids[: len(piece.tokens) - end] if piece else [] for ids, piece in rows]
@@ -64,7 +64,7 @@ def _extend(frame: Frame, rows: list[_Row], first: int, options: Options) -> Non
 
     A model is only good at the positions that it was trained on.
     """
-    window, model = frame.rows.length, frame.run.model
+    window, model = frame.rows.length, frame.run._model
     stop_ids = (-1,) if isinstance(frame.task.targets, Image) else frame.run.tokenizer.stop_ids
     longest = max(len(row.prompt.tokens) for row in rows if row.left)
     pieces = [row.prompt if row.left else None for row in rows]

@@ -36,7 +36,7 @@ def score(
     while chunk := list(itertools.islice(numbered, batch_size)):
         pieces = [_piece(frame, *pair, f"pair {number:,}") for number, pair in chunk]
         with jax.set_mesh(run.mesh):
-            sums_B = process_allgather(_log_probs(run.model, frame.batch(pieces)), tiled=True)
+            sums_B = process_allgather(_log_probs(run._model, frame.batch(pieces)), tiled=True)
         yield from (Score(float(s), len(p.targets)) for s, p in zip(sums_B, pieces, strict=False))
 
 

@@ -18,13 +18,13 @@ def require_memory(what: str, layout: Any) -> None:
     needed = sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves)
     devices = leaves[0].sharding.addressable_devices
     if (device := next(iter(devices))).platform == "cpu":
-        needed, room, where = needed * len(devices), host_bytes(), "this machine"
+        needed, capacity, where = needed * len(devices), host_bytes(), "this machine"
     else:
-        room, where = (device.memory_stats() or {}).get("bytes_limit", math.inf), "each device"
-    if needed > room:
+        capacity, where = (device.memory_stats() or {}).get("bytes_limit", math.inf), "each device"
+    if needed > capacity:
         raise UserError(
-            f"{what} take {needed / 2**30:,.1f} GiB on {where}, which has {room / 2**30:,.1f} GiB. "
-            "Use a smaller model, or cut it over more devices, as with --mesh fsdp=N or expert=N."
+            f"{what} take {needed / 2**30:,.1f} GiB on {where}, which has {capacity / 2**30:,.1f} GiB. "
+            "Use a smaller model, or shard it more, as with --mesh fsdp=N or expert=N."
         )
 
 

@@ -62,7 +62,7 @@ def open_data(run: Run, split: str, problem: str | None, data: str | Path | None
     path = stored_data(record) if is_own else Path(data) if data else None
     with cluster.together():
         source = register.problem[name](run.config, path)
-        dataset = source.prepare(run.tokenizer, run.model.tasks)
+        dataset = source.prepare(run.tokenizer, run._model.tasks)
         dataset.require_split(split)
         fingerprint = dataset.fingerprint()[split]
     cluster.require_same({"--split": split, "--problem": problem, "the data": fingerprint})
@@ -108,7 +108,7 @@ def _likelihood(
         for batch in batches:
             if stops():
                 return {"loss": math.nan}
-            totals += jax.device_get(batch_totals(run.model, {**batch, "task": task}))
+            totals += jax.device_get(batch_totals(run._model, {**batch, "task": task}))
     nats, correct, tokens = totals.tolist()
     if counts.overlong:
         message = (

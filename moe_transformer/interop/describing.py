@@ -70,7 +70,7 @@ def _settings(config: Experiment) -> tuple[dict[str, Any], list[str]]:
 
 
 def _layer_settings(config: Experiment, sections: Sequence[type[Section]]) -> dict[str, Any]:
-    config = config.override({"moe": config.moe.as_cut()})
+    config = config.override({"moe": config.moe.fine_grained()})
     values = flatten({section_name(s): config[s].model_dump() for s in sections})
     if "attention.num_heads" in values:
         attention = config.attention

@@ -61,10 +61,10 @@ def _fold(
 ) -> Array:
     """`y = combine(y, shifted x, w[i])` in float32. What is not read is `neutral`."""
     mesh, (batch, length) = jax.sharding.get_abstract_mesh(), taps.segments_BxL.shape
-    (cut,) = sharding.spec(("length",), (length,), mesh)
-    pieces = sharding.shards("length", mesh) if cut else 1
+    (over,) = sharding.spec(("length",), (length,), mesh)
+    pieces = sharding.shards("length", mesh) if over else 1
     behind, ahead = max(0, -min(taps.offsets)), max(0, *taps.offsets)
-    widen = partial(sharding.with_halos, axis=1, mesh_axes=cut, behind=behind, ahead=ahead)
+    widen = partial(sharding.with_halos, axis=1, mesh_axes=over, behind=behind, ahead=ahead)
 
     def in_pieces(a: Array, *more_axes: str | None) -> Array:
         """[B, P, S, ...]: the P devices' pieces of a row, each between its halos."""

@@ -36,7 +36,7 @@ class FFNConfig(Section):
     activation: Activation = "silu"
     """relu, relu2, gelu, gelu_tanh or silu."""
     gated: bool = True
-    """Whether hidden = act(x @ w_gate) * (x @ w_in), rather than act(x @ w_in)."""
+    """Whether hidden = act(x @ w_gate) * (x @ w_in), as in SwiGLU, rather than act(x @ w_in)."""
     dropout: Rate = 0.0
     """Dropout on the hidden units."""
     blocks: Count = 1

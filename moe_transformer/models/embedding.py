@@ -34,7 +34,7 @@ class Embedding(nnx.Module):
 
     def embed(self, ids_BxL: Array) -> Array:
         scale = self.config.hidden_size**0.5 if self.config.scale_embeddings else 1
-        # With its width cut, the compiler would gather every device's tokens and not the table.
+        # With its width sharded, the compiler would gather every device's tokens and not the table.
         table_VxD = constrain(self.embedding[...], "vocab", None)
         x_BxLxD = constrain(table_VxD[ids_BxL], "batch", "length", None)
         return (x_BxLxD * scale).astype(self.config.dtype)

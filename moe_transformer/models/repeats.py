@@ -70,42 +70,41 @@ class Repeats(nnx.Module):
                 own = with_arrays(self, values)
                 old = jax.tree.map(lambda a: slices.take(a, _axis(a)), state)
                 carry, new, stats = body(vars(own), numbers, carry, old)
-                if state is not None:
-                    state = jax.tree.map(lambda a, b: slices.put(a, b, _axis(a)), state, new)
-            return (carry, state), (stats, arrays(own, _BUFFER) if train else {})
+                # A prefill may change the state's form, which then cannot be updated in place.
+                if state is None or _form(new) == _form(old):
+                    put = functools.partial(jax.tree.map, lambda a, b: slices.put(a, b, _axis(a)))
+                    state, new = state and put(state, new), None
+            return (carry, state), (stats, arrays(own, _BUFFER) if train else {}, new)
 
         # A gradient needs `scan` to do the slicing, and decoding needs to read weights in place.
         inputs = np.arange(len(self.names[0])), numbers, stacked if state is None else None
-        (carry, state), (stats, buffers) = jax.lax.scan(step, (carry, state), inputs)
+        (carry, state), (stats, buffers, replaced) = jax.lax.scan(step, (carry, state), inputs)
         for path, variable in variables(self, _BUFFER).items() if train else ():
             variable.set_value(buffers[path])
         each: dict[str, Stats] = {}
         for names in (names for names in self.names if names[0] in stats):
-            leaves, tree = jax.tree.flatten(stats[names[0]])
-            parts = [*map(jnp.unstack, leaves)]
-            each |= {
-                n: jax.tree.unflatten(tree, [p[i] for p in parts]) for i, n in enumerate(names)
-            }
-        return carry, state, each
+            each |= zip(names, _unstack(stats[names[0]], len(names)), strict=True)
+        return carry, _batch_first(replaced) if replaced else state, each
 
     def init_state(self, init: Callable[[Modules], State]) -> State:
         def one(values: Any) -> State:
             return init(vars(with_arrays(self, values)))
 
-        states = jax.vmap(one, axis_size=len(self.names[0]))(arrays(self))
-        return jax.tree.map(lambda a: jnp.moveaxis(a, 0, _axis(a)), states)
+        return _batch_first(jax.vmap(one, axis_size=len(self.names[0]))(arrays(self)))
 
-    def view(self, name: str) -> nnx.Module | None:
-        """One repeat's module, with a copy of its arrays. Setting one sets it here too."""
-        for names in (names for names in self.names if name in names):
-            graph, state = nnx.split(getattr(self, names[0]))
-            view = functools.partial(_view, names.index(name))
-            return nnx.merge(graph, nnx.map_state(view, state))
-        return None
+    def unstack(self) -> Iterator[tuple[str, nnx.Module]]:
+        """Each repeat's modules by name, with copies of their arrays."""
+        for names in self.names:
+            each = _unstack(arrays(first := getattr(self, names[0])), len(names))
+            yield from ((n, with_arrays(first, own)) for n, own in zip(names, each, strict=True))
 
 
 def _axis(stacked: Array) -> int:
     return min(stacked.ndim - 1, 1)
+
+
+def _form(state: State) -> Any:
+    return jax.tree.map(lambda a: (jnp.shape(a), jnp.result_type(a)), state)
 
 
 def _stack(*leaves: Any) -> Any:
@@ -114,19 +113,11 @@ def _stack(*leaves: Any) -> Any:
     return jnp.stack(leaves)
 
 
-def _view(index: int, _: Any, stacked: nnx.Variable) -> nnx.Variable:
-    if isinstance(value := stacked.get_raw_value(), jax.ShapeDtypeStruct):
-        return stacked.replace(jax.ShapeDtypeStruct(value.shape[1:], value.dtype))
-    write = functools.partial(stacked.set_value, index=index)
-    kind = _writing_through(type(stacked))
-    return kind.from_metadata(value[index], stacked.get_metadata() | {"write": write})
+def _unstack(tree: Any, count: int) -> list[Any]:
+    leaves, shape = jax.tree.flatten(tree)
+    parts = [*map(jnp.unstack, leaves)]
+    return [jax.tree.unflatten(shape, [part[i] for part in parts]) for i in range(count)]
 
 
-@functools.cache
-def _writing_through(kind: Any) -> Any:
-    class View(kind):
-        def set_value(self, value: Any, **index: Any) -> None:
-            super().set_value(value, **index)
-            self.write(self.get_raw_value())
-
-    return View
+def _batch_first(stacked: State) -> State:
+    return jax.tree.map(lambda a: jnp.moveaxis(a, 0, _axis(a)), stacked)

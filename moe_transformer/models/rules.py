@@ -52,7 +52,7 @@ class RulesConfig(Section):
     noise: Rule[NonNegativeFloat] = _NONE
     """The deviation of normal noise that each training micro-batch adds to the parameter."""
     dtype: Rule[Literal["float32", "bfloat16"]] = _NONE
-    """How it is stored. Steps in bfloat16 are rounded at random, without bias."""
+    """How it is stored. Steps in bfloat16 take stochastic rounding."""
     init: Rule[Annotated[str, name_in(register.initializer)]] = _NONE
     """In place of `init.kind`, for a matrix."""
     warm_start: Rule[str] = _NONE

@@ -60,10 +60,10 @@ class ModelConfig(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype of activations and matmuls. Weights, routing, softmaxes and losses are float32."""
     remat: Annotated[Literal["none", "dots", "full"], METHOD] = "none"
-    """What a layer computes again in the backward pass: nothing, all but its dense projections, or
-    everything."""
+    """Activation checkpointing. A layer computes again in the backward pass: nothing, all but its
+    dense projections, or everything."""
     scan_repeats: Annotated[int, pydantic.Field(ge=2), METHOD] = 5
-    """A group of layers that is repeated at least this often is compiled once, as a loop."""
+    """A group of layers that is repeated at least this often is stacked, and run as a loop."""
     output_chunks: Annotated[Count, METHOD] = 1
     """A loss holds the logits of only one of this many shares of the tokens at a time."""
 

@@ -6,7 +6,6 @@ from flax import nnx
 
 from moe_transformer.layers import Layer
 from moe_transformer.models.model import Model
-from moe_transformer.models.stack import unstacked_shapes
 from moe_transformer.parameters import active_size, matmul_flops, variables
 
 
@@ -16,7 +15,6 @@ def model_size(model: Model, length: int) -> dict[str, int]:
     A multiply-add is 2 FLOPs. Only matmuls count, and a training step costs three times as many.
     `length` is that of a text. An image that is generated has its own.
     """
-    model = unstacked_shapes(model)
     total, active, length = 0, 0.0, getattr(model.tasks[0].targets, "size", length)
     layers = {"/".join(map(str, k)): m for k, m in nnx.iter_graph(model) if isinstance(m, Layer)}
     wrapped = {f"{path}/inner/": m.inner_share for path, m in layers.items() if m.wraps}

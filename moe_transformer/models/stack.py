@@ -21,7 +21,7 @@ from moe_transformer.models import layer_string
 from moe_transformer.models.layer_string import Blocks, LayerSpec
 from moe_transformer.models.repeats import Modules, Repeats, find_repeats
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.parameters import STACKED, arrays, path_of, variables, with_arrays
+from moe_transformer.parameters import STACKED, arrays, path_of, variables
 from moe_transformer.registry import register
 from moe_transformer.routing import Router, token_mean
 from moe_transformer.sharding import constrain
@@ -92,7 +92,7 @@ class Stack(Layer):
             return {n: modules[n].init_state(context, max_length, dtype) for n in chain(*blocks)}
 
         state: dict[str, State] = {}
-        for run in self.repeats():
+        for run in self._runs(has_state=True):
             own = functools.partial(init, run[0])
             state |= self._loop(run).init_state(own) if run[1:] else own(vars(self))
         return state
@@ -103,13 +103,6 @@ class Stack(Layer):
 
     def parts(self, names: Sequence[str]) -> tuple[nnx.Module, ...]:
         return tuple(getattr(self, name) for name in _part_names(names))
-
-    def __getattr__(self, name: str) -> Any:
-        """A layer whose weights are stacked is still found by its name."""
-        loops = (loop for loop in vars(self).values() if isinstance(loop, Repeats))
-        if found := next(filter(None, (loop.view(name) for loop in loops)), None):
-            return found
-        raise AttributeError(f"the stack has no {name}")
 
     def _run(
         self, block: Callable[..., Any], carry: Any, context: Context, state: State
@@ -128,7 +121,7 @@ class Stack(Layer):
 
         new_state: dict[str, State] = {}
         found: dict[str, Stats] = {}
-        for run in self.repeats():
+        for run in self._runs(has_state=state is not None):
             body, old = (
                 functools.partial(once, run[0]),
                 state and {n: state[n] for n in chain(*run[0])},
@@ -147,6 +140,14 @@ class Stack(Layer):
         merged = functools.reduce(lambda ours, name: ours.merge(name, found[name]), names, Stats())
         return carry, None if state is None else new_state, merged
 
+    def _runs(self, has_state: bool) -> Iterator[Run]:
+        """Decoding unrolls repeats that are not stacked, rather than copy them for each token."""
+        for run in self.repeats():
+            if has_state and _holder(run) not in vars(self):
+                yield from ([[names]] for names in chain(*run))
+            else:
+                yield run
+
     def _loop(self, run: Run) -> Repeats:
         """The one that holds this run's weights or, before `stack_repeats`, one with a copy."""
         return vars(self).get(_holder(run)) or Repeats([self._modules(blocks) for blocks in run])
@@ -155,10 +156,9 @@ class Stack(Layer):
         return {name: getattr(self, name) for names in blocks for name in _part_names(names)}
 
     def _copy_buffers(self, loop: Repeats) -> None:
-        for names in loop.names:
-            for path, stacked in arrays(getattr(loop, names[0]), nnx.Not(nnx.Param)).items():
-                for name, value in zip(names, stacked, strict=True):
-                    variables(getattr(self, name))[path].set_value(value)
+        for name, module in loop.unstack():
+            for path, variable in variables(getattr(self, name), nnx.Not(nnx.Param)).items():
+                variable.set_value(arrays(module)[path])
 
 
 def stack_repeats(model: _M, frozen: Container[str] = ()) -> _M:
@@ -184,13 +184,15 @@ def stack_repeats(model: _M, frozen: Container[str] = ()) -> _M:
     return model
 
 
-def unstacked_shapes(model: _M) -> _M:
-    """An abstract copy that has a module for each layer, as before `stack_repeats`."""
-    model = with_arrays(model, jax.eval_shape(lambda: arrays(model)))
+def unstack_repeats(model: _M) -> _M:
+    """A copy with a module for each layer, as before `stack_repeats`, or else `model` itself."""
+    if not any(isinstance(part, Repeats) for _, part in nnx.iter_graph(model)):
+        return model
+    model = nnx.clone(model)
     for stack in [stack for _, stack in nnx.iter_graph(model) if isinstance(stack, Stack)]:
         for holder in [name for name in vars(stack) if name.startswith(STACKED)]:
-            for name in chain(*getattr(stack, holder).names):
-                setattr(stack, name, getattr(stack, name))
+            for name, module in getattr(stack, holder).unstack():
+                setattr(stack, name, module)
             delattr(stack, holder)
     return model
 

@@ -1,4 +1,4 @@
-"""How diet weights are trained: factored second moments, and rounding without bias."""
+"""Low-memory updates, as diet experts take: factored second moments, and stochastic rounding."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Auxiliary losses on one layer's routing. Each sees the real tokens of the whole micro-batch."""
+"""Load balancing losses on one layer's routing. Each sees all the micro-batch's real tokens."""
 
 import dataclasses
 

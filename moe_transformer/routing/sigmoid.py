@@ -1,4 +1,4 @@
-"""The router of DeepSeek-V3."""
+"""Auxiliary-loss-free load balancing, as in DeepSeek-V3."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -21,7 +21,7 @@ from moe_transformer.routing.top_k import TopK
 @register.section("sigmoid")
 class SigmoidConfig(Section):
     num_groups: Count = 1
-    """Into how many runs of equal size the experts are cut."""
+    """Into how many groups of equal size the experts are split."""
     groups_per_token: Count = 1
     """How many of them a token may use: those whose two best experts score the most."""
     bias_rate: NonNegativeFloat = 1e-3

@@ -52,7 +52,7 @@ def require_fit(
     differences = []
     for keys in sorted(stored | wanted):
         a, b = (tuple(side[keys].shape) if keys in side else "nothing" for side in (stored, wanted))
-        if a != b and not (keys[-1] in optional and "nothing" in (a, b)):
+        if a != b and not (any(key in optional for key in keys) and "nothing" in (a, b)):
             differences.append(f"  {'/'.join(keys)}: stored {a}, needed {b}")
     if differences:
         shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
@@ -114,7 +114,7 @@ def _reader(run_dir: Path, step: int) -> Iterator[Any]:
             if "RESOURCE_EXHAUSTED" in str(error) or isinstance(error, MemoryError):
                 raise UserError(
                     f"the checkpoint of step {step} does not fit in memory on this mesh. "
-                    "Cut it over more devices, as with --mesh fsdp=N or expert=N."
+                    "Shard it over more devices, as with --mesh fsdp=N or expert=N."
                 ) from error
             fault = f"the checkpoint {_folder(run_dir, step)} cannot be read ({_cause(error)})"
             raise DamagedCheckpoint(fault) from error

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.sharding import Mesh
@@ -17,7 +17,7 @@ from moe_transformer.errors import UserError
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import choose_kernels
-from moe_transformer.models.stack import stack_repeats
+from moe_transformer.models.stack import stack_repeats, unstack_repeats
 from moe_transformer.parameters import arrays, layout, with_arrays
 from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
@@ -42,6 +42,29 @@ class Run:
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     model: Model = dataclasses.field(repr=False)
     mesh: Mesh = dataclasses.field(repr=False)
+
+    if TYPE_CHECKING:
+        _model: Model = dataclasses.field(init=False)
+        """For the package's own use: `model` as it is held, stacked or not."""
+
+
+class _ByLayer:
+    """`Run.model`. The first read gives each repeated layer a module again, which it then keeps.
+
+    So a user can inspect and edit any layer, and until then the weights stay stacked.
+    """
+
+    def __get__(self, run: Run | None, _: Any) -> Model:
+        if run is None:
+            return self  # type: ignore[return-value]
+        self.__set__(run, unstack_repeats(run._model))
+        return run._model
+
+    def __set__(self, run: Run, model: Model) -> None:
+        vars(run)["_model"] = model
+
+
+Run.model = _ByLayer()  # type: ignore[assignment, misc]
 
 
 def read_run(

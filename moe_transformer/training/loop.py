@@ -97,10 +97,11 @@ class _Loop:
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         self.train = trainer.train
         cluster.require_same({"the kernel": trainer.kernels})
-        with ThreadPoolExecutor(1) as pool:  # An error in it is met again by the first step.
-            if (done := max(saved_steps(run_dir), default=0)) < stop and cluster.size() == 1:
-                pool.submit(trainer.compile_step, self.batch(done))
-            self.step, self.state = stored_state.starting_state(trainer, run_dir)
+        pool = ThreadPoolExecutor(1)  # An error in it is met again by the first step.
+        if (done := max(saved_steps(run_dir), default=0)) < stop and cluster.size() == 1:
+            pool.submit(trainer.compile_step, self.batch(done))
+        self.step, self.state = stored_state.starting_state(trainer, run_dir)
+        pool.shutdown()
         self.saved = self.step
         for entry in record.history:  # It may have gone back past a damaged checkpoint.
             entry["step"] = min(entry["step"], self.step)

@@ -136,6 +136,8 @@ class Step(NamedTuple):
 
 def _unless(skips: Array, update: Callable[..., Any], state: TrainState, grads: Arrays) -> Any:
     """A loop that runs once or not at all. Under `cond` or `where`, XLA would copy the moments."""
+    if "diet" in state.optimizer:  # It hardly has moments, and in a loop XLA widens its weights.
+        return optax.tree.where(skips, state, update(state, grads))
 
     def once(number: Array, state: TrainState) -> TrainState:
         # Without the barrier, the compiler works on the inputs before the loop, and stores that.

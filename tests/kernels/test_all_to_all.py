@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.moe.all_to_all import Peers, emulated_all_to_all, exchanged
+from moe_transformer.kernels.moe.all_to_all import Peers, emulated_all_to_all, expert_parallel
 from moe_transformer.sharding import make_mesh
 from tests.kernels.oracle import random_arrays
 
@@ -62,7 +62,7 @@ def test_no_load_loses_a_token_or_a_gradient(slack, ragged):
         return y, ffn(inputs[0], ids, *inputs[1:]), vjp(jnp.cos(y))
 
     tokens = PartitionSpec(("data", "expert"))
-    spread = partial(exchanged, kernel, Peers(("expert",), E // 4, slack, ragged))
+    spread = partial(expert_parallel, kernel, Peers(("expert",), E // 4, slack, ragged))
     spread = on_mesh(spread, (tokens,) * 3 + (PartitionSpec("expert"),), tokens, "data=2,expert=4")
     ours, right = (jax.jit(partial(both_passes, f)) for f in (spread, kernel))
     for ids in routings():

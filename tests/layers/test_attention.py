@@ -232,6 +232,17 @@ def test_a_fused_kernel_is_used_only_if_it_passes_its_self_test(monkeypatch, cap
         build("global[mode=fused]").choose_kernel("float32")
 
 
+def test_a_kind_may_scale_its_queries_and_name_a_weight_projection():
+    class Hot(register.layer["global"]):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.query_scale, self.projection = 8, nnx.Param(np.ones(1))
+
+    arguments = inputs(3), np.arange(3)[None]
+    hot, plain = (k(Experiment(), WIDTH, nnx.Rngs(0)) for k in (Hot, register.layer["global"]))
+    close(hot.queries(*arguments), 8 * plain.queries(*arguments))
+
+
 def test_a_kind_keeps_the_block_sizes_of_its_class():
     class Mine(register.layer["global"]):
         block_sizes = (32,)

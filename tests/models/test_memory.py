@@ -37,6 +37,17 @@ def test_chunks(key, hidden_size, vocab_size):
     assert after < before / 4
 
 
+@pytest.mark.parametrize(("diet", "bytes_a_parameter"), [(False, 17), (True, 12)])
+def test_being_able_to_skip_a_step_costs_no_memory(diet, bytes_a_parameter):
+    sizes = {"model.layers": "moe*2", "model.hidden_size": 512, "moe.hidden_sizes": 2048}
+    trainer = Trainer(
+        tiny(sizes | {"moe.num_experts": 64, "moe.diet": diet}), 11, make_mesh("data=1")
+    )
+    memory = trainer.lower().compile().memory_analysis()
+    held = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    assert held < bytes_a_parameter * trainer.size["params_total"]
+
+
 def test_the_activations_of_a_reversible_stack_do_not_grow_with_depth():
     def growth(form):
         settings = {"ffn.hidden_size": 16, "model.scan_repeats": 2, "model.remat": "full"}

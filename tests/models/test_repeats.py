@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import moe_transformer as moe
 from moe_transformer import register
 from moe_transformer.decoding.cached import extend
 from moe_transformer.decoding.sampling import Sampler
 from moe_transformer.layers import Layer, Stats
-from moe_transformer.models import abstract_model, build_model, model_size
+from moe_transformer.models import abstract_model, build_model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.repeats import find_repeats
 from moe_transformer.models.stack import stack_repeats
@@ -87,8 +88,12 @@ def test_a_deeper_stack_has_no_more_to_compile():
     assert lines(5) == lines(12)
 
 
-def test_decoding_stacked_layers_gives_the_full_pass_of_unstacked_ones():
-    settings = {"model.layers": "(global,moe,local[window=3],lstm)*2", "moe.capacity_factor": 1}
+def test_decoding_stacked_layers_gives_the_full_pass_of_unstacked_ones(monkeypatch):
+    monkeypatch.setitem(register.layer._entries, "widens", Widens)
+    settings = {
+        "model.layers": "(global,moe,local[window=3],lstm)*2,widens*2",
+        "moe.capacity_factor": 1,
+    }
     model = stack_repeats(build_model(tiny(settings | {"model.scan_repeats": 2}), 11))
     batch = pack([range(1, 9)], [range(3, 11)], length=8)
 
@@ -128,16 +133,28 @@ def test_repeats_of_another_dtype_are_stacked_apart():
     assert found["decoder/ffn_2/w_in"] == [f"decoder/ffn_{i}/w_in" for i in range(2, 7)]
 
 
-def test_a_stacked_layer_is_still_read_and_written_by_its_name():
-    plain = build_model(tiny({"model.layers": "moe*5"}), 11)
-    stacked = stack_repeats(plain)
-    assert model_size(stacked, 16) == model_size(plain, 16)
-    for model in (plain, stacked):
-        model.decoder.moe_3.w_out[1] = 0
-    for name in ("moe_2", "moe_3"):
-        found, wanted = (getattr(model.decoder, name).w_out[...] for model in (stacked, plain))
-        np.testing.assert_array_equal(found, wanted)
-    assert not found[1].any()
+def test_a_loaded_run_is_stacked_until_its_model_is_read_and_then_takes_edits(tmp_path, corpus):
+    config = tiny({"model.layers": "ffn*2", "model.scan_repeats": 2})
+    moe.train(config, tmp_path, problem="text_file", data=corpus, steps=1, mesh="data=1")
+    run = moe.load(tmp_path, mesh="data=1")
+    before = moe.evaluate(run)["loss"]
+    assert LayerPaths(run._model).repeats
+    assert {"ffn_0", "ffn_1"} <= nnx.state(run.model)["decoder"].keys()
+    assert moe.evaluate(run)["loss"] == pytest.approx(before)
+    run.model.decoder.ffn_1.w_out = nnx.Param(jnp.zeros((16, 16)))
+    run.model.decoder.ffn_0.w_out = nnx.Param(jnp.zeros((16, 16)))
+    assert moe.evaluate(run)["loss"] != pytest.approx(before)
+
+
+class Widens(Layer):
+    """A running sum, whose state has another dtype once it has seen a token."""
+
+    def init_state(self, context, max_length, dtype):
+        return jnp.zeros((len(context.positions), 1, 16), jnp.bfloat16)
+
+    def __call__(self, x, context, state=None):
+        sums = x.cumsum(1) + (0 if state is None else state)
+        return sums, sums[:, -1:], Stats()
 
 
 def test_rematerialisation_saves_memory():

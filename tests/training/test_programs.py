@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 
 import jax
 import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer import programs
 from moe_transformer.config import flatten
 from moe_transformer.programs import Program
 from moe_transformer.runs.settings import RUN_TIME
@@ -125,6 +127,16 @@ def test_a_second_start_traces_no_step_and_damaged_entries_are_replaced(train, t
         *tmp_path.glob("cache/compiled/*train_step*-cache"),
     ]
     assert len(steps) > 2 and b"damaged" not in map(type(tmp_path).read_bytes, steps)
+
+
+def test_the_disk_is_not_trusted_by_another_program_or_after_an_edit(monkeypatch):
+    monkeypatch.setattr(programs, "has_plug_ins", lambda: False)
+    assert not programs._runs_only_known_code()
+    monkeypatch.setattr(sys.modules["__main__"], "__package__", "moe_transformer")
+    monkeypatch.setattr(programs.caches, "LOADED", time.time())
+    assert programs._runs_only_known_code()
+    monkeypatch.setattr(programs.caches, "LOADED", 0)
+    assert not programs._runs_only_known_code()
 
 
 def test_an_edited_plug_in_is_never_served_a_stale_program(train, tmp_path):

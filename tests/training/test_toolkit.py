@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.special
 from flax import nnx
@@ -84,7 +85,15 @@ def test_a_frozen_array_has_no_moments_and_no_ema():
     assert trainer.paths.repeats["decoder/ffn_1/w_in"][1:] == ["decoder/ffn_2/w_in"]
 
 
-def test_a_run_resumes_with_other_arrays_frozen(tmp_path, corpus):
+def test_a_run_resumes_with_other_arrays_frozen(tmp_path, corpus, monkeypatch):
+    def pairs(params):
+        return {path: (0 * a, 0 * a) for path, a in params.items()}
+
+    nested = optax.GradientTransformation(pairs, lambda grads, state, _: (grads, state))
+    monkeypatch.setitem(
+        register.optimizer._entries, "sgd", lambda _: optax.chain(optax.trace(0.5), nested)
+    )
+
     def train(frozen, steps):
         config = tiny(PLAIN).override({"rules.freeze": {frozen: True}, "train.ema_decay": 0.5})
         config = config.override({"train.beta1": 0.5, "train.learning_rate": 0.01})
@@ -107,6 +116,12 @@ def test_an_objective_sees_the_model_and_the_batch(monkeypatch):
     jax.tree.map(close, after.weights, jax.tree.map(np.subtract, w.weights, plain()[1]))
     close([stats.losses["again"], stats.means["loss"]], plain()[2].means["loss"])
     assert stats.means["size"] > 0
+
+
+def test_a_users_loss_at_a_weight_of_0_is_not_computed(monkeypatch):
+    monkeypatch.setitem(register.balance_loss._entries, "wild", lambda r, _: r.logits.sum() / 0)
+    _, stats, _ = steps({"model.layers": "moe", "moe.losses.wild": 0})
+    assert stats.means["skipped_steps"] == 0
 
 
 def test_the_norms_of_each_layer():

@@ -20,7 +20,7 @@ def mesh_blind(subject: Subject) -> str:
     shape = ROWS, documents.row_length * (1 + documents.row_length % 2)
     inputs = documents.lay_out(documents.ragged(), shape)
     texts = []
-    # The mesh that cuts the sequence gets the mode in which a token also looks ahead.
+    # The mesh that shards the sequence gets the mode in which a token also looks ahead.
     modes = subject.modes[-1]._replace(train=True), subject.training
     for names, mode in zip(MESHES, modes, strict=True):
         alone = subject.gradients(mode, inputs)

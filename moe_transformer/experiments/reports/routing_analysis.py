@@ -16,8 +16,6 @@ from moe_transformer.decoding import Routes
 from moe_transformer.decoding.routes import routes_of, slots, traces
 from moe_transformer.experiments.reports import experts, pictures
 from moe_transformer.models import Batch
-from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.models.stack import unstacked_shapes
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.routing import Router
 from moe_transformer.runs import Run
@@ -44,7 +42,7 @@ def analyse_routing(run: Run, part: Dataset, split: str) -> dict[str, Any]:
     found = routes_of(run, iter(batches))
     routers = {
         "/".join(map(str, path[:-1])): module.num_experts
-        for path, module in nnx.iter_graph(unstacked_shapes(run.model))
+        for path, module in nnx.iter_graph(run.model)
         if isinstance(module, Router)
     }
     sizes = {name: routers.get(name, own.expert_ids.max() + 1) for name, own in found.items()}
@@ -85,14 +83,14 @@ def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:
 
 def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> str | None:
     earlier = [step for step in saved_steps(run.directory) if step < run.step]
-    places, found = layout(unstacked_shapes(run.model), run.mesh), {}
+    places, found = layout(run.model, run.mesh), {}
     for step in earlier[:: max(-(-len(earlier) // (MAX_CHECKPOINTS - 1)), 1)]:
         try:
             weights = restore_for_use(run.directory, step, run.config, places)
         except DamagedCheckpoint as error:  # Or a live run has deleted it.
             _log.warning("%s, and is left out.", error.fault)
         else:
-            model = with_arrays(run.model, LayerPaths(run.model).stack(weights))
+            model = with_arrays(run.model, weights)
             found[step] = routes_of(dataclasses.replace(run, model=model), iter(batches))
     if not found:
         return None

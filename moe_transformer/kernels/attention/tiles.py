@@ -1,4 +1,4 @@
-"""Visits only the tiles of the score matrix that some span touches, and stores none of them.
+"""Flash attention in plain JAX: it visits only the tiles that a span touches, and stores none.
 
 Query tiles are sorted by how many key tiles they need and run in batches, so that a batch's loop
 is about as long as each of its tiles needs. Q counts batches and P the tiles in one.
@@ -47,12 +47,12 @@ def tiled_attention(
     attend = partial(_attend, scoring)
     if mesh.size <= 1:
         return attend(queries, keys)
-    cut = sharding.spec(("batch", "heads", "length"), queries.start.shape, mesh)
+    query_spec = sharding.spec(("batch", "heads", "length"), queries.start.shape, mesh)
     slots, pieces = keys.vectors.shape[2], sharding.shards("length", mesh)
-    key_cut = PartitionSpec(*cut[:2])
-    if halo and cut[2] and slots % pieces == 0 and max(halo) <= slots // pieces:
-        key_cut, attend = cut, partial(_with_halos, attend, cut[2], *halo)
-    specs: Any = {"in_specs": (cut, key_cut), "out_specs": cut}
+    key_spec = PartitionSpec(*query_spec[:2])
+    if halo and query_spec[2] and slots % pieces == 0 and max(halo) <= slots // pieces:
+        key_spec, attend = query_spec, partial(_with_halos, attend, query_spec[2], *halo)
+    specs: Any = {"in_specs": (query_spec, key_spec), "out_specs": query_spec}
     return jax.shard_map(attend, **specs, check_vma=False)(queries, keys)
 
 

@@ -1,4 +1,4 @@
-"""Sends each assignment to the device that holds its expert, and brings the result back.
+"""The all-to-all of expert parallelism: assignments go to their experts' devices, and back.
 
 It runs inside `shard_map`, among P peers. What all of them send to one peer is a queue, ordered by
 sender. A round delivers as much of each queue as the receiver's buffer holds. On chips with no
@@ -33,7 +33,7 @@ def has_ragged_all_to_all(mesh: Any) -> bool:
     return mesh.abstract_device.device_kind not in ("TPU v5 lite", "TPU v5e") or mesh.size <= 16
 
 
-def exchanged(
+def expert_parallel(
     kernel: Kernel, peers: Peers, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, weights: Any
 ) -> Array:
     """`kernel` over all the peers' experts. It drops nothing, however uneven the load."""
@@ -68,14 +68,14 @@ def _round(
     if peers.ragged:
         device: Any = jax.sharding.get_abstract_mesh().abstract_device
         all_to_all = emulated_all_to_all if device.device_kind == "cpu" else lax.ragged_all_to_all
-        queued_PxP, room = counts_PxP.cumsum(0) - counts_PxP - index * rows, rows
+        queued_PxP, capacity = counts_PxP.cumsum(0) - counts_PxP - index * rows, rows
         at_receiver_PxP = jnp.clip(queued_PxP, 0, rows)
     else:
         all_to_all = partial(_padded_all_to_all, each)
-        queued_PxP, room = jnp.full_like(counts_PxP, -index * each), each
+        queued_PxP, capacity = jnp.full_like(counts_PxP, -index * each), each
         at_receiver_PxP = each * jnp.indices(counts_PxP.shape)[0]
     done_PxP = jnp.clip(-queued_PxP, 0, counts_PxP)
-    sizes_PxP = jnp.clip(room - queued_PxP, 0, counts_PxP) - done_PxP
+    sizes_PxP = jnp.clip(capacity - queued_PxP, 0, counts_PxP) - done_PxP
     at_sender_PxP = counts_PxP.cumsum(1) - counts_PxP + done_PxP
 
     def move(a: Array, length: int, source: Array, sizes: Array, target: Array) -> Array:

@@ -21,6 +21,8 @@ from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 
+_USUAL_KEY_SIZE = 32
+
 
 class Attention(Layer):
     """Attention, less its pattern: a subclass's `attend` says which keys a query sees."""
@@ -30,8 +32,8 @@ class Attention(Layer):
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         self.config = attention = config[AttentionConfig]
-        self.projection = own = Heads.of(config, width)
-        self.position_encoding = RoPE(attention.rotary_base if attention.rotary else None)
+        self._projection = own = Heads.of(config, width)
+        self._position_encoding = RoPE(attention.rotary_base if attention.rotary else None)
         self.heads, self.kv_heads = own.heads, own.kv_heads
         self.key_size, self.value_size = own.key_size, own.value_size
         if attention.rotary and self.key_size % 2:
@@ -39,6 +41,9 @@ class Attention(Layer):
                 f"attention.rotary turns pairs of channels, and a head has {self.key_size}. "
                 "Set an even attention.key_size."
             )
+        # muP divides the logits by a head's width, and not by its root.
+        is_standard = config.model.parametrization == "standard"
+        self.query_scale = 1 if is_standard else (_USUAL_KEY_SIZE / self.key_size) ** 0.5
         self.block_sizes = (*self.block_sizes, attention.tile)
         matrix = functools.partial(self._matrix, rngs)
         for name, value in own.weights(config, width, matrix, rngs).items():
@@ -68,23 +73,23 @@ class Attention(Layer):
         return run(q, k, v, span, *self._scoring(context), dense=dense)
 
     def queries(self, x_BxLxD: Array, positions: Array, by: Project = project) -> Array:
-        return self.projection.queries(self, x_BxLxD, self._encode(positions), by)
+        return self._projection.queries(self, x_BxLxD, self._encode(positions), by)
 
     def keys_and_values(
         self, x_BxLxD: Array, positions: Array, by: Project = project
     ) -> tuple[Array, Array]:
-        return self.projection.keys_and_values(self, x_BxLxD, self._encode(positions), by)
+        return self._projection.keys_and_values(self, x_BxLxD, self._encode(positions), by)
 
     def output(self, attended: Attended, dtype: Any, by: Project = project) -> Array:
         y_BxLxHxC = attended.values
         if self.config.sink:
             sink_H = self.sink[...] if self.config.sink == "learned" else 0
             y_BxLxHxC *= jax.nn.sigmoid(attended.log_total - sink_H)[..., None]
-        return self.projection.output(self, y_BxLxHxC.astype(dtype), by)
+        return self._projection.output(self, y_BxLxHxC.astype(dtype), by)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         """The projection's KV cache, for `update_kv_cache`."""
-        return self.projection.empty_kv_cache(len(context.positions), max_length, dtype)
+        return self._projection.empty_kv_cache(len(context.positions), max_length, dtype)
 
     def keys_seen(self, length: int) -> float:
         """By one query in a document of `length`, with no allowance for the causal mask."""
@@ -97,7 +102,7 @@ class Attention(Layer):
         return weight(rngs, shape, axes)
 
     def _encode(self, positions: Array) -> Encode:
-        return functools.partial(self.position_encoding, positions_BxL=positions)
+        return functools.partial(self._position_encoding, positions_BxL=positions)
 
     def _scoring(self, context: Context) -> tuple[Scoring, Array | None]:
         rate = self.config.dropout if context.train else 0.0

@@ -40,7 +40,7 @@ class ExpertAttention(GroupAttention):
         self.num_groups = experts.num_experts
         inner = experts.expanded_size or width
         self.router = experts.build_router(config, inner, rngs)
-        self.loss_weights = experts.loss_weights(self.router)
+        self._loss_weights = experts.loss_weights(self.router)
         super().__init__(config, inner, rngs)
         self.expands = experts.expand > 1 or inner != width
         if self.expands:
@@ -80,7 +80,7 @@ class ExpertAttention(GroupAttention):
             found = self.attend_in_groups(q, k, v_BxNxGxC, *rest, None)[0].values  # type: ignore
             return found.reshape(batch, length, -1, *found.shape[2:]).mean(2)
 
-        stats = routing_stats(self.loss_weights, routing, context)
+        stats = routing_stats(self._loss_weights, routing, context)
         ids, gates = (a.reshape(batch, length, -1) for a in (ids_BxN, gates))
         stats |= routing_traces(ids, gates, context)
         return y, state, stats | weight_traces(by_token, v[:, :length], context)

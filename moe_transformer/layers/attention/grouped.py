@@ -61,7 +61,7 @@ class Grouped(GroupAttention):
         self.grouped = config[GroupedConfig]
         self.num_groups = self.memberships = groups = self.grouped.num_groups
         scale = self.grouped.loss_weight  # At 0, the costly loss is left out of the program.
-        self.loss_weights = LossWeights.of({"groups": scale} if scale else {})
+        self._loss_weights = LossWeights.of({"groups": scale} if scale else {})
         self._limit_to(self.grouped, shared_first=True)
         self.w_group_q = weight(rngs, (width, self.heads * groups), ("width", "heads"))
         self.w_group_k = weight(rngs, (width, self.kv_heads * groups), ("width", "heads"))
@@ -115,7 +115,7 @@ class Grouped(GroupAttention):
         loss_BxL = ((query_errors**2).sum(2) + (key_errors**2).sum(2)) / 2
         loss_BxL += crowding(biased_q, choice == ids_E, 1)
         loss_BxL += crowding(biased_k, joins, self.grouped.density)
-        loss = self.loss_weights.read(context)["groups"] * token_mean(loss_BxL, context)
+        loss = self._loss_weights.read(context)["groups"] * token_mean(loss_BxL, context)
         return y_BxLxD, state, stats | Stats(losses={"groups": loss})
 
     def _received(self, q: Array, k: Array, groups: tuple[Array, Array], context: Context) -> Array:

@@ -18,7 +18,6 @@ Project = Callable[[Array, nnx.Param], Array]
 Encode = Callable[[Array], Array]
 """Gives queries or keys `[B, L, H, C]` their positions."""
 Matrix = Callable[[tuple[int, int], tuple[str, str]], nnx.Param]
-_USUAL_KEY_SIZE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,6 @@ class Heads:
     kv_heads: int
     key_size: int
     value_size: int
-    query_scale: float
     qk_norm: bool
 
     @classmethod
@@ -44,9 +42,7 @@ class Heads:
                 "Change it or model.hidden_size, or set attention.key_size."
             )
         size, kv_heads = own.key_size or width // own.num_heads, own.num_kv_heads or own.num_heads
-        # muP divides the logits by a head's width, and not by its root.
-        scale = 1 if config.model.parametrization == "standard" else (_USUAL_KEY_SIZE / size) ** 0.5
-        return cls(own.num_heads, kv_heads, size, own.value_size or size, scale, own.qk_norm)
+        return cls(own.num_heads, kv_heads, size, own.value_size or size, own.qk_norm)
 
     def weights(
         self, config: Experiment, width: int, matrix: Matrix, rngs: nnx.Rngs
@@ -66,7 +62,7 @@ class Heads:
 
     def queries(self, w: Any, x_BxLxD: Array, encode: Encode, by: Project) -> Array:
         q = by(x_BxLxD, w.w_q).reshape(*x_BxLxD.shape[:2], self.heads, -1)
-        return encode((_normed(q, w.q_norm) if self.qk_norm else q) * self.query_scale)
+        return encode((_normed(q, w.q_norm) if self.qk_norm else q) * w.query_scale)
 
     def keys_and_values(
         self, w: Any, x_BxLxD: Array, encode: Encode, by: Project

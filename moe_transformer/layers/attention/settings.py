@@ -13,13 +13,13 @@ class AttentionConfig(Section):
     num_heads: Count = 4
     """Query heads."""
     num_kv_heads: Count | None = None
-    """Key and value heads, each shared by a group of query heads. By default one for each."""
+    """Key and value heads, each shared by a group of query heads (GQA). By default one for each."""
     key_size: Count | None = None
     """Channels of a query or key head. By default the model's width over `num_heads`."""
     value_size: Count | None = None
     """Channels of a value head. By default `key_size`."""
     rotary: bool = True
-    """Whether queries and keys are rotated by their position."""
+    """Whether queries and keys are rotated by their position (RoPE)."""
     rotary_base: pydantic.PositiveFloat = 10_000.0
     """The longest rotary wavelength, over 2π."""
     qk_norm: bool = False

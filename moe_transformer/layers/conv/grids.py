@@ -143,11 +143,11 @@ class Coarse2D(GridLayer):
 
         places_BxLxR = window.coordinates(context.positions)
         kept_BxL = (places_BxLxR % self.config.stride == 0).all(-1) & context.valid
-        coarse, room = self._coarse(context), x_BxLxD.shape[1]
-        if state is None and room == math.prod(context.image_shape or [_ANY]):
-            room = math.prod(coarse.image_shape or ())  # Each row is one image.
+        coarse, capacity = self._coarse(context), x_BxLxD.shape[1]
+        if state is None and capacity == math.prod(context.image_shape or [_ANY]):
+            capacity = math.prod(coarse.image_shape or ())  # Each row is one image.
         coarse = coarse.replace(coordinates=places_BxLxR // self.config.stride)
-        x_BxLxD, within, stats = run_chosen(self.inner, x_BxLxD, kept_BxL, room, coarse, within)
+        x_BxLxD, within, stats = run_chosen(self.inner, x_BxLxD, kept_BxL, capacity, coarse, within)
 
         # A transposed convolution is a convolution of the coarse values with zeros between them.
         mirrored = dataclasses.replace(window, behind=self.ahead)

@@ -21,8 +21,8 @@ class WithExperts(Layer):
     sections: ClassVar[tuple[type[Section], ...]] = (MoEConfig,)
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
-        self.is_cut = config[MoEConfig].granularity > 1
-        config = config.override({"moe": config[MoEConfig].as_cut()})
+        self.is_fine_grained = config[MoEConfig].granularity > 1
+        config = config.override({"moe": config[MoEConfig].fine_grained()})
         self.config = moe = config[MoEConfig]
         self.expert: Expert = register.expert[moe.expert](config)
         active = self.add_routing(config, width, rngs) / moe.num_experts
@@ -46,7 +46,7 @@ class WithExperts(Layer):
         flops = sum(map(matmul_flops, variables(sparse, nnx.Param).values()))
         flops += sparse.mixing_flops(config.train.seq_len)
         hidden = flops / (2 * width * (3 if moe.gated else 2))
-        # A multiple of 8 is fair to the twin's matmuls, and lets a mesh cut them.
+        # A multiple of 8 is fair to the twin's matmuls, and lets a mesh shard them.
         return _dense(config, width, max(8 * round(hidden / 8), 8), rngs)
 
     def add_routing(self, config: Experiment, width: int, rngs: nnx.Rngs) -> float:

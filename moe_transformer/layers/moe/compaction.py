@@ -13,14 +13,14 @@ from moe_transformer.routing.documents import document_rank
 
 
 def run_chosen(
-    inner: Layer, x_BxLxD: Array, chosen_BxL: Array, room: int, context: Context, state: State
+    inner: Layer, x_BxLxD: Array, chosen_BxL: Array, capacity: int, context: Context, state: State
 ) -> tuple[Array, State, Stats]:
     """The chosen tokens' outputs in their own places, and zero elsewhere.
 
-    They count their positions among themselves. A row has at most `room` of them.
+    They count their positions among themselves. A row has at most `capacity` of them.
     """
     rows_Bx1 = jnp.arange(len(x_BxLxD))[:, None]
-    slots_BxC = jnp.argsort(~chosen_BxL, 1, stable=True)[:, :room]
+    slots_BxC = jnp.argsort(~chosen_BxL, 1, stable=True)[:, :capacity]
     valid_BxC = chosen_BxL[rows_Bx1, slots_BxC]
     done_B, inner_state = (None, None) if state is None else state
 

@@ -28,7 +28,7 @@ class DepthsConfig(Section):
     """Those above a running quantile of the scores, which is causal, or each document's best.
     A causal stack always evaluates and decodes by the threshold."""
     slack: Annotated[float, pydantic.Field(ge=1)] = 1.25
-    """In training by the threshold, a row's room over its share. Later tokens find it full."""
+    """In training by the threshold, a row's capacity over its share. Later tokens find it full."""
 
 
 @register.layer("mod")
@@ -48,7 +48,7 @@ class MixtureOfDepths(Layer):
         self.breaks = (
             {"causal": "training ranks all the tokens of a document"}
             if self.config.selection == "top"
-            else {"packing_blind": "in training, the documents of a row share its room"}
+            else {"packing_blind": "in training, the documents of a row share its capacity"}
         )
 
     def __call__(
@@ -56,12 +56,14 @@ class MixtureOfDepths(Layer):
     ) -> tuple[Array, State, Stats]:
         unit_BxLxD = jax.nn.standardize(x_BxLxD.astype(jnp.float32), mean=jnp.zeros(()))
         scores_BxL = project(unit_BxLxD, self.w_score, precision="highest")[..., 0]
-        wanted_BxL, room = self._choose(scores_BxL, context)
-        chosen_BxL = wanted_BxL & (wanted_BxL.cumsum(1) <= room)
+        wanted_BxL, capacity = self._choose(scores_BxL, context)
+        chosen_BxL = wanted_BxL & (wanted_BxL.cumsum(1) <= capacity)
         if context.train:
             self._follow(scores_BxL, context)
 
-        y_BxLxD, state, stats = run_chosen(self.inner, x_BxLxD, chosen_BxL, room, context, state)
+        y_BxLxD, state, stats = run_chosen(
+            self.inner, x_BxLxD, chosen_BxL, capacity, context, state
+        )
         gates_BxLx1 = jax.nn.sigmoid(scores_BxL)[..., None].astype(x_BxLxD.dtype)
         gated_BxLxD = gates_BxLx1 * (y_BxLxD - x_BxLxD)
         means = {
@@ -81,9 +83,9 @@ class MixtureOfDepths(Layer):
             ranks_BxL = document_rank(scores_BxL[..., None], context)[..., 0]
             best_BxL = ranks_BxL + 1 <= share * document_length(context) + 1e-3
             return best_BxL & context.valid, math.ceil(share * length)
-        room = min(math.ceil(self.config.slack * share * length), length)
+        capacity = min(math.ceil(self.config.slack * share * length), length)
         above_BxL = (scores_BxL > self.threshold[...]) | (share == 1)
-        return above_BxL & context.valid, room if context.train else length
+        return above_BxL & context.valid, capacity if context.train else length
 
     def _follow(self, scores_BxL: Array, context: Context) -> None:
         """Moves the threshold halfway to the score that this micro-batch's share lies above."""

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from moe_transformer import sharding
-from moe_transformer.kernels.moe.all_to_all import Peers, exchanged, has_ragged_all_to_all
+from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel, has_ragged_all_to_all
 from moe_transformer.parameters import is_param
 
 
@@ -42,21 +42,21 @@ def run_experts(
     def spec(p: nnx.Param) -> PartitionSpec:
         return sharding.spec(p.axes, p.shape, mesh)
 
-    def whole_width(p: nnx.Param, w: Array) -> Array:
+    def gather_width(p: nnx.Param, w: Array) -> Array:
         """Cast first, as that halves what is sent. The transpose is a reduce-scatter."""
         if "width" not in p.axes or not (over := spec(p)[axis := p.axes.index("width")]):
             return w
         return jax.lax.all_gather(w.astype(x_BxLxD.dtype), over, axis=axis, tiled=True)
 
     leaves = jax.tree.leaves(params, is_leaf=is_param)
-    cuts = {axis: over for p in leaves for axis, over in zip(p.axes, spec(p), strict=True)}
-    experts, hidden = cuts["experts"], cuts.get("hidden")
+    mesh_axes = {axis: over for p in leaves for axis, over in zip(p.axes, spec(p), strict=True)}
+    experts, hidden = mesh_axes["experts"], mesh_axes.get("hidden")
 
     def shard(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
         own = len(jax.tree.leaves(weights)[0])
         peers = Peers(experts, own, slack, has_ragged_all_to_all(mesh))
-        run = partial(exchanged, local, peers) if experts else local
-        y = flat(run, x, ids, gates, each(whole_width, weights))
+        run = partial(expert_parallel, local, peers) if experts else local
+        y = flat(run, x, ids, gates, each(gather_width, weights))
         return jax.lax.psum(y, hidden) if hidden else y
 
     tokens = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh)

@@ -32,11 +32,11 @@ class MoEConfig(RoutedConfig):
     activation: Activation = "silu"
     """relu, relu2, gelu, gelu_tanh or silu."""
     gated: bool = True
-    """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in)."""
+    """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in): with silu, SwiGLU."""
     expert: Annotated[str, name_in(register.expert)] = "ffn"
     """The registered type of expert."""
     granularity: Count = 1
-    """Cuts each expert into this many narrower ones, and multiplies k by it."""
+    """Fine-grained experts: splits each into this many narrower ones, and multiplies k by it."""
     shared_size: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
     """The hidden width of a feed-forward expert that every token uses. 0 is none."""
     diet: bool = False
@@ -51,7 +51,7 @@ class MoEConfig(RoutedConfig):
     """A device's buffer for others' tokens, over an even load. An overflow takes another round."""
 
     @pydantic.model_validator(mode="after")
-    def _can_be_cut(self) -> Self:
+    def _granularity_divides(self) -> Self:
         if any(size % self.granularity for size in self.hidden_sizes):
             sizes = ",".join(map(str, self.hidden_sizes))
             raise ValueError(
@@ -59,7 +59,7 @@ class MoEConfig(RoutedConfig):
             )
         return self
 
-    def as_cut(self) -> dict[str, Any]:
+    def fine_grained(self) -> dict[str, Any]:
         """The settings that give the same layer at a granularity of 1."""
         parts = self.granularity
         return {
@@ -105,7 +105,7 @@ class FFNExpert(Expert):
 
     def weights(self, width: int, matrix: Matrix) -> dict[str, Any]:
         sizes = self.config.hidden_sizes
-        # Cutting a deeper expert's hidden layers would need a sum across devices between them.
+        # Sharding a deeper expert's hidden layers would need a sum across devices between them.
         hidden = "hidden" if len(sizes) == 1 else None
         return {
             "w_in": matrix(width, sizes[0], "width", hidden),

@@ -15,7 +15,7 @@ from moe_transformer.context import Context
 from moe_transformer.layers.layer import Stats
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.registry import register
-from moe_transformer.routing import Router, Routing
+from moe_transformer.routing import Router, Routing, balance
 from moe_transformer.routing.balance import token_mean
 
 _Weights = Annotated[
@@ -46,7 +46,11 @@ class RoutedConfig(Section):
         return register.router[self.router](config, width, self.num_experts, self.k, rngs)
 
     def loss_weights(self, router: Router) -> LossWeights:
-        return LossWeights.of({**router.losses, **self.losses})
+        """A step computes a built-in loss even at a weight of 0. Another might not be finite."""
+        weights = {**router.losses, **self.losses}.items()
+        return LossWeights.of(
+            {n: w for n, w in weights if w or register.balance_loss[n] is getattr(balance, n, None)}
+        )
 
 
 def routing_stats(weights: LossWeights, routing: Routing, context: Context) -> Stats:

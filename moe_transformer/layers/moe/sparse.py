@@ -27,8 +27,8 @@ class MoE(WithExperts):
     def add_routing(self, config: Experiment, width: int, rngs: nnx.Rngs) -> float:
         moe = self.config
         self.router = moe.build_router(config, width, rngs)
-        self.loss_weights = moe.loss_weights(self.router)
-        if self.is_cut and self.router.k != moe.k:
+        self._loss_weights = moe.loss_weights(self.router)
+        if self.is_fine_grained and self.router.k != moe.k:
             raise UserError(f"moe.granularity multiplies k, and the router {moe.router} fixes it.")
         if moe.capacity_factor:
             if not self.router.tokens_choose:
@@ -44,7 +44,7 @@ class MoE(WithExperts):
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
         routing = self.router(x_BxLxD.astype(jnp.float32), context)
-        stats = routing_stats(self.loss_weights, routing, context)
+        stats = routing_stats(self._loss_weights, routing, context)
         if self.capacity:
             asked = stats.counts["experts"].sum()
             routing, taken_BxE = limit(routing, context, self.capacity, state)
