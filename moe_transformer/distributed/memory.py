@@ -23,8 +23,9 @@ def require_memory(what: str, layout: Any) -> None:
         capacity, where = (device.memory_stats() or {}).get("bytes_limit", math.inf), "each device"
     if needed > capacity:
         raise UserError(
-            f"{what} take {needed / 2**30:,.1f} GiB on {where}, which has {capacity / 2**30:,.1f} GiB. "
-            "Use a smaller model, or shard it more, as with --mesh fsdp=N or expert=N."
+            f"{what} take {needed / 2**30:,.1f} GiB on {where}, which has "
+            f"{capacity / 2**30:,.1f} GiB. Use a smaller model, or shard it over more devices, "
+            "as with --mesh fsdp=N or expert=N."
         )
 
 

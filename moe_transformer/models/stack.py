@@ -32,6 +32,7 @@ Names = tuple[str, ...]
 Run = list[list[Names]]
 SIZE = "output_rms"
 """The statistic that `context.probe` asks for."""
+_OURS = "moe_transformer."
 _DOTS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 _SAVED = {"dots": jax.checkpoint_policies.save_from_both_policies(_DOTS, is_matmul), "full": None}
 
@@ -165,9 +166,16 @@ def stack_repeats(model: _M, frozen: Container[str] = ()) -> _M:
     """A copy in which a `Repeats` holds the weights of each run of repeated blocks.
 
     Blocks count as equal only if their arrays have the same dtypes, and the same are `frozen`.
+    A stack inside a plug-in stays as it is, as the plug-in may reach for its layers by name.
     """
     model = nnx.clone(model)
-    stacks = [(keys, stack) for keys, stack in nnx.iter_graph(model) if isinstance(stack, Stack)]
+    nodes = dict(nnx.iter_graph(model))
+    stacks = [
+        (keys, stack)
+        for keys, stack in nodes.items()
+        if isinstance(stack, Stack)
+        and all(type(nodes[keys[:n]]).__module__.startswith(_OURS) for n in range(1, len(keys)))
+    ]
     # The outer ones come first. They copy their repeats, so a stack inside one stays as it is.
     for keys, stack in sorted(stacks, key=lambda item: len(item[0])):
         kinds = []

@@ -127,6 +127,17 @@ def test_decoding_neither_grows_with_depth_nor_copies_a_layers_weights_or_kv_cac
         assert f"f32[{one_layer}]" not in shallow and f"f32[1,{one_layer}]" not in shallow
 
 
+def test_only_a_built_in_layers_inner_stack_is_stacked(monkeypatch):
+    monkeypatch.setitem(
+        register.layer._entries,
+        "mine",
+        type("Mine", (Layer,), {"wraps": True, "__module__": "mine"}),
+    )
+    config = tiny({"model.layers": "mine(ffn*5),reversible(ffn*5)"})
+    found = LayerPaths(stack_repeats(abstract_model(config, 11))).repeats
+    assert {path.split("/")[1] for path in found} == {"reversible_0"}
+
+
 def test_repeats_of_another_dtype_are_stacked_apart():
     config = tiny({"model.layers": "ffn*7", "rules.dtype.ffn_[01]/": "bfloat16"})
     found = LayerPaths(stack_repeats(abstract_model(config, 11))).repeats
