@@ -69,6 +69,12 @@ def origin(*arrays: Array, axis: int = 0) -> tuple[list[Array], Array] | None:
     return (found, _LOOP.get().layer) if len(found) == len(arrays) else None
 
 
+def operands(*arrays: Array, axis: int = 0) -> list[Array]:
+    """Their `origin` or nothing, for a forward kernel. Gradients still go through the slices."""
+    found = origin(*arrays, axis=axis)
+    return jax.lax.stop_gradient([*found[0], found[1]]) if found else []
+
+
 def _find(array: Array) -> _Slice | None:
     loop = _LOOP.get()
     return loop and loop.slices.get(id(array))

@@ -76,6 +76,14 @@ def attention(start, stop, slots, heads=4, kv_heads=2, sizes=(6, 5), dtype=F32):
     return Case(native, oracle, normal(*shapes, dtypes=(dtype,) * 3))
 
 
+def from_stacked_caches(case):
+    def native(q, k, v):
+        with slices.at_layer(jnp.int32(1)):
+            return case.native(q, *(slices.take(jnp.stack([-a, a, 2 * a], 1), 1) for a in (k, v)))
+
+    return case._replace(native=native)
+
+
 def random_spans(batch, length, slots):
     """Some are empty, and some reach past the keys on either side."""
     rng = np.random.default_rng(0)
@@ -141,6 +149,7 @@ CASES = {
     "packed documents": attention(*documents(3, 300, 70), heads=2, kv_heads=1, sizes=(17, 65)),
     "a window in bfloat16": attention(*documents(330, window=21), sizes=(7, 9), dtype=BF16),
     "one query": attention(*random_spans(3, 1, 530), sizes=(32, 32)),
+    "one layer's KV cache": from_stacked_caches(attention(*random_spans(3, 2, 21))),
     "a projection": projection((3, 267, 261), 70),
     "a projection whose rows alias": projection((50, 128), 128),
     "logits": projection((30, 37), 515, transposed=True),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer import sharding
+from moe_transformer.kernels import slices
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import Kernel
 
@@ -26,7 +27,8 @@ def native_attention(
     """`plain(q, k, v, start, stop)`: the values [B, L, H, C], and their log-sum-exps."""
 
     def on_a_device(k: Array, v: Array, q: Array, start: Array, stop: Array) -> Sequence[Array]:
-        return Kernel(plain, _forward, _backward)(q, k, v, start[..., 0], stop[..., 0])
+        kernel = Kernel(lambda *inputs: plain(*inputs[:5]), _forward, _backward)
+        return kernel(q, k, v, start[..., 0], stop[..., 0], *slices.operands(k, v, axis=1))
 
     shape = *q.shape[:2], k.shape[2]  # With an axis of heads, the bounds shard as the rest does.
     bounds = (jnp.broadcast_to(a[..., None], shape).astype(jnp.int32) for a in (start, stop))
@@ -34,7 +36,9 @@ def native_attention(
 
 
 def _forward(*inputs: Array, save: bool) -> tuple[Sequence[Array], Sequence[Array]]:
-    q, _, v, *_ = inputs
+    q, _, v, start, stop, *stacked = inputs
+    if stacked:
+        inputs = q, *stacked[:2], start, stop, stacked[2]
     outputs = ffi.call("attention_forward", inputs, [(*q.shape[:3], v.shape[3]), q.shape[:3]])
     return outputs, outputs if save else []
 
@@ -43,4 +47,4 @@ def _backward(
     inputs: Sequence[Array], saved: Sequence[Array], cotangents: Sequence[Array]
 ) -> list[Any]:
     shapes = [a.shape for a in inputs[:3]]
-    return [*ffi.call("attention_backward", [*inputs, *saved, *cotangents], shapes), None, None]
+    return [*ffi.call("attention_backward", [*inputs[:5], *saved, *cotangents], shapes), None, None]

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer import sharding
-from moe_transformer.kernels import slices
 from moe_transformer.kernels.attention.native import native_attention, takes_heads
 from moe_transformer.kernels.attention.softmax import (
     Attended,
@@ -67,11 +66,7 @@ def fastest_span_attention(
     is_sharded = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
     if scoring.dropout or scoring.softcap or is_sharded or not takes_heads(q, k, v):
         return span_attention(q, k, v, span, scoring, key, dense=dense)
-    start, stop, slots = span.start, span.stop, k.shape[1]
-    if found := slices.origin(k, v, axis=1):  # The layers' KV caches, end to end.
-        k, v = (jax.lax.collapse(stacked, 1, 3) for stacked in found[0])
-        start, stop = (bound.clip(0, slots) + found[1] * slots for bound in (start, stop))
-    return Attended(*native_attention(plain, q, k, v, start, stop))
+    return Attended(*native_attention(plain, q, k, v, span.start, span.stop))
 
 
 def to_streams(

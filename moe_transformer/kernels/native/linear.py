@@ -20,17 +20,15 @@ def native_linear(
     def product(operands: Sequence[Array], shape: Sequence[int], *transposes: bool) -> Array:
         return ffi.call("linear", operands, [shape], *transposes, in_bfloat16)[0]
 
-    def forward(*inputs: Array, save: bool) -> tuple[list[Array], list[Array]]:
-        return [product(inputs, y_shape, False, transposed).astype(dtype)], []
+    def forward(x: Array, w: Array, *stacked: Array, save: bool) -> tuple[list[Array], list[Array]]:
+        return [product([x, *(stacked or [w])], y_shape, False, transposed).astype(dtype)], []
 
     def backward(inputs: Sequence[Array], _: object, cotangents: Sequence[Array]) -> list[Array]:
-        (x, stacked, *layer), (dy,) = inputs, cotangents
-        dx = product([dy, stacked, *layer], x.shape, False, not transposed)
-        dw = product((dy, x) if transposed else (x, dy), stacked.shape[-2:], True, False)
-        return [dx, jnp.zeros(stacked.shape).at[layer[0]].set(dw) if layer else dw]
+        (x, w, *_), (dy,) = inputs, cotangents
+        return [
+            product([dy, w], x.shape, False, not transposed),
+            product((dy, x) if transposed else (x, dy), w.shape, True, False),
+        ]
 
-    if found := slices.origin(w):
-        (stacked,), layer = found
-        inputs = x, stacked, layer
-        return run_kernel(lambda x, w, i: plain(x, w[i]), forward, backward, *inputs)
-    return run_kernel(plain, forward, backward, x, w, is_matmul=True)
+    inputs = x, w, *slices.operands(w)
+    return run_kernel(lambda x, w, *_: plain(x, w), forward, backward, *inputs, is_matmul=True)

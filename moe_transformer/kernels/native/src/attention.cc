@@ -55,19 +55,21 @@ struct Attention {
   const Array &q, &k, &v;
   const int32_t *const starts, *const stops;
   const Matmul matmul;
-  const Int batch = q.shape[0], length = q.shape[1], heads = q.shape[2], slots = k.shape[1];
-  const Int kv_heads = k.shape[2], group = heads / kv_heads, blocks = ceil_div(length, kQueries);
+  const Int batch = q.shape[0], length = q.shape[1], heads = q.shape[2], slots = k.size(-3);
+  const Int kv_heads = k.size(-2), group = heads / kv_heads, blocks = ceil_div(length, kQueries);
   const float scale = 1 / std::sqrt(float(q.shape[3]));
 };
 
 // Outputs: the values [B, L, H, C], and the log-sum-exp of each query's logits [B, L, H].
+// A sixth input says which layer to take of keys and values [B, layers, S, G, C].
 MOE_KERNEL(attention_forward) {
   const Attention a(call);
   auto attend = [&](Int turn) {
     const Int first = turn % a.blocks * kQueries;
     const Int h = turn / a.blocks % a.heads, b = turn / a.blocks / a.heads;
     const Matrix q = a.q.head(b, h).row_block(first, kQueries);
-    const Matrix k = a.k.head(b, h / a.group), v = a.v.head(b, h / a.group);
+    const Int cache = call.inputs.size() > 5 ? b * a.k.shape[1] + *call.inputs[5].ints() : b;
+    const Matrix k = a.k.head(cache, h / a.group), v = a.v.head(cache, h / a.group);
     const Matrix out = call.outputs[0].head(b, h).row_block(first, kQueries);
     Scratch scratch;
     const Matrix tile = scratch.matrix(q.rows, kKeys), sums = scratch.matrix(q.rows, out.cols);

@@ -29,11 +29,14 @@ struct Array {
   // [i] of an array [N, rows, cols].
   Matrix matrix(Int i) const { return matrix().row_block(i * shape[1], shape[1]); }
 
-  // [b, :, h] of an array [B, L, H, C].
+  // The size of an axis, counted from the end: -1 is the last.
+  Int size(Int axis) const { return shape.end()[axis]; }
+
+  // [b, :, h] of an array [..., L, H, C], where b counts through the leading axes.
   Matrix head(Int b, Int h) const {
-    Int length = shape[1], width = shape[2] * shape[3];
-    Matrix all{data, is_bfloat16, shape[0] * length, width, width};
-    return all.block(b * length, h * shape[3], length, shape[3]);
+    Int length = size(-3), width = size(-2) * size(-1);
+    Matrix all{data, is_bfloat16, (b + 1) * length, width, width};
+    return all.block(b * length, h * size(-1), length, size(-1));
   }
 };
 
