@@ -57,27 +57,29 @@ class Program:
         signature = trees, tuple(forms), jax.sharding.get_mesh(), repr(jax.config.values)
         return _recall(self._by_signature, signature, lambda: self._find(arguments, signature))
 
-    def lower(self, *arguments: Any) -> jax.stages.Lowered:
+    def lower(self, *arguments: Any, mark: str = "") -> jax.stages.Lowered:
         """It takes flat lists, so that a model's settings do not make equal programs differ."""
         leaves, trees = _flat(arguments)
 
         def flat(*leaves: list[Any]) -> Any:
             return self._f(*map(jax.tree.unflatten, trees, leaves))
 
-        flat.__name__ = self._f.__name__
+        flat.__name__ = self._f.__name__ + mark
         return jax.jit(flat, **self._options).lower(*leaves)
 
     def _find(self, arguments: Any, signature: Any) -> jax.stages.Compiled:
         if not (self._source and _runs_only_known_code() and jax.process_count() == 1):
             return self._compile(arguments)
         facts = repr((self._f.__qualname__, self._source(), signature, _environment()))
+        # A program from JAX's own cache loses its kernels if it is stored again. A new name misses.
+        mark = f"_{uuid.uuid4().hex}"
         path = caches.cache_folder() / "programs" / hashlib.sha256(facts.encode()).hexdigest()
         return _recall(
-            _compiled, path, lambda: _read(path) or _write(path, self._compile(arguments))
+            _compiled, path, lambda: _read(path) or _write(path, self._compile(arguments, mark))
         )
 
-    def _compile(self, arguments: Any) -> jax.stages.Compiled:
-        text = (lowered := self.lower(*arguments)).as_text()
+    def _compile(self, arguments: Any, mark: str = "") -> jax.stages.Compiled:
+        text = (lowered := self.lower(*arguments, mark=mark)).as_text().replace(mark, "")
         if "callback" in text:  # The text does not say which Python function is called.
             return lowered.compile()
         places = [getattr(a, "sharding", None) for a in jax.tree.leaves(arguments)]

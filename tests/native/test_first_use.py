@@ -130,15 +130,16 @@ def test_importing_the_package_spares_a_step_its_page_faults():
     script = """
 import resource, sys, jax
 if sys.argv[1:]: import moe_transformer
-f = jax.jit(lambda x: jax.lax.optimization_barrier(x[:, None] * x)[-1].sum())
-for _ in range(5):
+f, faults = jax.jit(lambda x: jax.lax.top_k(x[:, None] * x, 1)[0].sum()), []
+for _ in range(12):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    f(jax.numpy.ones(9000)).block_until_ready()  # Larger than any hole in the heap.
-print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    f(jax.numpy.ones(4500)).block_until_ready()
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+print(min(faults))
 """
     env = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
     without, ours = (
         int(subprocess.check_output([sys.executable, "-c", script, *more], env=env))
         for more in ([], ["import"])
     )
-    assert ours < without / 10
+    assert ours < without / 10 and without > 30  # Even in huge pages, the temporary takes 38.

@@ -124,9 +124,11 @@ def test_a_second_start_traces_no_step_and_damaged_entries_are_replaced(train, t
     assert train("third", ffn) == (loss, True)
     steps = [
         *tmp_path.glob("cache/programs/*"),
-        *tmp_path.glob("cache/compiled/*train_step*-cache"),
+        *tmp_path.glob("cache/compiled/*batch_totals*-cache"),
     ]
     assert len(steps) > 2 and b"damaged" not in map(type(tmp_path).read_bytes, steps)
+    for name in ("same_program", "same_again"):  # Under other settings, which JAX's cache ignores.
+        assert train(name, ffn, "--set=model.scan_repeats=9") == (loss, name == "same_program")
 
 
 def test_the_disk_is_not_trusted_by_another_program_or_after_an_edit(monkeypatch):

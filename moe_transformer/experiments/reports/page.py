@@ -33,7 +33,7 @@ def report(
     page = templates.get_template("page.html").render(
         run=run,
         split=split,
-        size=model_size(run._model, run.config.train.seq_len),
+        size=model_size(run.model, run.config.train.seq_len),
         settings=flatten(run.config.to_dict()),
         history=history(run.directory, run.step),
         parts=[analyse_routing(run, part, split) for part in parts],
