@@ -19,7 +19,10 @@ from typing import Any
 from unittest import mock
 
 MOE = sys.executable, "-m", "moe_transformer"
-SMALL_STEP = "--set=train.batch_size=2", "--set=train.seq_len=512"
+LITTLE_DATA = (
+    *("--problem=text_file", f"--data={Path(__file__).resolve().parents[1] / 'LICENSE'}"),
+    *("--set=data.tokenizer=bytes", "--set=train.batch_size=1"),
+)
 
 
 def seconds_until(checkout: Path, cache: str, marker: str, *arguments: str) -> float:
@@ -47,7 +50,7 @@ def waits(checkout: Path, name: str, folder: str) -> Iterator[tuple[str, float]]
     yield "To the first step, resuming", train("b", 2)
     yield "To the first step, at another rate", train("c", 1, "--set=train.learning_rate=1e-4")
     for blocks in (5, 30):
-        train(run := f"deep_{blocks}", 1, f"--set=model.layers=(global,moe)*{blocks}", *SMALL_STEP)
+        train(run := f"deep_{blocks}", 1, f"--set=model.layers=(global,moe)*{blocks}", *LITTLE_DATA)
         command = "decode", f"--run-dir={folder}/{run}", "--prompt=MARK", "--max-new-tokens=8"
         yield f"A first decode of {blocks} blocks", until("MARK", *command)
 
