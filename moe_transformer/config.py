@@ -57,7 +57,7 @@ class Experiment:
     def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
         """`settings` has dotted keys, nested mappings, or both."""
         values: dict[str, dict[str, Any]] = {}
-        for key, value in flatten(settings or {}).items():
+        for key, value in flatten(settings or {}, keep_empty=True).items():
             section, field, entry = _split(key)
             fields = values.setdefault(section, {})
             if entry:
@@ -68,7 +68,8 @@ class Experiment:
 
     def override(self, settings: Mapping[str, Any]) -> "Experiment":
         """A copy with `settings` changed and every other value kept."""
-        new = flatten(settings)  # They go last, as the order of a mapping's entries can matter.
+        # They go last, as the order of a mapping's entries can matter.
+        new = flatten(settings, keep_empty=True)
         return Experiment({k: v for k, v in flatten(self.to_dict()).items() if k not in new} | new)
 
     def including(self, sections: Iterable[str]) -> "Experiment":
@@ -86,6 +87,11 @@ class Experiment:
         names = self._sections.keys() | other._sections.keys()
         ours, theirs = (flatten(config.including(names).to_dict()) for config in (self, other))
         pairs = {key: (ours.get(key), theirs.get(key)) for key in sorted(ours | theirs)}
+        for name, rule in self.rules if "rules" in names else ():  # The last pattern wins.
+            both = rule, getattr(other.rules, name)
+            orders = [[key for key in own if all(key in each for each in both)] for own in both]
+            if orders[0] != orders[1]:
+                pairs[f"rules.{name}"] = json.dumps(dict(both[0])), json.dumps(dict(both[1]))
         return {key: (a, b) for key, (a, b) in pairs.items() if a != b}
 
     def __getattr__(self, name: str) -> Any:
@@ -141,11 +147,14 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     return settings
 
 
-def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(
+    nested: Mapping[str, Any], prefix: str = "", *, keep_empty: bool = False
+) -> dict[str, Any]:
+    """With dotted keys. `keep_empty` keeps a setting's empty mapping, which clears the setting."""
     flat = {}
     for key, value in nested.items():
-        if isinstance(value, Mapping):
-            flat.update(flatten(value, f"{prefix}{key}."))
+        if isinstance(value, Mapping) and (value or not keep_empty or "." not in prefix + key):
+            flat.update(flatten(value, f"{prefix}{key}.", keep_empty=keep_empty))
         else:
             flat[f"{prefix}{key}"] = value
     return flat

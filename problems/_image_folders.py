@@ -1,9 +1,12 @@
 """Finds the splits and the classes of image files, by the folders that they are in."""
 
+import itertools
 from pathlib import Path
 
+from moe_transformer.data import DataConfig
+
 from ._classification import class_name
-from ._split_files import by_split, split_of
+from ._split_files import by_split, splits_named
 
 _SUFFIXES = ".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff"
 _NETPBM_SUFFIXES = ".pbm", ".pgm", ".ppm"
@@ -13,20 +16,31 @@ def is_image(file: Path) -> bool:
     return file.suffix.lower() in _SUFFIXES + _NETPBM_SUFFIXES
 
 
-def classes_by_split(folder: Path, files: list[Path]) -> dict[str, dict[Path, str]]:
+def classes_by_split(
+    folder: Path, files: list[Path], data: DataConfig
+) -> dict[str, dict[Path, str]]:
     """Each file's class, or else "", from [SPLIT/][CLASS/]NAME. Its own name says nothing."""
+    named = splits_named(folder, files, data, by_folders=True)
     folders = {file: file.relative_to(folder).parts[:-1] for file in files}
-    tops = {names[:1] for names in folders.values()}
-    splits = {top: split_of(folder.joinpath(*top), folder) for top in tops}
-    # A flat folder named train, beside car and ship, is a class.
-    has_splits = (
-        all(splits.values())
-        or len(set(splits.values()) - {""}) > 1
-        or any(splits[names[:1]] and names[1:] for names in folders.values())
-    )
-    grouped = by_split(files, lambda file: splits[folders[file][:1]] if has_splits else "")
-    depth = int(has_splits)
-    return {
-        split: {file: class_name("".join(folders[file][depth : depth + 1])) for file in some}
-        for split, some in grouped.items()
-    }
+    # What comes before the split is a class, as in cat/train, unless all share it.
+    before = [folders[file][: max(named[file].depth, 0)] for file in files]
+    shared = _in_common(before)
+
+    def class_of(file: Path) -> str:
+        names = [name for i, name in enumerate(folders[file]) if i != named[file].depth]
+        return class_name("".join(names[shared : shared + 1]))
+
+    return {split: {f: class_of(f) for f in some} for split, some in by_split(named).items()}
+
+
+def _in_common(paths: list[tuple[str, ...]]) -> int:
+    """How many of their first names."""
+    levels = zip(*paths, strict=False)
+    return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+
+
+def classes_of(files: list[Path]) -> dict[Path, str]:
+    """Of a split that is named outright: the first folder in which its files' paths differ."""
+    shared = _in_common([file.parent.parts for file in files])
+    depth = min(shared, max(len(file.parent.parts) for file in files) - 1)
+    return {file: class_name("".join(file.parent.parts[depth : depth + 1])) for file in files}

@@ -17,9 +17,9 @@ def is_json_lines(file: Path) -> bool:
     return suffix(file) in (".jsonl", ".ndjson", ".json")
 
 
-def read_objects(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_objects(file: Path, legacy: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """The place and the object of each line that is not blank."""
-    for number, line in enumerate(read_lines(file), 1):
+    for number, line in enumerate(read_lines(file, any_newline=legacy), 1):
         if line.strip():
             where = f"{file}, line {number}"
             yield where, _object(line, where)

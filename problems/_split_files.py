@@ -1,20 +1,29 @@
 """Finds the files of each split in a folder, by their names."""
 
+import fnmatch
 import logging
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from moe_transformer import UserError
+from moe_transformer.data import DataConfig
+
+from . import _release_1
+from ._split_names import HOW, Named, name_splits
 
 _log = logging.getLogger(__name__)
 
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "t10k"), "test"),
-}
 _PAPERWORK = ("readme", "license", "licence")
+_ABOUT_THE_DATA = re.compile(
+    r"(?i:(^|\.)(readme|licen[cs]e|vocab|vocabulary|merges|dict)(\.|$))"
+    r"|(?<![A-Z])(README|LICEN[CS]E|COPYING|NOTICE)(?![A-Z])(?!.* .* )"
+    r"|(?i:^(readme|licen[cs]e|vocab)[-_][a-z]*[-_.\d]*\.(?!csv|tsv|json|ndjson))"
+)
+_ARCHIVE = re.compile(r"\.(tar|tar\.\w+|tgz|zip|7z|rar)$", re.I)
+_PROCESSED = re.compile(r"[._-](bpe|spm?|tok|detok|lc|tc|true|lower|clean|norm)[.\d]*(?=[._-]|$)")
+IsData = Callable[[Path], bool]
 
 
 def data_path(path: Path | None, problem: str, wanted: str) -> Path:
@@ -33,38 +42,103 @@ def suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def split_files(path: Path, is_data: Callable[[Path], bool], wanted: str) -> dict[str, list[Path]]:
-    """Each split's files. A single file is "train", whatever its name."""
+def split_files(
+    path: Path, data: DataConfig, is_data: IsData, wanted: str
+) -> dict[str, list[Path]]:
+    """Each split's files, which it reports. A single file is "train", whatever its name."""
+    if not data.legacy_reading and _ARCHIVE.search(path.name) and path.is_file():
+        raise UserError(f"{path} is an archive. Unpack it, and give the folder as --data.")
+    if splits := named_files(path, data, is_data):
+        return announced(path, splits)
     if not path.is_dir():
-        return {"train": [path]}
-    return by_split(data_files(path, is_data, wanted), lambda file: split_of(file, path))
+        return announced(path, {"train": [path]})
+
+    def is_text(file: Path) -> bool:
+        is_other = _ABOUT_THE_DATA.search(file.name) or _ARCHIVE.search(file.name)
+        return is_data(file) and (data.legacy_reading or not is_other)
+
+    files = data_files(path, is_text, wanted)
+    splits = by_split(splits_named(path, files, data))
+    for some in () if data.legacy_reading else splits.values():
+        _require_one_version(some)
+    return announced(path, splits)
 
 
-def by_split(files: list[Path], split_named: Callable[[Path], str]) -> dict[str, list[Path]]:
+def named_files(folder: Path, data: DataConfig, is_data: IsData) -> dict[str, list[Path]]:
+    """Those of the splits that the settings name outright."""
+    owners: dict[Path, str] = {}
+    for split in ("train", "validation", "test"):
+        if not (patterns := getattr(data, key := f"{split}_files")):
+            continue
+        if not folder.is_dir():
+            raise UserError(f"data.{key} names files in a folder, and --data {folder} is a file.")
+        for pattern in [patterns] if (folder / patterns).exists() else patterns.split(","):
+            if not (files := _matching(folder, pattern.strip(), is_data)):
+                raise UserError(f"data.{key}: {pattern.strip()} matches no data in {folder}.")
+            for file in files:
+                if _ARCHIVE.search(file.name):
+                    raise UserError(f"data.{key}: {file} is an archive. Unpack it.")
+                if (other := owners.setdefault(file, split)) != split:
+                    raise UserError(f"data.{other}_files and data.{key} both name {file}.")
+    return {
+        split: [f for f in owners if owners[f] == split] for split in dict.fromkeys(owners.values())
+    }
+
+
+def _matching(folder: Path, pattern: str, is_data: IsData) -> list[Path]:
+    """A file that is named, or matched by a pattern, is read whatever its suffix."""
+    if (folder / pattern).exists():
+        found = [folder / pattern]
+    else:
+        depth, everything = len(Path(pattern).parts), visible_files(folder)
+        tops = dict.fromkeys(Path(*file.relative_to(folder).parts[:depth]) for file in everything)
+        found = [folder / top for top in tops if fnmatch.fnmatchcase(str(top), str(Path(pattern)))]
+    inside = (filter(is_data, visible_files(p)) if p.is_dir() else [p] for p in found)
+    return [file for files in inside for file in files]
+
+
+def splits_named(
+    folder: Path, files: list[Path], data: DataConfig, *, by_folders: bool = False
+) -> dict[Path, Named]:
+    """`by_folders`, a file's own name says nothing, and its folder may be a class."""
+    paths = {file: file.relative_to(folder).parts[: -1 if by_folders else None] for file in files}
+    name = _release_1.name_splits if data.legacy_reading else name_splits
+    found = name(dict.fromkeys(paths.values()), ends_in_class=by_folders)
+    return {file: found[path] for file, path in paths.items()}
+
+
+def by_split(named: Mapping[Path, Named]) -> dict[str, list[Path]]:
     """If no name has a split in it, all are "train"."""
     splits: dict[str, list[Path]] = {}
-    for file in files:
-        splits.setdefault(split_named(file), []).append(file)
+    for file, (split, _) in named.items():
+        splits.setdefault(split, []).append(file)
     if "" not in splits:
         return splits
     unnamed = splits.pop("")
     if splits:
-        split, named = next(iter(splits.items()))
+        split, (file, *_) = next(iter(splits.items()))
         raise UserError(
-            f"{named[0]} is named as {split} data, but {unnamed[0]} names no split. Put train, "
-            "valid or test in the name of every file or its subfolder, or of none."
+            f"{file} is named as {split} data, but {unnamed[0]} names no split. Put train, "
+            f"valid or test in the name of every file or its subfolder, or of none. {HOW}"
         )
     return {"train": unnamed}
 
 
-def data_files(folder: Path, is_data: Callable[[Path], bool], wanted: str) -> list[Path]:
+def announced(path: Path, splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    for split, files in splits.items():
+        size = sum(file.stat().st_size for file in files if file.exists())
+        names = _some(path if path.is_dir() else path.parent, files)
+        _log.info(f"{split}: {len(files):,} file{'s' * (len(files) > 1)}, {size:,} bytes: {names}")
+    return splits
+
+
+def data_files(folder: Path, is_data: IsData, wanted: str) -> list[Path]:
     """In name order. The others are named in a notice."""
     files: list[Path] = []
     skipped: list[Path] = []
     for file in visible_files(folder):
         (files if is_data(file) and file.stem.lower() not in _PAPERWORK else skipped).append(file)
-    names = ", ".join(str(file.relative_to(folder)) for file in skipped[:5])
-    names += f" and {len(skipped) - 5:,} more" if len(skipped) > 5 else ""
+    names = _some(folder, skipped)
     if not files:
         raise UserError(f"{folder} has no {wanted}. It has: {names or 'nothing'}.")
     if skipped:
@@ -73,6 +147,24 @@ def data_files(folder: Path, is_data: Callable[[Path], bool], wanted: str) -> li
     for file in sorted(packed):
         _log.warning("Skipping %s, and reading the unpacked file beside it.", file)
     return [file for file in files if file not in packed]
+
+
+def _require_one_version(files: list[Path]) -> None:
+    """Such as train.bpe.en beside train.en."""
+    first: dict[Path, Path] = {}
+    for file in files:
+        plain = file.with_name(_PROCESSED.sub("", file.name.removesuffix(".gz")))
+        if (other := first.setdefault(plain, file)) != file and _marks(other) != _marks(file):
+            raise UserError(f"{other} and {file} look like two versions of one text. {HOW}")
+
+
+def _marks(file: Path) -> list[str]:
+    return _PROCESSED.findall(file.name)
+
+
+def _some(folder: Path, files: list[Path]) -> str:
+    names = ", ".join(os.path.relpath(file, folder) for file in files[:5])
+    return names + (f" and {len(files) - 5:,} more" if len(files) > 5 else "")
 
 
 def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -84,15 +176,3 @@ def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
     for path in paths:
         yield from visible_files(path, (*above, folder.resolve())) if path.is_dir() else [path]
-
-
-def split_of(file: Path, folder: Path) -> str:
-    """The outermost name decides, so that train/a_test_of_wills.txt is training data."""
-    for name in file.relative_to(folder).parts:
-        words = re.findall(r"t10k|[^\W\d_]+", name.lower())
-        splits = sorted({_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD})
-        if len(splits) > 1:
-            raise UserError(f"{file} is named as both {splits[0]} and {splits[1]} data. Rename it.")
-        if splits:
-            return splits[0]
-    return ""

@@ -1,8 +1,10 @@
 """Reads the rows of a CSV, TSV or JSON Lines file."""
 
 import csv
+import functools
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +14,8 @@ from moe_transformer import UserError
 from moe_transformer.data import read_lines
 
 from ._json_lines import is_json_lines, read_objects
-from ._split_files import split_of, suffix
+from ._split_files import suffix
+from ._split_names import SPLIT_OF_WORD, words
 
 _MAX_CELL_CHARACTERS = 2**24
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
@@ -58,17 +61,17 @@ class Row(NamedTuple):
 def is_table(file: Path, folder: Path) -> bool:
     """A .json file must name a split: most that lie beside data only describe it."""
     if suffix(file) == ".json":
-        return bool(split_of(file, folder))
+        return not SPLIT_OF_WORD.keys().isdisjoint(words(os.path.relpath(file, folder)))
     return suffix(file) in (".csv", ".tsv", ".jsonl", ".ndjson")
 
 
-def read_rows(file: Path, has_header: bool = True) -> Iterator[Row]:
+def read_rows(file: Path, legacy: bool, has_header: bool = True) -> Iterator[Row]:
     """The rows that are not blank. With no header, the columns are named 1, 2 and so on."""
     if is_json_lines(file):
-        yield from itertools.starmap(Row, read_objects(file))
+        yield from itertools.starmap(Row, read_objects(file, legacy))
         return
     names: list[str] = []
-    for number, cells in _csv_cells(file) if suffix(file) == ".csv" else _tsv_cells(file):
+    for number, cells in (_csv_cells if suffix(file) == ".csv" else _tsv_cells)(file, legacy):
         where, trimmed = f"{file}, line {number}", [cell.strip() for cell in cells]
         if not any(trimmed):
             continue
@@ -93,26 +96,31 @@ def _header(names: list[str], where: str) -> list[str]:
     return names
 
 
-def _tsv_cells(file: Path) -> Iterator[tuple[int, list[str]]]:
+def _tsv_cells(file: Path, legacy: bool) -> Iterator[tuple[int, list[str]]]:
     """Corpora do not quote, so quotation marks are text unless doubled, or around every cell."""
-    texts = (c for line in read_lines(file) for c in line.split("\t") if c and not c.isdecimal())
+    lines = functools.partial(read_lines, file, any_newline=legacy)
+    texts = (c for line in lines() for c in line.split("\t") if c and not c.isdecimal())
     all_quoted = all(map(_QUOTED.fullmatch, texts))
 
     def unquoted(cell: str) -> str:
         is_quoted = _QUOTED.fullmatch(cell) and (all_quoted or '""' in cell[1:-1])
         return cell[1:-1].replace('""', '"') if is_quoted else cell
 
-    for number, line in enumerate(read_lines(file), 1):
+    for number, line in enumerate(lines(), 1):
         yield number, [unquoted(cell) for cell in line.split("\t")]
 
 
-def _csv_cells(file: Path) -> Iterator[tuple[int, list[str]]]:
+def _csv_cells(file: Path, legacy: bool) -> Iterator[tuple[int, list[str]]]:
     """Each record and its first line. The separator is the one that the first line has most."""
     csv.field_size_limit(_MAX_CELL_CHARACTERS)
-    first = re.sub(r'"[^"]*"', "", next(filter(str.strip, read_lines(file)), ""))
-    lines = (line + "\n" for line in read_lines(file))
+    first = next(filter(str.strip, read_lines(file, any_newline=True)), "")
+    first = re.sub(r'"[^"]*"', "", first)
+    lines = (line + "\n" for line in read_lines(file, any_newline=True))
     separator = max(",;\t|", key=first.count)
-    reader, number = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
+    # Spaces are padding only in a table whose first line has one after each separator.
+    is_padded = legacy or first.count(f"{separator} ") == first.count(separator) > 0
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=True)
+    number = 1
     try:
         for cells in reader:
             if number > 1 or first.strip() != f"sep={separator}".strip():  # Excel's hint.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -9,12 +10,12 @@ import numpy as np
 import pydantic
 
 from moe_transformer import Section, UserError, register
-from moe_transformer.data import ExampleProblem, Image, Label, read_image
+from moe_transformer.data import DataConfig, ExampleProblem, Image, Label, read_image
 
 from ._classification import Classification
 from ._idx import IdxSplit, is_idx
-from ._image_folders import classes_by_split, is_image
-from ._split_files import by_split, data_files, data_path, split_of
+from ._image_folders import classes_by_split, classes_of, is_image
+from ._split_files import announced, by_split, data_files, data_path, named_files, splits_named
 
 _Shape = tuple[int, ...]
 
@@ -36,6 +37,10 @@ class ImagesConfig(Section):
         return size * 2 if len(size) == 1 else size
 
 
+def _is_data(file: Path) -> bool:
+    return is_idx(file) or is_image(file)
+
+
 class _Images(ExampleProblem):
     sections = (ImagesConfig,)
     _registered_as: str
@@ -52,7 +57,7 @@ class _Images(ExampleProblem):
                     "of labels beside that of the images. Only generation with "
                     "--set images.conditional=false needs none."
                 )
-            yield read_image(image, self._shape), label
+            yield self._read(image, self._shape), label
 
     def _stored(self, split: str) -> Iterator[tuple[Path, Path | np.ndarray, str]]:
         files = self._splits[split]
@@ -64,17 +69,25 @@ class _Images(ExampleProblem):
     def _splits(self) -> dict[str, IdxSplit | dict[Path, str]]:
         wanted = "a folder of IDX files, or one with a folder of images for each class"
         path = data_path(self.path, self._registered_as, wanted)
+        data = self.config[DataConfig]
+        named = named_files(path, data, _is_data)
         if not path.is_dir():
             if not is_idx(path):
                 raise UserError(f"--data {path} is one file, and needs to be {wanted}.")
-            return {"train": IdxSplit([path])}
-        files = data_files(path, lambda f: is_idx(f) or is_image(f), "image or IDX files")
+            named = {"train": [path]}
+        files = [*chain(*named.values())] or data_files(path, _is_data, "image or IDX files")
         if not (idx := [file for file in files if is_idx(file)]):
-            return {**classes_by_split(path, files)}
+            found = {split: classes_of(some) for split, some in named.items()}
+            found = found or classes_by_split(path, files, data)
+            announced(path, {split: list(some) for split, some in found.items()})
+            return {**found}
         if other := next(filter(is_image, files), None):
             raise UserError(f"{path} has both IDX and image files: {idx[0]}, {other}. Part them.")
-        splits = by_split(idx, lambda file: split_of(file, path))
+        splits = announced(path, named or by_split(splits_named(path, idx, data)))
         return {split: IdxSplit(some) for split, some in splits.items()}
+
+    def _read(self, image: Path | np.ndarray, shape: _Shape | None = None) -> np.ndarray:
+        return read_image(image, shape, strict=not self.config[DataConfig].legacy_reading)
 
     @functools.cached_property
     def _shape(self) -> _Shape:
@@ -85,7 +98,7 @@ class _Images(ExampleProblem):
         sizes: dict[_Shape, Path] = {}
         channels = 1
         for file, image, _ in (one for split in self._splits for one in self._stored(split)):
-            shape = read_image(image).shape
+            shape = self._read(image).shape
             channels = max(channels, shape[2])
             if size and channels == 3:
                 break

@@ -11,6 +11,9 @@ from moe_transformer import UserError, register
 from moe_transformer.data import MixtureProblem, Problem, read_text
 
 _MAX_CHARACTERS = 2**20
+_OF_A_PART = [
+    f"data.{name}" for name in ("text_key", "train_files", "validation_files", "test_files")
+]
 
 
 class _Part(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
@@ -54,7 +57,7 @@ class Mixture(MixtureProblem):
         config = self.config.override(part.settings)
         for key in config.differences(self.config):
             section = register.section[key.partition(".")[0]]
-            if section not in register.problem[part.problem].sections and key != "data.text_key":
+            if section not in register.problem[part.problem].sections and key not in _OF_A_PART:
                 raise UserError(f"{file}: {key} is not a setting of {part.problem}. Use --set.")
         data = part.data and file.parent / os.path.expanduser(part.data)  # noqa: PTH111 (it never raises)
         return register.problem[part.problem](config, data), part.weight

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Self
 import pydantic
 
 from moe_transformer import Experiment, Section, UserError, register
-from moe_transformer.data import ExampleProblem, read_lines
+from moe_transformer.data import DataConfig, ExampleProblem, read_lines
 
 from ._blanks import Blanks
 from ._json_lines import is_json_lines
@@ -71,17 +72,22 @@ class ParallelText(ExampleProblem):
     def _parts(self) -> dict[str, list[functools.partial[Iterator[_Pair]]]]:
         """For each split, a reader for each table and each two aligned files."""
         path = data_path(self.path, "parallel_text", "a folder of aligned files, or a TSV file")
+        data = self.config[DataConfig]
+        legacy = data.legacy_reading
         candidates = self.config[ParallelTextConfig].candidates()
         sides = _Sides.choose(path, candidates)
         wanted = f"tables, and no files named for {' and '.join(sides.words)}. Name yours by {_HOW}"
-        splits = split_files(path, lambda f: is_table(f, path) or sides.has(f), wanted)
+        splits = split_files(path, data, lambda f: is_table(f, path) or sides.has(f), wanted)
         parts = {}
         for split, files in splits.items():
             tables = [file for file in files if file == path or is_table(file, path)]
             aligned = sides.paired([file for file in files if file not in tables])
             parts[split] = [
-                *(functools.partial(_table, file, _columns(file, candidates)) for file in tables),
-                *(functools.partial(_aligned, *pair) for pair in aligned),
+                *(
+                    functools.partial(_table, file, _columns(file, candidates, legacy), legacy)
+                    for file in tables
+                ),
+                *(functools.partial(_aligned, *pair, legacy) for pair in aligned),
             ]
             if len({part.args[0].parent for part in parts[split]}) > 1:
                 _log.warning("The %s split joins files from several folders in %s.", split, path)
@@ -113,6 +119,8 @@ class _Sides:
         pairs: dict[str, dict[int, Path]] = {}
         for file in files:
             side, rest = self._side(file)
+            if not rest:
+                raise UserError(f"{file} is no table, and is named for neither side. Use {_HOW}.")
             if (other := pairs.setdefault(rest, {}).setdefault(side, file)) != file:
                 raise UserError(f"{other} and {file} look like copies. Keep one of them.")
         for pair in pairs.values():
@@ -126,34 +134,35 @@ class _Sides:
 
     def _side(self, file: Path) -> tuple[int, str]:
         """0 or 1, and the name that it shares with its partner: "" if it is on neither side."""
-        name = str(file.relative_to(self._folder)).lower().removesuffix(".gz")
+        name = os.path.relpath(file, self._folder).lower().removesuffix(".gz")
         if not (found := [match for match in self._pattern.finditer(name) if match[1]]):
             return 0, ""
         start, stop = found[-1].span()
         return int(name[start:stop] == self.words[1].lower()), f"{name[:start]}*{name[stop:]}"
 
 
-def _aligned(source: Path, target: Path) -> Iterator[_Pair]:
+def _aligned(source: Path, target: Path, legacy: bool) -> Iterator[_Pair]:
     """A line that is blank in both files is no pair."""
     ends = {source: 0, target: 0}
-    pairs = itertools.zip_longest(read_lines(source), read_lines(target), fillvalue="")
+    lines = (read_lines(file, any_newline=legacy) for file in (source, target))
+    pairs = itertools.zip_longest(*lines, fillvalue="")
     for number, pair in enumerate(pairs, 1):
         written = [file for file, line in zip(ends, pair, strict=True) if line.strip()]
         ends |= dict.fromkeys(written, number)
         if written:
-            yield pair
+            yield pair[0], pair[1]
     short, long = sorted(ends, key=ends.__getitem__)
     if ends[short] != ends[long]:
         raise UserError(
             f"{long}, line {ends[short] + 1:,} has no partner: it has {ends[long]:,} lines and "
-            f"{short} has {ends[short]:,}. Look for a missing line, or a stray line break or "
-            "carriage return, in or before that one."
+            f"{short} has {ends[short]:,}. Look for a missing line, or a stray line break, in or "
+            "before that one."
         )
 
 
-def _columns(file: Path, candidates: tuple[_Pair, ...]) -> _Pair:
+def _columns(file: Path, candidates: tuple[_Pair, ...], legacy: bool) -> _Pair:
     """The names or numbers of a table's source and target columns."""
-    if not (first := next(read_rows(file, has_header=False), None)) or len(candidates) == 1:
+    if not (first := next(read_rows(file, legacy, has_header=False), None)) or len(candidates) == 1:
         return candidates[0]
     cells = first.fields if is_json_lines(file) else first.fields.values()
     names = {name.strip().lower() for name in cells}
@@ -170,7 +179,7 @@ def _columns(file: Path, candidates: tuple[_Pair, ...]) -> _Pair:
     return "1", "2"
 
 
-def _table(file: Path, columns: _Pair) -> Iterator[_Pair]:
-    for row in read_rows(file, has_header=not all(map(str.isdecimal, columns))):
+def _table(file: Path, columns: _Pair, legacy: bool) -> Iterator[_Pair]:
+    for row in read_rows(file, legacy, has_header=not all(map(str.isdecimal, columns))):
         source, target = map(row.text, columns, _SETTINGS)
         yield source, target

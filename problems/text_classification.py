@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from ._split_files import data_path, split_files
 from ._tables import Row, is_table, read_rows
 
 _SETTING = "text_classification.label_key"
+_IDS = ("id", "idx", "index", "uid", "uuid", "row", "unnamed: 0")
+_FEW_ROWS, _ENOUGH_ROWS = 10, 10_000
 
 
 @register.section("text_classification")
@@ -45,18 +48,35 @@ class TextClassification(Classification):
         text_key = self.config[DataConfig].text_key
         label_key = self.config[TextClassificationConfig].label_key
         has_header = not (text_key.isdecimal() and (label_key or "1").isdecimal())
-        for row in read_rows(file, has_header):
+        legacy, is_guessed = self.config[DataConfig].legacy_reading, not label_key
+        labels: list[str] = []
+        for row in read_rows(file, legacy, has_header):
             text = row.text(text_key, "data.text_key")
             label_key = label_key or _usual_label_key(row, text_key)
             if label_key.casefold() == text_key.casefold():
                 raise UserError(f"data.text_key and {_SETTING} are both {text_key}.")
-            yield text, _label(row, label_key)
+            label = _label(row, label_key)
+            labels += [label] * (len(labels) < _ENOUGH_ROWS)
+            yield text, label if legacy else re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+        # The only other field may number the rows.
+        is_unique = len(set(labels)) == len(labels) >= _FEW_ROWS
+        key = str(label_key).casefold()
+        if is_guessed and not legacy and key != "label" and (is_unique or key in _IDS):
+            raise UserError(
+                f'{file} has no field "label", and "{label_key}" seems to identify rows and not '
+                f"their classes. Name the field of the classes by --set {_SETTING}=NAME."
+            )
 
     @functools.cached_property
     def _files(self) -> dict[str, list[Path]]:
         wanted = "a CSV or JSON Lines file, or a folder of them"
         path = data_path(self.path, "text_classification", wanted)
-        return split_files(path, lambda file: is_table(file, path), ".csv, .tsv or .jsonl files")
+        return split_files(
+            path,
+            self.config[DataConfig],
+            lambda file: is_table(file, path),
+            ".csv, .tsv or .jsonl files",
+        )
 
 
 def _usual_label_key(row: Row, text_key: str) -> str:

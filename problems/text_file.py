@@ -10,18 +10,19 @@ from moe_transformer import UserError, register
 from moe_transformer.data import DataConfig, TextProblem, read_text
 
 from ._json_lines import is_json_lines
-from ._split_files import data_path, split_files
+from ._split_files import data_path, split_files, suffix
 from ._tables import read_rows
 
 _log = logging.getLogger(__name__)
 
 _Document = Iterable[str]
-_SUFFIXES = ".txt", ".jsonl", ".gz"
+_SUFFIXES = ".txt", ".jsonl", ".gz", ".ndjson", ".tokens", ".raw"
+_TABLES = ".csv", ".tsv"
 
 
 @register.problem
 class TextFile(TextProblem):
-    """Text or JSON Lines from --data: a file, or a folder with train, valid and test files."""
+    """Text, JSON Lines or a table from --data: a file, or a folder of train, valid and test."""
 
     def splits(self) -> tuple[str, ...]:
         return (*self._files, "validation") if self._holds_out else tuple(self._files)
@@ -38,8 +39,16 @@ class TextFile(TextProblem):
     @functools.cached_property
     def _files(self) -> dict[str, list[Path]]:
         path = data_path(self.path, "text_file", "a text or JSON Lines file, or a folder of them")
-        wanted = f"{', '.join(_SUFFIXES)} files. Rename yours, or name one as --data"
-        return split_files(path, lambda file: file.suffix.lower() in _SUFFIXES, wanted)
+        wanted = f"{', '.join(_SUFFIXES)} files. Name yours by data.train_files, or as --data"
+        known = _SUFFIXES[:3] if self._data.legacy_reading else _SUFFIXES
+        return split_files(path, self._data, lambda file: file.suffix.lower() in known, wanted)
+
+    @property
+    def _data(self) -> DataConfig:
+        return self.config[DataConfig]
+
+    def _has_rows(self, file: Path) -> bool:
+        return is_json_lines(file) or (suffix(file) in _TABLES and not self._data.legacy_reading)
 
     @property
     def _holds_out(self) -> bool:
@@ -47,7 +56,7 @@ class TextFile(TextProblem):
 
     @property
     def _counts_rows(self) -> bool:
-        return all(map(is_json_lines, self._files["train"]))
+        return all(map(self._has_rows, self._files["train"]))
 
     @functools.cached_property
     def _hold_out(self) -> tuple[int, int]:
@@ -66,10 +75,11 @@ class TextFile(TextProblem):
         return total * 9 // 10, total
 
     def _read(self, split: str) -> Iterator[_Document]:
-        key = self.config[DataConfig].text_key
+        key, legacy = self._data.text_key, self._data.legacy_reading
         for file in self._files[split]:
-            if is_json_lines(file):
-                texts = (row.text(key, "data.text_key") for row in read_rows(file))
+            if self._has_rows(file):
+                rows = read_rows(file, legacy, has_header=not key.isdecimal())
+                texts = (row.text(key, "data.text_key") for row in rows)
                 yield from ([text] for text in _not_empty(filter(None, texts), file))
             else:
                 yield _not_empty(read_text(file), file)

@@ -123,3 +123,13 @@ def test_any_assignment_is_taken_or_is_a_user_error(text):
 def test_a_length_past_the_limit_is_refused():
     with pytest.raises(UserError, match=r"train\.seq_len.*1048576"):
         BASE.override({"train.seq_len": 2**20 + 1})
+
+
+def test_an_empty_mapping_clears_a_rule_and_the_order_of_rules_counts():
+    config = Experiment({"rules.freeze": {"a": True, "b": False}})
+    for nothing in ({"rules.freeze": {}}, {"rules": {"freeze": {}}}):
+        assert not config.override(nothing).rules.freeze
+    assert config.override({"rules": {}}) == config
+    turned = Experiment({"rules.freeze": {"b": False, "a": True}})
+    assert config != turned
+    assert config.override({k: now for k, (_, now) in config.differences(turned).items()}) == turned

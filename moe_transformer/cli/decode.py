@@ -82,12 +82,14 @@ def command(
     asked, shown = itertools.tee(
         line for line in cluster.each_from_leader(prompts) for _ in range(samples)
     )
+    failures = values.Failures()
     outputs = stream(
         run,
         (values.value(line, chosen.inputs) for line in asked),
         task=task,
         complete=start,
         keep=keep,
+        on_error=failures.note if prompt is None else None,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -108,6 +110,7 @@ def command(
             values.show(line + text)
         else:  # An answer stays on its input's line.
             values.show(text.replace("\r", "\\r").replace("\n", "\\n"))
+    failures.require_none()
 
 
 def _typed() -> Iterator[str]:

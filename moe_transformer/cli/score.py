@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -36,11 +37,13 @@ def command(
 ) -> None:
     """Print the log-probability of each given target, in nats, and its number of tokens.
 
-    One --prompt serves every target, and --from-file has a line for each.
+    One --prompt serves every target, and --from-file has a line for each. With no target given,
+    --from-file is JSON Lines of prompt and target, which may hold line breaks.
     """
     if prompt is not None and from_file is not None:
         raise UserError("give --prompt or --from-file, not both.")
-    if (target is None) == (targets is None):
+    has_pairs = from_file is not None and target is None and targets is None
+    if (target is None) == (targets is None) and not has_pairs:
         raise UserError("give exactly one of --target and --targets.")
     if from_file == targets == values.STANDARD_INPUT:
         raise UserError("only one of --from-file and --targets can be standard input.")
@@ -51,7 +54,9 @@ def command(
 
     pairs: Iterable[tuple[str, str]] = []
     with cluster.together():
-        if cluster.is_leader():
+        if cluster.is_leader() and from_file and has_pairs:
+            pairs = values.pairs(from_file)
+        elif cluster.is_leader():
             wanted = values.lines(targets) if targets else [str(target)]
             if from_file:
                 names = str(from_file), str(targets or "--target")
@@ -64,12 +69,15 @@ def command(
         raise UserError(f"this task is {chosen.kinds}, so it needs --prompt or --from-file.")
     asked, shown = itertools.tee(cluster.each_from_leader(pairs))
     read = ((values.value(a, chosen.inputs), values.value(b, chosen.targets)) for a, b in asked)
-    for found, (a, b) in zip(
-        score(run, read, task=task, batch_size=batch_size), shown, strict=True
-    ):
+    failures = values.Failures()
+    on_error = failures.note if from_file or targets else None
+    scores = score(run, read, task=task, batch_size=batch_size, on_error=on_error)
+    for found, (a, b) in zip(scores, shown, strict=True):
         if cluster.is_leader():
             row = {"prompt": a, "target": b, **found._asdict()}
+            row |= {"log_prob": None} if math.isnan(found.log_prob) else {}
             values.show(json.dumps(row) if as_json else f"{found.log_prob:.4f}\t{found.tokens}")
+    failures.require_none()
 
 
 def _aligned(

@@ -22,6 +22,9 @@ def command(
     ] = None,
     mesh: options.Mesh = None,
     wandb: options.Wandb = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Start the trials that failed again.")
+    ] = False,
     for_wandb: Annotated[
         bool, typer.Option("--for-wandb", help="Only print it as a file for `wandb sweep`.")
     ] = False,
@@ -42,7 +45,7 @@ def command(
         flags += [flag for folder in user_dir or () for flag in ("--user-dir", str(folder))]
         print(wandb_yaml(chosen, flags), end="")
         return
-    done = sweep(chosen.to_dict(), out, mesh=mesh, wandb=wandb)
+    done = sweep(chosen.to_dict(), out, mesh=mesh, wandb=wandb, retry_failed=retry_failed)
     if all(trial.state == "failed" for trial in done):
         raise TrainingError(f"every trial failed. The first: {done[0].error}")
     if not (finished := [trial for trial in done if trial.state == "finished"]):

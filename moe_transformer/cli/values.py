@@ -1,6 +1,8 @@
 """A task's values as a command line has them: a line of text, a class's name, an image's path."""
 
 import itertools
+import json
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -12,6 +14,7 @@ from moe_transformer.errors import UserError
 if TYPE_CHECKING:
     from moe_transformer.tasks import Modality
 
+_log = logging.getLogger(__name__)
 STANDARD_INPUT = Path("-")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -31,8 +34,40 @@ def value(line: str, modality: "Modality | None") -> Any:
     from moe_transformer.data import Image, Label, read_image
 
     if isinstance(modality, Image) and line.strip():
-        return read_image(Path(line.strip()), modality.shape)
+        try:
+            return read_image(Path(line.strip()), modality.shape)
+        except UserError as error:  # It is raised in its turn, with the line's number.
+            return error
     return line.strip() if isinstance(modality, Label) else line
+
+
+class Failures(list[UserError]):
+    """The lines that could not be answered. The others still are, each in its place."""
+
+    def note(self, error: UserError) -> None:
+        _log.warning("%s", error)
+        self.append(error)
+
+    def require_none(self) -> None:
+        if self:
+            raise UserError(f"{len(self):,} line(s) got no answer. The first: {self[0]}")
+
+
+def pairs(file: Path) -> Iterator[tuple[str, str]]:
+    """The prompt and the target of each row of JSON Lines."""
+    for number, line in enumerate(lines(file), 1):
+        try:
+            row = json.loads(line) if line.strip() else None
+            pair = row and (row.get("prompt", ""), row["target"])
+        except (ValueError, KeyError, AttributeError):
+            pair = ()
+        if pair is not None and not (pair and all(isinstance(text, str) for text in pair)):
+            raise UserError(
+                f'{file}, line {number} is not like {{"prompt": "...", "target": "..."}}. '
+                "For plain lines, give --target or --targets."
+            )
+        if pair:
+            yield pair
 
 
 def save(image: Any, folder: Path, numbers: Iterator[int]) -> str:

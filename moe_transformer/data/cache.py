@@ -4,8 +4,10 @@ import hashlib
 import logging
 import os
 import uuid
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 import numpy as np
@@ -15,9 +17,10 @@ from moe_transformer.errors import UserError
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = 1
+_FORMAT = 2
 """Raise it when the same key would give other bytes: a new layout, sample or training option."""
 _SEAL = b"\xffmoe-transformer cache entry\xff"
+_BLOCK_BYTES = 2**16
 
 
 def in_bucket(path: Path) -> bool:
@@ -39,50 +42,96 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def cached(kind: str, key: tuple[object, ...], build: Callable[[], Iterable[bytes]]) -> np.ndarray:
-    """The bytes that `build` gives, memory-mapped. It runs only if `key` is new."""
-    folder, digest = cache_folder(), hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()
-    path = folder / f"{kind}-{digest[:32]}"
-    try:
-        if not _is_whole(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{path}.lock"):
-                if not _is_whole(path):  # Another process may have built it while this one waited.
-                    _build(path, build())
-        return np.asarray(np.memmap(path, np.uint8, "r"))[: -len(_footer(0))]
-    except OSError as error:
-        raise UserError(
-            f"the data cache {folder} cannot be used: {error.strerror or error}. "
-            "Set MOE_CACHE_DIR to a writable folder with free space."
-        ) from None
+class Cached:
+    """An array of what `build` gives, memory-mapped. `build` runs only if `key` is new.
 
+    Each block is checked against its CRC-32 when it is first read, so a start costs no pass over
+    the file. A damaged entry is built again.
+    """
 
-def _build(path: Path, chunks: Iterable[bytes]) -> None:
-    leftovers = list(path.parent.glob(f"{path.name}*.partial"))
-    if leftovers or path.exists():
-        _log.warning("The cache entry %s is incomplete, so it is being made again.", path)
-    for leftover in leftovers:
-        leftover.unlink()
-    write_atomically(path, _with_footer(chunks))
+    def __init__(
+        self,
+        kind: str,
+        key: tuple[object, ...],
+        build: Callable[[], Iterable[bytes]],
+        dtype: Any = np.uint8,
+    ) -> None:
+        digest = hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()
+        self._path, self._build = cache_folder() / f"{kind}-{digest[:32]}", build
+        self._dtype = np.dtype(dtype)
+        self._checked: set[int] = set()
+        self._open(self._map)
 
+    def __len__(self) -> int:
+        return len(self._bytes) // self._dtype.itemsize
 
-def _footer(size: int) -> bytes:
-    """Shows up an entry that was cut short after it was written, as by an interrupted copy."""
-    return _SEAL + size.to_bytes(8, "little")
+    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        each = _BLOCK_BYTES // self._dtype.itemsize
+        if isinstance(index, slice):
+            start, stop, _ = index.indices(len(self))
+            blocks: Any = range(start // each, -(-stop // each))
+        else:
+            blocks = np.unique(index // each).tolist()
+        if not self._are_intact(blocks):
+            self._open(lambda: self._map() and self._are_intact(blocks))
+        return self._bytes.view(self._dtype)[index]
+
+    def _open(self, is_usable: Callable[[], bool]) -> None:
+        try:
+            if not is_usable():
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with filelock.FileLock(f"{self._path}.lock"):
+                    if not is_usable():  # Another process may have built it while this one waited.
+                        self._write()
+                        self._map()
+        except OSError as error:
+            raise UserError(
+                f"the data cache {self._path.parent} cannot be used: {error.strerror or error}. "
+                "Set MOE_CACHE_DIR to a writable folder with free space."
+            ) from None
+
+    def _map(self) -> bool:
+        """Whether the file is there, and as long as its footer says."""
+        if not self._path.exists() or self._path.stat().st_size < len(_SEAL) + 8:
+            return False
+        stored = np.asarray(np.memmap(self._path, np.uint8, "r"))
+        footer = stored[-len(_SEAL) - 8 :].tobytes()
+        size = int.from_bytes(footer[-8:], "little")
+        end = size + 4 * -(-size // _BLOCK_BYTES)
+        if not footer.startswith(_SEAL) or end + len(footer) != len(stored):
+            return False
+        self._bytes, self._sums, self._checked = stored[:size], stored[size:end].view("<u4"), set()
+        return True
+
+    def _are_intact(self, blocks: Iterable[int]) -> bool:
+        for block in set(blocks) - self._checked:
+            if (
+                zlib.crc32(self._bytes[block * _BLOCK_BYTES :][:_BLOCK_BYTES].data)
+                != self._sums[block]
+            ):
+                return False
+            self._checked.add(block)
+        return True
+
+    def _write(self) -> None:
+        leftovers = list(self._path.parent.glob(f"{self._path.name}*.partial"))
+        if leftovers or self._path.exists():
+            _log.warning(
+                "The cache entry %s is incomplete or damaged: making it again.", self._path
+            )
+        for leftover in leftovers:
+            leftover.unlink()
+        write_atomically(self._path, _with_footer(self._build()))
 
 
 def _with_footer(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    size = 0
+    """The bytes, each block's CRC-32, a seal, and their size."""
+    sums, size = list[int](), 0
     for chunk in chunks:
-        size += len(chunk)
         yield chunk
-    yield _footer(size)
-
-
-def _is_whole(path: Path) -> bool:
-    size = path.stat().st_size - len(_footer(0)) if path.exists() else -1
-    if size < 0:
-        return False
-    with path.open("rb") as file:
-        file.seek(size)
-        return file.read() == _footer(size)
+        rest = memoryview(chunk)
+        while rest:
+            room = _BLOCK_BYTES - size % _BLOCK_BYTES
+            sums.append(zlib.crc32(rest[:room], sums.pop() if room < _BLOCK_BYTES else 0))
+            size, rest = size + len(rest[:room]), rest[room:]
+    yield np.array(sums, "<u4").tobytes() + _SEAL + size.to_bytes(8, "little")

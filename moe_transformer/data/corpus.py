@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from moe_transformer.data.cache import cached
+from moe_transformer.data.cache import Cached
 from moe_transformer.data.tokenizer import Tokenizer, identity, to_utf8
 from moe_transformer.errors import UserError
 
@@ -75,7 +75,7 @@ class Corpus:
                 yield block
             seen += size
 
-    def tokens(self, tokenizer: Tokenizer) -> np.ndarray:
+    def tokens(self, tokenizer: Tokenizer) -> Cached:
         """The memory-mapped stream `end doc1 end doc2 end`.
 
         An end token within a document is stored as `vocab_size`, so that it ends nothing.
@@ -93,7 +93,7 @@ class Corpus:
                 yield b"" if is_text else end
 
         key = (str(self.summary), identity(tokenizer), tokenizer.vocab_size, tokenizer.end_id)
-        return cached("tokens", (*key, dtype.str), build).view(dtype)
+        return Cached("tokens", (*key, dtype.str), build, dtype)
 
     def _checked_blocks(self) -> Iterator[str]:
         """Keeps other text from being cached under this text's fingerprint."""

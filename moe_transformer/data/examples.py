@@ -144,12 +144,20 @@ class _Examples(Dataset):
     def pairs(self, split: str, seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return ((x, y) for x, y, pieces in self._in_order(split, self._rows(seq_len)) if pieces)
 
+    def references(self, split: str, seq_len: int) -> Iterator[str]:
+        for index, (_, targets, pieces) in enumerate(self._in_order(split, self._rows(seq_len))):
+            text = self._source(split)[index][1] if self._task.targets == Text() else ""
+            is_rearranged = text and not np.array_equal(self.tokenizer.encode(text), targets)
+            if pieces:
+                yield self.tokenizer.decode(targets) if is_rearranged else text
+
     def counts(self, split: str, seq_len: int) -> Counts:
         kept = size = words = 0
-        for _, targets in self.pairs(split, seq_len):
+        # Release 1 counted what the tokenizer gave back, and its runs' curves go on in that unit.
+        is_old = self._problem.config[DataConfig].legacy_reading and self._task.targets == Text()
+        for text in (super().references if is_old else self.references)(split, seq_len):
             kept += 1
             if self._task.targets == Text():
-                text = self.tokenizer.decode(targets)
                 size += len(text.encode())
                 words += len(text.split()) + text.removesuffix("\n").count("\n") + 1
         return Counts(size, words, overlong=len(self._source(split)) - kept)

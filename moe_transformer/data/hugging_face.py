@@ -2,8 +2,8 @@
 
 import copy
 import functools
+import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +16,7 @@ from moe_transformer.registry import register
 SPEC_FILE = "tokenizer.json"
 END = "<|endoftext|>"
 
-_UP_TO_LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
-_LEAST_CHARACTERS, _MOST_CHARACTERS = 2**16, 2**20
+_WINDOW_CHARACTERS, _MARGIN_CHARACTERS, _AGREEING_TOKENS = 2**16, 2**10, 16
 
 
 @register.tokenizer("huggingface")
@@ -38,6 +37,10 @@ class HuggingFaceTokenizer(Tokenizer):
         self.end_id = self._stop_ids[0]
         self._backend = backend(self.files[SPEC_FILE])
         self._start_ids = _added_before(self._backend)
+        falls_back = getattr(self._backend.model, "byte_fallback", True)
+        found = {byte: self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        self._byte_ids = {byte: i for byte, i in found.items() if falls_back and i is not None}
+        self._bytes_by_id = {i: byte for byte, i in self._byte_ids.items()}
 
     @staticmethod
     def pack(files: Mapping[str, str], vocab_size: int, stop_ids: Sequence[int]) -> bytes:
@@ -107,23 +110,39 @@ class HuggingFaceTokenizer(Tokenizer):
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        """Joins the blocks and cuts them between two words, which no usual token spans."""
-        coder, text, enough = self, "", _LEAST_CHARACTERS
+        """The ids of the whole text, from windows that overlap.
+
+        A window hands over to the next only where both give the same tokens.
+        """
+        text, done, enough = "", 0, _WINDOW_CHARACTERS
         for block in blocks:
-            text += block
-            if len(text) < enough:
+            to_utf8(block)
+            if len(text := text + block) < enough:
                 continue
-            gap = _UP_TO_LAST_GAP.match(text)
-            if gap or len(text) >= _MOST_CHARACTERS:
-                stop = gap.end() if gap else len(text)
-                yield coder.encode(text[:stop])
-                coder, text = self.continuing, text[stop:]
-            enough = len(text) + _LEAST_CHARACTERS
-        yield coder.encode(text)
+            whole = self._backend.encode(text, add_special_tokens=False)
+            tail = self.encode(text[-2 * _MARGIN_CHARACTERS :]).tolist()
+            # Later text may still change the tokens in the margin.
+            unsure = sum(stop > len(text) - _MARGIN_CHARACTERS for _, stop in whole.offsets)
+            ids, agreed = whole.ids, unsure + _AGREEING_TOKENS
+            if len(tail) < agreed or ids[-agreed:] != tail[-agreed:]:
+                enough = 2 * len(text)
+                continue
+            yield np.array(ids[done : len(ids) - unsure], np.int32)
+            text, done = text[-2 * _MARGIN_CHARACTERS :], len(tail) - unsure
+            enough = _WINDOW_CHARACTERS
+        yield self.encode(text)[done:]
 
     def decode(self, ids: Iterable[int]) -> str:
         kept = [i for i in map(int, ids) if 0 <= i < self.vocab_size and i not in self._stop_ids]
-        return self._backend.decode(kept, skip_special_tokens=False)
+        byte_ids, mended = self._byte_ids, list[int]()
+        # The library would turn a whole run of byte tokens into U+FFFD if any of it is not UTF-8.
+        for is_bytes, run in itertools.groupby(kept, self._bytes_by_id.__contains__):
+            if is_bytes:
+                valid = bytes(map(self._bytes_by_id.__getitem__, run)).decode(errors="replace")
+                mended += (byte_ids[byte] for byte in valid.encode() if byte in byte_ids)
+            else:
+                mended += run
+        return self._backend.decode(mended, skip_special_tokens=False)
 
 
 def backend(spec: str) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+import PIL.ImageFile
 import PIL.ImageOps
 
 from moe_transformer.errors import UserError
@@ -14,15 +15,20 @@ _MAX_PIXELS = 2**26
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
 
 
-def read_image(path: Path | np.ndarray, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def read_image(
+    path: Path | np.ndarray, shape: tuple[int, ...] | None = None, *, strict: bool = True
+) -> np.ndarray:
     """Upright, on white where it is transparent, and grey (1 channel) or RGB (3).
 
     With a `shape` it gets those channels, and is scaled and cropped about its centre to that size.
     An array in place of the path is converted in the same way.
+    If `strict`, it refuses a file of over 8 bits whose range is in doubt.
     """
     if isinstance(path, np.ndarray) and shape in (None, path.shape):
         return path
-    image = _from_array(path) if isinstance(path, np.ndarray) else _decoded(Path(path), shape)
+    image = (
+        _from_array(path) if isinstance(path, np.ndarray) else _decoded(Path(path), shape, strict)
+    )
     if shape:
         height, width, _ = shape
         image = image.convert(_mode(shape))
@@ -50,7 +56,7 @@ def _from_array(image: np.ndarray) -> PIL.Image.Image:
     return PIL.Image.fromarray(image[..., 0] if _mode(image.shape) == "L" else image)
 
 
-def _decoded(path: Path, shape: tuple[int, ...] | None) -> PIL.Image.Image:
+def _decoded(path: Path, shape: tuple[int, ...] | None, strict: bool) -> PIL.Image.Image:
     too_large = UserError(f"{path} is over the limit of {_MAX_PIXELS:,} pixels. Scale it down.")
     quiet = warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning)
     try:
@@ -62,6 +68,8 @@ def _decoded(path: Path, shape: tuple[int, ...] | None) -> PIL.Image.Image:
                 raise UserError(f"{path} has several frames. Save each as a file of its own.")
             if shape:  # JPEG decodes several times faster at a fraction of its size.
                 file.draft(None, (2 * max(shape[:2]),) * 2)
+            if strict:
+                _require_known_range(file, path)
             return _flattened(PIL.ImageOps.exif_transpose(file), path)
     except UserError:
         raise
@@ -77,6 +85,22 @@ def _decoded(path: Path, shape: tuple[int, ...] | None) -> PIL.Image.Image:
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be read as an image: {reason}.") from None
+
+
+def _require_known_range(file: PIL.ImageFile.ImageFile, path: Path) -> None:
+    if file.mode == "I" and file.format == "TIFF":
+        raise UserError(
+            f"{path} has signed or 32-bit pixels, of no fixed range. Save it with 8 or 16 bits."
+        )
+    is_grey, is_deep = file.mode.startswith("I"), ";16" in str([tile.args for tile in file.tile])
+    if is_grey or (is_deep and file.format != "BMP"):
+        # Of colour, Pillow keeps only the high bytes.
+        top = np.asarray(file).max()
+        if (0 < top < 256) if is_grey else top == 0:
+            raise UserError(
+                f"{path} has 16-bit pixels, and none is above 255, so it would be black. If they "
+                "are 8-bit values, save it with 8 bits."
+            )
 
 
 def _flattened(image: PIL.Image.Image, path: Path) -> PIL.Image.Image:

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.data.cache import Cached
 from moe_transformer.data.problem import Batch
 from moe_transformer.data.tokenizer import Tokenizer
 
 
-def rows_per_epoch(stream_N: np.ndarray, seq_len: int) -> int:
+def rows_per_epoch(stream_N: Cached, seq_len: int) -> int:
     return -(-(len(stream_N) - 1) // seq_len)
 
 
 def shuffled_rows(
-    stream_N: np.ndarray, tokenizer: Tokenizer, examples: range, seq_len: int, seed: int
+    stream_N: Cached, tokenizer: Tokenizer, examples: range, seq_len: int, seed: int
 ) -> Batch:
     """Each epoch turns the stream, as a ring, by a new amount, cuts it and shuffles the rows."""
     rows = rows_per_epoch(stream_N, seq_len)
@@ -37,7 +38,7 @@ def _slots_and_keys(places: range, size: int, seed: int) -> tuple[np.ndarray, np
 
 
 def ordered_rows(
-    stream_N: np.ndarray, tokenizer: Tokenizer, batch_size: int, seq_len: int
+    stream_N: Cached, tokenizer: Tokenizer, batch_size: int, seq_len: int
 ) -> Iterator[Batch]:
     for first in range(0, rows_per_epoch(stream_N, seq_len), batch_size):
         row_B = np.arange(first, first + batch_size, dtype=np.int64)
@@ -45,7 +46,7 @@ def ordered_rows(
 
 
 def _cut(
-    stream_N: np.ndarray, tokenizer: Tokenizer, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
+    stream_N: Cached, tokenizer: Tokenizer, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
 ) -> Batch:
     targets = len(stream_N) - 1
     column_L = np.arange(seq_len, dtype=np.int32)

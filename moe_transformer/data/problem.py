@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 
 from moe_transformer.batch import Batch
-from moe_transformer.config import Count, Experiment, Section, name_in
+from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.registry import register
@@ -27,6 +27,15 @@ class DataConfig(Section):
     """The most tokens that a learned vocabulary may have. `bytes` ignores it."""
     text_key: str = "text"
     """The field of a JSON Lines row that holds its text."""
+    train_files: str | None = None
+    """Files, folders or patterns such as `a/*.txt` in `--data`, separated by commas. If any split
+    is named so, no other file is read, and names are not searched for splits."""
+    validation_files: str | None = None
+    """The same for the validation split."""
+    test_files: str | None = None
+    """The same for the test split."""
+    legacy_reading: Annotated[bool, METHOD] = False
+    """Reads files by the rules of release 1, with their mistakes. Its runs do, to resume."""
 
     def expected_vocab_size(self) -> int:
         """Without reading any data, so a learned vocabulary counts as `vocab_size`."""
@@ -79,6 +88,10 @@ class Dataset(abc.ABC):
     def pairs(self, split: str, seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The encoded inputs and targets of those batches, for the `metrics`."""
         raise NotImplementedError
+
+    def references(self, split: str, seq_len: int) -> Iterator[str]:
+        """The target texts of `pairs`. A lossy tokenizer cannot give them back from their ids."""
+        return (self.tokenizer.decode(targets) for _, targets in self.pairs(split, seq_len))
 
     def parts(self) -> Sequence["Dataset"]:
         """One for each task."""

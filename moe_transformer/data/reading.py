@@ -3,6 +3,8 @@
 import contextlib
 import gzip
 import io
+import itertools
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,23 +21,36 @@ def read_text(source: Path | BinaryIO) -> Iterator[str]:
     return _read(source, lambda file: file.read(_PIECE_CHARACTERS))
 
 
-def read_lines(source: Path | BinaryIO) -> Iterator[str]:
-    """Each line, blank ones too, without its newline and as soon as it arrives."""
-    lines = _read(source, lambda file: file.readline(_MAX_LINE_CHARACTERS + 1))
-    for number, line in enumerate(lines, 1):
-        line = line.removesuffix("\n")
-        if len(line) > _MAX_LINE_CHARACTERS:
+def read_lines(source: Path | BinaryIO, *, any_newline: bool = False) -> Iterator[str]:
+    """Each line, blank ones too, without its newline and as soon as it arrives.
+
+    A carriage return on its own is text, unless the file has no line feed, or `any_newline`.
+    """
+    pieces = _read(source, lambda file: file.readline(_MAX_LINE_CHARACTERS + 2), newline="\n")
+    first = next(pieces, "")
+    ending = "\r\n?|\n" if any_newline or not first.endswith("\n") else "\r{0,2}\n|\r\\Z"
+    rest, number = "", 0
+    for piece in itertools.chain([first], pieces):
+        *lines, rest = re.split(ending, rest + piece)
+        if max(sizes := [*map(len, (*lines, rest))]) > _MAX_LINE_CHARACTERS:
             raise UserError(
-                f"{_name(source)}, line {number} is over the limit of "
-                f"{_MAX_LINE_CHARACTERS:,} characters a line. Split it."
+                f"{_name(source)}, line {number + sizes.index(max(sizes)) + 1} is over the limit "
+                f"of {_MAX_LINE_CHARACTERS:,} characters a line. Split it."
             )
-        yield line
+        number += len(lines)
+        yield from lines
+    if rest:
+        yield rest
 
 
-def _read(source: Path | BinaryIO, next_piece: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
+def _read(
+    source: Path | BinaryIO,
+    next_piece: Callable[[io.TextIOWrapper], str],
+    newline: str | None = None,
+) -> Iterator[str]:
     name, line = _name(source), 1
     try:
-        with _open(source) as file:
+        with _open(source, newline) as file:
             while piece := next_piece(file):
                 _require_utf8(piece, name, line)
                 line += piece.count("\n")
@@ -54,14 +69,16 @@ def _read(source: Path | BinaryIO, next_piece: Callable[[io.TextIOWrapper], str]
 
 
 @contextlib.contextmanager
-def _open(source: Path | BinaryIO) -> Iterator[io.TextIOWrapper]:
+def _open(source: Path | BinaryIO, newline: str | None) -> Iterator[io.TextIOWrapper]:
     with contextlib.ExitStack() as stack:
         binary: Any = source
         if isinstance(source, Path):
             opener: Any = gzip.open if source.suffix.lower() == ".gz" else open
             binary = stack.enter_context(opener(source, "rb"))
         # A strict decoder reads ahead, so it could not say which line a bad byte is on.
-        file = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape")
+        file = io.TextIOWrapper(
+            binary, encoding="utf-8-sig", errors="surrogateescape", newline=newline
+        )
         try:
             yield file
         finally:

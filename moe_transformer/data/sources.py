@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_transformer.data.cache import cached
+from moe_transformer.data.cache import Cached
 from moe_transformer.data.packing import shuffled
 from moe_transformer.data.tokenizer import to_utf8
 from moe_transformer.errors import UserError
@@ -78,8 +78,9 @@ class Spooled(Source):
         return self.summary.examples
 
     def __getitem__(self, index: int) -> Example:
-        data, edges = self._stored
-        start, middle, stop = edges[2 * index : 2 * index + 3]
+        data = self._stored
+        at = len(data) - 8 * (2 * (len(self) - range(len(self))[index]) + 1)
+        start, middle, stop = data[at : at + 24].view(np.int64).tolist()
         return self._value(0, data[start:middle]), self._value(1, data[middle:stop])
 
     def fingerprint(self) -> str:
@@ -93,7 +94,7 @@ class Spooled(Source):
         return found[0]
 
     @functools.cached_property
-    def _stored(self) -> tuple[np.ndarray, np.ndarray]:
+    def _stored(self) -> Cached:
         """Every field's bytes, and then where each one starts."""
 
         def build() -> Iterator[bytes]:
@@ -108,8 +109,7 @@ class Spooled(Source):
                 )
             yield edges.tobytes()
 
-        data = cached("examples", (self.fingerprint(),), build)
-        return data, data[-8 * (2 * len(self) + 1) :].view(np.int64)
+        return Cached("examples", (self.fingerprint(),), build)
 
     def _fields(self, found: list[Summary]) -> Iterator[bytes]:
         """Each input and target as bytes. At the end, their summary joins `found`."""

@@ -4,9 +4,8 @@ import abc
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from moe_transformer.data import packing
+from moe_transformer.data.cache import Cached
 from moe_transformer.data.corpus import Corpus, Document
 from moe_transformer.data.problem import Batch, Counts, DataConfig, Dataset, Problem
 from moe_transformer.data.tokenizer import Tokenizer
@@ -41,7 +40,7 @@ class _TextDataset(Dataset):
     def __init__(self, name: str, corpora: dict[str, Corpus], task: Task) -> None:
         self.name, self.splits, self.tasks = name, tuple(corpora), (task,)
         self._corpora = corpora
-        self._streams: dict[str, np.ndarray] = {}
+        self._streams: dict[str, Cached] = {}
 
     def sample(self) -> Iterator[str]:
         return self._corpus("train").sample()
@@ -67,7 +66,7 @@ class _TextDataset(Dataset):
         self.require_split(split)
         return self._corpora[split]
 
-    def _stream(self, split: str) -> np.ndarray:
+    def _stream(self, split: str) -> Cached:
         if split not in self._streams:
             self._streams[split] = self._corpus(split).tokens(self.tokenizer)
         return self._streams[split]

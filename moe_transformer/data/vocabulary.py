@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 
-from moe_transformer.data.cache import cached
+from moe_transformer.data.cache import Cached
 from moe_transformer.data.problem import DataConfig, Dataset
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.registry import register
@@ -23,7 +23,7 @@ def learn(config: DataConfig, dataset: Dataset) -> Tokenizer:
         yield kind.train(dataset.sample(), config.vocab_size)
 
     key = (dataset.fingerprint()["train"], dataset.tasks, config.tokenizer, config.vocab_size)
-    tokenizer = kind(cached("tokenizer", key, build).tobytes())
+    tokenizer = kind(Cached("tokenizer", key, build)[:].tobytes())
     if tokenizer.vocab_size < config.vocab_size:
         _log.warning(
             "data.vocab_size=%d is too large for this corpus: the vocabulary shrinks to %d.",

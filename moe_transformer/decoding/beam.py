@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 Advance = Callable[[Any, Array, Array], tuple[Array, Any]]
@@ -27,7 +28,7 @@ def beam_search(
     *,
     size: int,
     length_penalty: float,
-    end_id: int,
+    end_id: int | tuple[int, ...],
     max_length: int,
     exact: int = 1,
 ) -> Beams:
@@ -36,7 +37,7 @@ def beam_search(
     One that ends with its n-th token scores log p / ((5 + n) / 6) ** length_penalty, and a live
     one log p. A row stops once nothing can displace its first `exact`, and then stays as it is.
     """
-    rows, vocab_size = logits_BxV.shape
+    (rows, vocab_size), end_ids = logits_BxV.shape, np.atleast_1d(end_id)
 
     def penalty(length: Array) -> Array:
         return ((5 + length) / 6) ** length_penalty
@@ -45,11 +46,12 @@ def beam_search(
         i, open_B, live, ended, logits_NxV, state = carry
         log_p_BxKxV = jax.nn.log_softmax(logits_NxV).reshape(rows, size, vocab_size)
         totals_BxC = (live.scores_BxK[..., None] + log_p_BxKxV).reshape(rows, -1)
-        # Each beam ends in one way only, so at least K of these go on.
-        totals_BxC, choices_BxC = jax.lax.top_k(totals_BxC, 2 * size)
+        # A beam can end by each end token, so at least K of these go on.
+        count = min(1 + len(end_ids), vocab_size) * size
+        totals_BxC, choices_BxC = jax.lax.top_k(totals_BxC, count)
         parents_BxC, tokens_BxC = jnp.divmod(choices_BxC, vocab_size)
         tokens_BxCxS = _take(live.tokens_BxKxS, parents_BxC).at[:, :, i].set(tokens_BxC)
-        ends_BxC = tokens_BxC == end_id
+        ends_BxC = (tokens_BxC[..., None] == end_ids).any(-1)
 
         now = Beams(jnp.where(ends_BxC, totals_BxC / penalty(i + 1), -jnp.inf), tokens_BxCxS)
         new_ended, _ = _best(jax.tree.map(lambda *a: jnp.concatenate(a, 1), ended, now), size)

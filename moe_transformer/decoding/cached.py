@@ -20,7 +20,7 @@ def extend(
     keys_B: Array,
     *,
     sampler: Sampler,
-    end_id: int,
+    end_id: int | tuple[int, ...],
     max_length: int,
 ) -> Array:
     """`[B, max_length]`: each row's new tokens, up to its budget or an `end_id`, and then -1.
@@ -34,7 +34,7 @@ def extend(
         step_keys_B = jax.vmap(jax.random.fold_in, (0, None))(keys_B, i)
         tokens_B = jax.vmap(sampler)(step_keys_B, logits_BxV)
         new_BxS = new_BxS.at[:, i].set(jnp.where(alive_B, tokens_B, -1))
-        alive_B &= (tokens_B != end_id) & (i + 1 < budgets_B)
+        alive_B &= (tokens_B[:, None] != jnp.array(end_id)).all(-1) & (i + 1 < budgets_B)
         return i + 1, alive_B, *advance(state, tokens_B, alive_B), new_BxS
 
     start = jnp.int32(0), budgets_B > 0, *first, jnp.full((len(budgets_B), max_length), -1)

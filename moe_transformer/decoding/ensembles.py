@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,18 +18,20 @@ from moe_transformer.errors import UserError
 from moe_transformer.layers import State, Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
+from moe_transformer.runs.run import as_run
 from moe_transformer.tasks import Image, Task
 
 
-def ensemble(runs: Sequence[Run]) -> Run:
+def ensemble(runs: Sequence[Run | str | Path]) -> Run:
     """A run for `generate`, `score` and `evaluate` whose probabilities are the mean of theirs.
 
     Their models may differ. It has the first one's directory, step and data.
     """
     if not runs:
         raise UserError("an ensemble needs at least one run.")
-    first, wanted = runs[0], _shared(runs[0])
-    for run in runs[1:]:
+    first, *others = loaded = [*map(as_run, runs)]
+    wanted = _shared(first)
+    for run in others:
         for what, value in _shared(run).items():
             if value != wanted[what]:
                 raise UserError(
@@ -36,7 +39,7 @@ def ensemble(runs: Sequence[Run]) -> Run:
                     "which the runs of an ensemble must share."
                 )
     return (
-        dataclasses.replace(first, model=_Ensemble([r._model for r in runs])) if runs[1:] else first
+        dataclasses.replace(first, model=_Ensemble([r._model for r in loaded])) if others else first
     )
 
 

@@ -1,6 +1,6 @@
 """Turns a user's values into one of a run's tasks' batches, and its ids back into values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,19 @@ from moe_transformer.errors import UserError, suggest
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 from moe_transformer.tasks import Image, Label, Modality, Task
+
+OnError = Callable[[UserError], None] | None
+
+
+def attempt(on_error: OnError, make: Callable[..., Piece | None], *arguments: Any) -> Piece | None:
+    """`make(*arguments)`. Its mistake goes to `on_error`, if there is one, and gives no piece."""
+    try:
+        return make(*arguments)
+    except UserError as error:
+        if not on_error:
+            raise
+        on_error(error)
+        return None
 
 
 def choose_task(run: Run, name: str | None) -> Task:
@@ -30,6 +43,8 @@ class Frame:
         self.rows = Rows(run.config, task, end_id, run.config.train.seq_len, start_ids)
 
     def ids(self, value: Any, modality: Modality | None, where: str) -> np.ndarray:
+        if isinstance(value, UserError):  # The command line could not read it.
+            raise UserError(f"{where}: {value}")
         require_valid(value, modality, where)
         return encode(value, modality, self.run.tokenizer, where)
 

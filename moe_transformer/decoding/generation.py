@@ -4,51 +4,59 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from moe_transformer.data.rows import NOTHING, Piece
-from moe_transformer.decoding.framing import Frame, choose_task
+from moe_transformer.decoding.framing import Frame, OnError, attempt, choose_task
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.outputs import outputs
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 from moe_transformer.runs import Run
+from moe_transformer.runs.run import as_run
 from moe_transformer.tasks import Image, Text
 
 _log = logging.getLogger(__name__)
 
 
-def generate(run: Run, prompts: Iterable[Any], **options: Any) -> list[Any]:
+def generate(run: Run | str | Path, prompts: Iterable[Any], **options: Any) -> list[Any]:
     """The output for each prompt. The options are those of `stream`."""
     return [output for _, output in stream(run, prompts, **options)]
 
 
 def stream(
-    run: Run,
+    run: Run | str | Path,
     prompts: Iterable[Any],
     *,
     task: str | None = None,
     complete: np.ndarray | None = None,
     keep: float = 0.5,
+    on_error: OnError = None,
     **options: Any,
 ) -> Iterator[tuple[Any, Any]]:
     """Each prompt with its output, in order, reading `batch_size` prompts at a time.
 
     A prompt is the task's input or, if it has none, the text to continue. A blank input gives "".
     An image that is generated starts with the share `keep` of the image `complete`.
+    Given `on_error`, a prompt that cannot be answered is reported to it, and gives "".
     The other `options` are those of `moe decode`: see docs/decoding.md.
     """
     if isinstance(prompts, str):
         raise UserError("prompts is a list of strings: put a single one in brackets.")
+    run = as_run(run)
     frame, chosen = Frame(run, choose_task(run, task)), Options(**options)
     chosen.sampler(frame.task)
     start = NOTHING if complete is None else _image_start(frame, complete, keep)
     cluster.require_same({"--task": task, "--keep": len(start), **dataclasses.asdict(chosen)})
     numbered = enumerate(prompts)
     while chunk := list(itertools.islice(numbered, chosen.batch_size)):
-        pieces = [_piece(frame, prompt, start, f"prompt {i + 1:,}") for i, prompt in chunk]
+        pieces = [
+            attempt(on_error, _piece, frame, prompt, start, f"prompt {i + 1:,}")
+            for i, prompt in chunk
+        ]
         results = outputs(frame, pieces, chunk[0][0], chosen)
         for (i, prompt), piece, ids in zip(chunk, pieces, results, strict=True):
             if piece and _ran_out_of_room(frame, ids, chosen):

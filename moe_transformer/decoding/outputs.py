@@ -75,7 +75,10 @@ def _extend(frame: Frame, rows: list[_Row], first: int, options: Options) -> Non
         *((r.left, len(r.new)) for r in rows), strict=True
     )
     budgets_B = np.minimum(left_B, window - lengths_B + 1)
-    limits = {"end_id": stop_ids[0], "max_length": _bucket((lengths_B + budgets_B).max(), window)}
+    limits: Any = {
+        "end_id": tuple(stop_ids),
+        "max_length": _bucket((lengths_B + budgets_B).max(), window),
+    }
     if options.beam > 1:
         beam = {"size": options.beam, "length_penalty": options.length_penalty}
         new_BxS = search(model, batch, budgets_B, **beam, **limits)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from moe_transformer.decoding.framing import Frame, choose_task
 from moe_transformer.errors import UserError
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
+from moe_transformer.runs.run import as_run
 from moe_transformer.tasks import Image, Text
 
 _ROWS = 16
@@ -30,13 +32,15 @@ class Routes(NamedTuple):
     """[T, K]."""
 
 
-def route(run: Run, text: Any, *, target: Any = None, task: str | None = None) -> dict[str, Routes]:
+def route(
+    run: Run | str | Path, text: Any, *, target: Any = None, task: str | None = None
+) -> dict[str, Routes]:
     """For each layer with a router, the experts and gates of every token of `text`.
 
     A text longer than `train.seq_len` is cut as in evaluation. In a task with inputs, `text` is the
     input, a decoder reads `target`, and the start and end tokens are included.
     """
-    frame = Frame(run, choose_task(run, task))
+    frame = Frame(run := as_run(run), choose_task(run, task))
     inputs, targets = frame.task.inputs, frame.task.targets
     if inputs:
         wanted = NOTHING if target is None else frame.ids(target, targets, "the target")

@@ -26,6 +26,7 @@ GRACE_SECONDS = 5
 """How long a process that failed waits to see whether the others fail with it."""
 _PATIENCE_SECONDS = 7 * 24 * 3600  # Tokenising can take hours, and heartbeats catch the dead.
 _rounds = itertools.count()
+_shared: list[Exception] = []
 
 
 def join(
@@ -110,11 +111,19 @@ def together() -> Iterator[None]:
         yield
     except (UserError, TrainingError, OSError) as error:
         gather((isinstance(error, TrainingError), str(error)))
+        _shared[:] = [error]
         raise
     for index, failure in enumerate(gather(None)):
         if failure:
             is_training, message = failure
-            raise (TrainingError if is_training else UserError)(f"process {index}: {message}")
+            kind = TrainingError if is_training else UserError
+            _shared[:] = [kind(f"process {index}: {message}")]
+            raise _shared[0]
+
+
+def is_shared(error: Exception) -> bool:
+    """Whether `together` has raised it, and so every process has an error."""
+    return error in _shared
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from moe_transformer.programs import Program
 from moe_transformer.registry import register
 from moe_transformer.runs import Run
 from moe_transformer.runs.record import read_record, stored_data
+from moe_transformer.runs.run import as_run
 from moe_transformer.tasks import Image, Task, Text
 
 _log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ Scores = dict[str, float]
 
 
 def evaluate(
-    run: Run,
+    run: Run | str | Path,
     split: str = "validation",
     *,
     problem: str | None = None,
@@ -44,6 +45,7 @@ def evaluate(
 
     The problem's own metrics, such as `bleu`, are taken on outputs found by this beam search.
     """
+    run = as_run(run)
     options = Options(temperature=0, beam=beam, length_penalty=length_penalty)
     cluster.require_same({"--beam": [beam, length_penalty]})
     return _by_part(
@@ -148,7 +150,9 @@ def _decoded(run: Run, part: Dataset, split: str, options: Options) -> Scores:
     while chunk := list(itertools.islice(pairs, _rows(run))):
         prompts = [frame.rows.piece(inputs)._replace(targets=NOTHING) for inputs, _ in chunk]
         found += map(frame.value, outputs(frame, prompts, 0, options))
-        wanted += (frame.value(frame.rows.piece(*pair).targets.tolist()) for pair in chunk)
+        if frame.task.targets != Text():
+            wanted += (frame.value(frame.rows.piece(*pair).targets.tolist()) for pair in chunk)
+    wanted = wanted or list(part.references(split, run.config.train.seq_len))
     return {name: metric(run.config, found, wanted) for name, metric in metrics.items()}
 
 

@@ -43,7 +43,7 @@ def watch(
     read_record(run_dir := run_path(run_dir))
     usual = evaluate.__kwdefaults__ or {}
     asked = {key: value for key, value in options.items() if value != usual.get(key)}
-    asked |= {key: str(value) for key, value in flatten(settings or {}).items()}
+    asked |= {key: str(value) for key, value in flatten(settings or {}, keep_empty=True).items()}
     folder = run_dir / EVALUATIONS_FOLDER / _name(split, asked)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, f"another process is making the same evaluation of {run_dir}. Stop it."):

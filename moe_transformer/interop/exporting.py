@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from moe_transformer.config import Experiment
+from moe_transformer.data import Tokenizer
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.interop.describing import REFUSAL, describe
 from moe_transformer.interop.files import CONFIG_FILE, DTYPES, write_json, write_tensors
@@ -18,14 +19,13 @@ from moe_transformer.interop.vocabularies import as_hugging_face
 from moe_transformer.interop.weights import TRAINED_K, Weights, read_weights
 from moe_transformer.models import abstract_model
 from moe_transformer.runs.creation import new_folder, require_vacant
-from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.run import Step, read_run
+from moe_transformer.runs.run import Run, Step, as_stored, read_run
 
 _log = logging.getLogger(__name__)
 
 
 def export_hf(
-    run_dir: str | Path,
+    run_dir: Run | str | Path,
     out: str | Path,
     *,
     step: Step = None,
@@ -45,7 +45,8 @@ def export_hf(
     if shard_bytes < 1:
         raise UserError(f"--shard-bytes {shard_bytes}: use 1 or more.")
     require_vacant(out := Path(out))
-    record, config, step, own = read_run(run_dir := run_path(run_dir), step, settings)
+    run_dir, step, settings = as_stored(run_dir, step, settings)
+    record, config, step, own = read_run(run_dir, step, settings)
     model, tokenizer = (
         abstract_model(config, own.vocab_size, record.model_tasks()),
         as_hugging_face(own),
@@ -74,7 +75,21 @@ def export_hf(
         for name, text in tokenizer.files.items():
             (folder / Path(name).name).write_bytes(text.encode())
         write_json(folder / CONFIG_FILE, keys | {"dtype": dtype, "torch_dtype": dtype})
+        if model.tasks[0].inputs:
+            (folder / "README.md").write_text(needs := _prompt_format(tokenizer), "utf-8")
+            _log.warning("%s", needs)
     _log.info(f"step {step} of {run_dir} is in {out}, as {family.model_type} in {dtype}")
+
+
+def _prompt_format(tokenizer: Tokenizer) -> str:
+    end = [tokenizer.end_id]
+    start = [i for i in tokenizer.start_ids if i not in end]
+    return (
+        f"This model was trained on pairs, with the end token (id {end[0]}) between an input and "
+        "its answer. The tokenizer does not add that. Build each prompt as:\n\n"
+        f"    {start} + tokenizer(text, add_special_tokens=False).input_ids + {end}\n\n"
+        "The answer follows, encoded on its own in the same way, and ends with the end token.\n"
+    )
 
 
 def _plain_embeddings(config: Experiment, weights: Weights) -> Experiment:

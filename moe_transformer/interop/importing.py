@@ -50,6 +50,10 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
         if path.endswith(TRAINED_K):
             weights[path][...] = shape.num_experts_per_tok
     keep_normalising(weights)
+    if shape.num_experts_per_tok == 1 and config.top_k.normalize and config.moe.k == 1:
+        _log.warning(
+            "at k = 1 every gate is 1, so only the balance losses would train the routers."
+        )
     imported = {
         "source": repository.name,
         "revision": repository.revision,

@@ -22,7 +22,7 @@ from moe_transformer.parameters import placeholders, with_arrays
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
-from moe_transformer.runs.run import Step, read_run
+from moe_transformer.runs.run import Run, Step, as_stored, read_run
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 
@@ -33,7 +33,7 @@ _INHERITED = {"hidden_size": "hidden_sizes", "activation": "activation", "gated"
 
 
 def upcycle(
-    run_dir: str | Path,
+    run_dir: Run | str | Path,
     out: str | Path,
     *,
     settings: Mapping[str, Any] | None = None,
@@ -44,7 +44,8 @@ def upcycle(
     `settings` give the experts and the router. With `model.layers`, they choose the layers too.
     """
     require_vacant(out := run_path(out))
-    record, before, step, tokenizer = read_run(run_dir := run_path(run_dir), step, None)
+    run_dir, step, _ = as_stored(run_dir, step)
+    record, before, step, tokenizer = read_run(run_dir, step, None)
     vocab_size, tasks = tokenizer.vocab_size, record.model_tasks()
     dense = abstract_model(before, vocab_size, tasks)
     if any(isinstance(layer, MoE) for _, layer in nnx.iter_graph(dense)):
@@ -83,7 +84,7 @@ def _sparse_config(dense: Experiment, settings: Mapping[str, Any]) -> Experiment
     strings = [key for key in _LAYER_STRINGS if old[key]]
     implied = {f"moe.{ours}": old[f"ffn.{theirs}"] for theirs, ours in _INHERITED.items()}
     implied |= {key: spell_layers(_converted(parse(old[key]))) for key in strings}
-    config = dense.override(implied | flatten(settings))
+    config = dense.override(implied | flatten(settings, keep_empty=True))
     read = {"model", "data", *map(section_name, body(dense).sections_used(dense))}
     for key, (before, now) in dense.differences(config).items():
         if key in strings and now:

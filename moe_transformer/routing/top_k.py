@@ -38,6 +38,9 @@ class TopK(LinearRouter):
         gates_BxLxK, ids_BxLxK = rows.top_k(rows.softmax(logits_BxLxE), self.k)
         return Routing(ids_BxLxK, self.normalized(gates_BxLxK), logits_BxLxE)
 
+    def has_constant_gates(self, trained_k: float) -> bool:
+        return self.k == 1 and self.normalize and trained_k > 1
+
     def normalized(self, gates_BxLxK: Array) -> Array:
         if not self.normalize:
             return gates_BxLxK

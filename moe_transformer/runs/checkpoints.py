@@ -1,29 +1,35 @@
 """checkpoints/STEP/, with the items `weights`, `optimizer` and perhaps `average`, through Orbax."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
 import importlib
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import jax
+from etils import epath
 
 from moe_transformer.config import Experiment
 from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
+from moe_transformer.runs.checksums import files_in, find_damage, is_listed, write_checksums
 from moe_transformer.runs.paths import absolute
 
 CHECKPOINTS_FOLDER = "checkpoints"
+_MANIFEST = "manifest.ocdbt"
 
 
 class DamagedCheckpoint(UserError):
-    """`fault` says which, and what went wrong."""
+    """`fault` says which, and what went wrong. It `is_proven` if a checksum shows it."""
 
-    def __init__(self, fault: str) -> None:
-        self.fault = fault
+    def __init__(self, folder: Path, cause: str, *, is_proven: bool = False) -> None:
+        self.fault = fault = f"the checkpoint {folder} cannot be read ({cause})"
+        self.is_proven = is_proven
         super().__init__(
             f"{fault}. If a file in it is missing or damaged, choose an earlier one with --step, "
             "or move this one away to resume."
@@ -39,15 +45,19 @@ def saved_steps(run_dir: Path) -> list[int]:
 
 
 def has_item(run_dir: Path, step: int, item: str) -> bool:
-    return (_folder(run_dir, step) / item).exists()
+    """Or should have: one that was lost must not pass for one that was never saved."""
+    return (_folder(run_dir, step) / item).exists() or is_listed(_folder(run_dir, step), item)
 
 
 def require_fit(
     run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
 ) -> Any:
     """Returns the stored tree of metadata. Either side may lack an array of an `optional` key."""
-    with _reader(run_dir, step) as checkpointer:
-        tree = checkpointer.metadata(_folder(run_dir, step)).item_metadata[item].tree
+    if damage := find_damage(folder := _folder(run_dir, step), item):
+        raise DamagedCheckpoint(folder, damage, is_proven=True)
+    with _reader(run_dir, step):
+        _mend_manifest(folder / item)
+        tree = _ocp().PyTreeCheckpointHandler().metadata(epath.Path(folder / item)).tree
     stored, wanted = _by_keys(tree), _by_keys(layout)
     differences = []
     for keys in sorted(stored | wanted):
@@ -84,17 +94,25 @@ def restore_for_use(run_dir: Path, step: int, config: Experiment, layout: Any) -
 
 def copy_checkpoint(run_dir: Path, step: int, to: Path) -> None:
     """File by file, as either side may be a bucket."""
+    source = _folder(run_dir, step)
+    # In a bucket, the commit file makes it a checkpoint, so that goes last.
+    for file in sorted(files_in(source), key=lambda file: file.name == "commit_success.txt"):
+        target = _folder(to, step).joinpath(*file.relative_to(source).parts)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("rb") as reading, target.open("wb") as writing:
+            shutil.copyfileobj(reading, writing)
 
-    def copy(source: Path, target: Path) -> None:
-        if source.is_dir():
-            target.mkdir(parents=True, exist_ok=True)
-            for child in source.iterdir():
-                copy(child, target / child.name)
-        else:
-            with source.open("rb") as reading, target.open("wb") as writing:
-                shutil.copyfileobj(reading, writing)
 
-    copy(_folder(run_dir, step), _folder(to, step))
+def _mend_manifest(item: Path) -> None:
+    """Under a path with `[` in it, release 1 saved each process's arrays, and never joined them."""
+    if not (item / _MANIFEST).exists() and (item / "ocdbt.process_0" / _MANIFEST).exists():
+        import tensorstore
+
+        merge = _ocp().type_handlers.merge_ocdbt_per_process_files
+        context = tensorstore.Context({"cache_pool#ocdbt": {}})
+        merging = merge(epath.Path(item), context, use_zarr3=False)
+        with ThreadPoolExecutor(1) as pool:  # A notebook's own thread has an event loop already.
+            pool.submit(asyncio.run, merging).result()
 
 
 def _folder(run_dir: Path, step: int) -> Path:
@@ -116,8 +134,7 @@ def _reader(run_dir: Path, step: int) -> Iterator[Any]:
                     f"the checkpoint of step {step} does not fit in memory on this mesh. "
                     "Shard it over more devices, as with --mesh fsdp=N or expert=N."
                 ) from error
-            fault = f"the checkpoint {_folder(run_dir, step)} cannot be read ({_cause(error)})"
-            raise DamagedCheckpoint(fault) from error
+            raise DamagedCheckpoint(_folder(run_dir, step), _cause(error)) from error
 
 
 def _cause(error: BaseException) -> str:
@@ -137,7 +154,7 @@ class _Kept:
 
 
 class CheckpointWriter:
-    """Saves in the background, and deletes an old checkpoint only once a new one is whole."""
+    """Saves in the background, and deletes an old checkpoint only once a new one is complete."""
 
     def __init__(self, run_dir: Path, keep: int) -> None:
         self._folder, self._kept, self._step = run_dir / CHECKPOINTS_FOLDER, _Kept(keep), 0
@@ -145,7 +162,9 @@ class CheckpointWriter:
     @functools.cached_property
     def _manager(self) -> Any:
         options = _ocp().CheckpointManagerOptions(
-            preservation_policy=self._kept, cleanup_tmp_directories=True
+            preservation_policy=self._kept,
+            cleanup_tmp_directories=True,
+            async_options=_ocp().options.AsyncOptions(post_finalization_callback=self._seal),
         )
         return _ocp().CheckpointManager(absolute(self._folder), options=options)
 
@@ -155,9 +174,17 @@ class CheckpointWriter:
         args = {name: _ocp().args.StandardSave(tree) for name, tree in items.items() if tree}
         with self._saving():
             self._manager.wait_until_finished()
-            self._step = step
+            self._step, self._items = step, list(args)
             if not self._manager.save(step, args=_ocp().args.Composite(**args), force=True):
                 raise RuntimeError("Orbax declined it")
+
+    def _seal(self) -> None:
+        """Orbax calls it on the leader once all is written. An error keeps it from committing."""
+        folder = next(self._folder.glob(f"{self._step}.*"), self._folder / str(self._step))
+        for item in self._items:
+            if not (folder / item / _MANIFEST).exists():
+                raise OSError(f"{item} has no {_MANIFEST}")
+        write_checksums(folder)
 
     def wait(self) -> None:
         if "_manager" in vars(self):

@@ -1,14 +1,36 @@
 """A run directory is a local folder, or a gs:// path through the path library that Orbax uses."""
 
+import fnmatch
+import glob
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import fsspec.config
 from etils import epath
 
 from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import UserError
+
+_Path: Any = type(epath.Path())
+_original = _Path.glob
+
+
+def _glob(folder: Any, pattern: str) -> Iterator[Any]:
+    """etils takes a `[` or `*` in the folder's own path as part of the pattern.
+
+    Orbax then finds none of what it has just written, and commits a checkpoint with no manifest.
+    """
+    if not glob.has_magic(os.fspath(folder)):
+        return _original(folder, pattern)
+    *above, name = pattern.split("/")
+    folder = folder.joinpath(*above)
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return (path for path in paths if fnmatch.fnmatchcase(path.name, name))
+
+
+_Path.glob = _glob
 
 
 def run_path(run_dir: str | os.PathLike[str]) -> Path:

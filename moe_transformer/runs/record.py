@@ -71,7 +71,10 @@ def read_record(run_dir: Path) -> Record:
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields["format_version"]) == FORMAT_VERSION:
-            return Record(**fields)
+            record = Record(**fields)
+            if record.fingerprint:  # Release 1 had no such setting.
+                record.config["data"].setdefault("legacy_reading", True)
+            return record
     except (ValueError, KeyError, TypeError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"{path} is damaged, or is not a run's config: {cause}") from None

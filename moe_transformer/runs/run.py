@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -42,6 +44,9 @@ class Run:
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     model: Model = dataclasses.field(repr=False)
     mesh: Mesh = dataclasses.field(repr=False)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.directory)
 
     if TYPE_CHECKING:
         _model: Model = dataclasses.field(init=False)
@@ -102,17 +107,36 @@ def saved_step(run_dir: Path, step: int | str, steps: list[int], hint: str = "")
 
 
 def load(
-    run_dir: str | Path,
+    run_dir: Run | str | Path,
     *,
     step: Step = None,
     settings: Mapping[str, Any] | None = None,
     mesh: str | None = None,
 ) -> Run:
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
-    run = load_unstacked(run_path(run_dir), step, settings, mesh)
+    run = load_unstacked(*as_stored(run_dir, step, settings), mesh)
     model = stack_repeats(jax.eval_shape(lambda: run.model))
     weights = LayerPaths(model).stack(arrays(run.model))
     return dataclasses.replace(run, model=with_arrays(model, weights))
+
+
+def as_run(run: Run | str | Path) -> Run:
+    """A path stands for its newest checkpoint."""
+    return run if isinstance(run, Run) else load(run)
+
+
+def as_stored(
+    run: Run | str | Path, step: Step, settings: Mapping[str, Any] | None = None
+) -> tuple[Path, Step, Mapping[str, Any] | None]:
+    """The directory, the step and the settings. A run stands for those that it was loaded with."""
+    if not isinstance(run, Run):
+        return run_path(run), step, settings
+    changes = Experiment(read_record(run.directory).config).differences(run.config)
+    sections, loaded = run.config.to_dict(), dict[str, Any]()
+    for section, field, *_ in (key.split(".") for key in changes):
+        value = sections[section][field]  # As JSON, a mapping replaces the stored one.
+        loaded[f"{section}.{field}"] = json.dumps(value) if isinstance(value, dict) else value
+    return run.directory, run.step if step is None else step, loaded | dict(settings or {})
 
 
 def load_unstacked(

@@ -14,7 +14,7 @@ from moe_transformer.runs.creation import new_folder, require_vacant
 from moe_transformer.runs.metrics import copy_metrics
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
-from moe_transformer.runs.run import TOKENIZER_FOLDER, Step, read_run
+from moe_transformer.runs.run import TOKENIZER_FOLDER, Run, Step, as_stored, read_run
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.run_setup import FIXED
 from moe_transformer.training.stored_state import stored_layout
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def fork(
-    run_dir: str | Path,
+    run_dir: Run | str | Path,
     out: str | Path,
     *,
     step: Step = None,
@@ -35,7 +35,8 @@ def fork(
     `settings` may change whatever leaves the arrays' shapes and the order of the data alone.
     """
     require_vacant(out := run_path(out))
-    record, _, step, tokenizer = read_run(run_dir := run_path(run_dir), step, settings)
+    run_dir, step, _ = as_stored(run_dir, step)
+    record, _, step, tokenizer = read_run(run_dir, step, settings)
     source = record.config_at(step)
     config = resolve(source.override(settings or {}))
     changes = source.differences(config)

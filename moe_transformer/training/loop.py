@@ -1,5 +1,6 @@
 """The training loop: steps, logs, checkpoints and evaluations, in an order that survives a kill."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from flax import nnx
 
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
@@ -16,6 +18,8 @@ from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.scores import batch_totals, validate
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
+from moe_transformer.parameters import path_of
+from moe_transformer.routing.top_k import TopK
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
@@ -77,6 +81,10 @@ def train(
     return loop.as_run()
 
 
+class _Diverged(TrainingError):
+    """The weights are not fit to save."""
+
+
 class _Loop:
     """A batch and the random numbers follow from the step, so a checkpoint is all the state.
 
@@ -121,7 +129,11 @@ class _Loop:
             if self.step < stop:
                 profiler = Profiler(self.run_dir, self.step, stop if profile else 0)
                 with self.run_log.progress, profiler:
-                    self.advance(stop, profiler)
+                    try:
+                        self.advance(stop, profiler)
+                    except Exception as error:
+                        self.rescue(error)
+                        raise
             if self.early_stopping.is_out_of_patience():
                 _log.info(
                     f"stopped early: none of the last {self.train.patience} evaluations beat "
@@ -132,6 +144,24 @@ class _Loop:
                 self.save(checked=not self.bad_steps)
             self.checkpoints.wait()
             _log.info("step %d is saved in %s", self.step, self.run_dir)
+
+    def rescue(self, error: Exception) -> None:
+        """Saves the good steps after an error in the data, an evaluation or the logging.
+
+        In a cluster every process must have met the error, or the save would wait for ever.
+        """
+        is_shared = cluster.size() == 1 or cluster.is_shared(error)
+        is_lost = any(array.is_deleted() for array in jax.tree.leaves(self.state))
+        if self.step == self.saved or is_lost or not is_shared or isinstance(error, _Diverged):
+            return
+        try:
+            # Unless the error is about the weights, a check would need data that may be gone.
+            self.save(checked=not isinstance(error, TrainingError), logs=False)
+            self.checkpoints.wait()
+        except (UserError, TrainingError, OSError) as second:
+            _log.warning("the steps since %d could not be saved: %s", self.saved, second)
+        else:
+            _log.warning("step %d is saved in %s, before this error:", self.step, self.run_dir)
 
     def recall_earlier_rows(self) -> None:
         with cluster.together():
@@ -161,10 +191,26 @@ class _Loop:
             f"on {mesh.size} x {mesh.devices.flat[0].device_kind}"
             + "".join(f", {kernel}" for kernel in self.trainer.kernels)
         )
+        if routers := self.routers_without_gradient():
+            _log.warning(
+                f"at k = 1 these weights keep their gates normalised to 1, so only the balance "
+                f"losses train {routers[0]} and its like. For gates that vary, and so other "
+                "outputs, start a run with top_k.normalize=false."
+            )
         if self.step >= stop:
             _log.info("nothing to train: raise --steps or train.steps above %d.", self.step)
         elif stop > self.train.steps:
             _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
+
+    def routers_without_gradient(self) -> list[str]:
+        ks = {path: a for path, a in self.state.buffers.items() if path.endswith("/trained_k")}
+        stored = self.trainer.paths.unstack(jax.device_get(ks), list)
+        return [
+            path
+            for keys, router in nnx.iter_graph(self.trainer.unstacked)
+            if isinstance(router, TopK)
+            and router.has_constant_gates(stored[(path := path_of(keys)) + "/trained_k"])
+        ]
 
     def advance(self, stop: int, profiler: Profiler) -> None:
         compiled = set()  # The tasks that have had a step.
@@ -240,7 +286,7 @@ class _Loop:
         epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
         self.run_log.write({"step": self.step, "epochs": epochs, **spent, **row})
 
-    def save(self, checked: bool = False) -> None:
+    def save(self, checked: bool = False, logs: bool = True) -> None:
         """Unless they are `checked`, the weights must first give a finite loss."""
         if not checked:
             self.require_finite_loss()
@@ -250,7 +296,8 @@ class _Loop:
         with cluster.together():
             if cluster.is_leader():
                 self.record.write(self.run_dir)
-            self.run_log.sync()
+            with contextlib.suppress(*() if logs else (OSError,)):
+                self.run_log.sync()
         best = self.early_stopping.best() if self.train.keep_best else None
         self.state = stored_state.save(self.trainer, self.checkpoints, self.step, self.state, best)
         self.saved = self.step
@@ -299,6 +346,6 @@ class _Loop:
     def diverged(self, what: str) -> TrainingError:
         kept = f"The checkpoint of step {self.saved} is kept"
         kept = kept if self.saved or self.record.origin else "Nothing was saved"
-        return TrainingError(
+        return _Diverged(
             f"training is not finite: {what}. {kept}. Try a lower train.learning_rate."
         )

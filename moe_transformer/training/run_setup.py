@@ -1,6 +1,7 @@
 """Sets a run up in one pass: its config, its data, its model, and then its directory."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ from moe_transformer.training.warm_start import inherited_tokenizer
 
 _log = logging.getLogger(__name__)
 DEFAULT_PROBLEM = "python_stdlib"
+_SHOWN_CLASSES = 20
 _UNFINISHED = "*.json*.partial"
 
 # These decide the data order or the optimizer's state. Any other train.* or rules.* may change.
@@ -84,6 +86,8 @@ def _lead(
     if stored and steps:
         if not problem:
             raise UserError(f"{run_dir} has no data of its own yet. Give --problem and --data.")
+        if has_trained and stored.config["data"].get("legacy_reading"):
+            config = config.override({"data.legacy_reading": True})
         _compare_settings(run_dir, stored, config, problem, has_trained)
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     elif stored and stored.origin:
@@ -98,6 +102,10 @@ def _lead(
     source = register.problem[problem](config, data)
     tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
     require_fit(config, tasks, problem)
+    for task, side in itertools.product(tasks, ("inputs", "targets")):
+        if names := getattr(getattr(task, side), "names", None):
+            more = ", ..." * (len(names) > _SHOWN_CLASSES)
+            _log.info(f"{len(names):,} classes: {', '.join(names[:_SHOWN_CLASSES])}{more}")
     vocab_size = tokenizer.vocab_size if tokenizer else config.data.expected_vocab_size()
     # Tokenising can take hours, so a model that cannot be built is refused before it.
     require_mesh_fit(config, model := abstract_model(config, vocab_size, tasks), mesh)

@@ -75,3 +75,20 @@ def test_decode_reads_a_prompt_a_file_a_pipe_and_a_keyboard(moe, trained, tmp_pa
     assert decoded() == expected
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
     assert moe(*command) == (2, "", "error: standard input is empty: it has no line.\n")
+
+
+def test_a_line_that_cannot_be_answered_loses_no_other(moe, bodies, tmp_path):
+    (file := tmp_path / "lines").write_bytes(b"ab\n" + b"a" * 99 + b"\na\rb\nba\n")
+    command = "--run-dir", bodies("aligned").directory, "--mesh=data=1", "--from-file", file
+    code, out, err = moe("decode", *command)
+    assert code == 2 and "prompt 2 takes 100 tokens" in err
+    assert out.split("\n")[:2] == ["AB", ""] and out.split("\n")[3:] == ["BA", ""]
+
+
+def test_json_lines_score_texts_with_line_breaks(moe, trained, tmp_path):
+    rows = [{"prompt": "a.\nthe", "target": " cat.\n"}, {"target": "a" * 99}]
+    (file := tmp_path / "pairs").write_text("\n".join(map(json.dumps, rows)))
+    code, out, _ = moe("score", "--run-dir", trained.directory, "--from-file", file, "--json")
+    first, second = map(json.loads, out.splitlines())
+    assert first | rows[0] == first and first["tokens"] == 6 and first["log_prob"] < 0
+    assert code == 2 and second["log_prob"] is None

@@ -7,6 +7,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.decoding.beam import beam_search
 from moe_transformer.decoding.sampling import Sampler
 from tests.tiny import pack
 
@@ -80,3 +81,31 @@ def test_the_sampler_draws_from_the_right_distribution(options, weights):
 def test_impossible_options_are_refused(trained, options):
     with pytest.raises(moe.UserError, match=next(iter(options)).replace("_", "-")):
         moe.generate(trained, ["a"], **options)
+
+
+def test_a_pair_scores_the_same_wherever_the_space_is(trained):
+    early, late = moe.score(trained, [("the ", "cat"), ("the", " cat")])
+    assert early == late and late.tokens == 4
+
+
+def test_a_beam_ends_at_any_stop_token():
+    first, later = jnp.log(jnp.array([[[1e-9, 0.1, 0.9]], [[0.5, 0.25, 0.25]]]))
+
+    def advance(state, tokens, _):
+        return later.repeat(len(tokens), 0), state
+
+    options = {"size": 2, "length_penalty": 0, "end_id": (1, 2), "max_length": 3}
+    assert beam_search(advance, first, (), jnp.array([3]), **options)[1][0, 0].tolist() == [
+        2,
+        -1,
+        -1,
+    ]
+
+
+def test_metrics_compare_with_the_files_text_under_a_lossy_tokenizer(bodies, monkeypatch):
+    run = bodies("aligned")
+    right, decode = moe.evaluate(run, beam=1), ByteTokenizer.decode
+    monkeypatch.setattr(ByteTokenizer, "decode", lambda *a: decode(*a).replace("A", "<unk>"))
+    lossy = moe.evaluate(run, beam=1)
+    assert right["exact_match"] == 1 and lossy["exact_match"] == pytest.approx(1 / 6)
+    assert lossy["bits_per_byte"] == right["bits_per_byte"]

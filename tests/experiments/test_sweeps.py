@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import scipy.stats
@@ -17,7 +18,7 @@ import yaml
 
 import moe_transformer as moe
 from moe_transformer.cli import main
-from moe_transformer.experiments.sweeps import worker
+from moe_transformer.experiments.sweeps import agents, validation, worker
 from moe_transformer.experiments.sweeps.definition import read_definition
 from moe_transformer.experiments.sweeps.parameter import Parameter
 from moe_transformer.experiments.sweeps.validation import validate
@@ -257,3 +258,50 @@ def test_the_same_file_runs_under_wandb_sweep_and_agent(tmp_path, corpus, capsys
     assert curve(tmp_path / "out/first") == curve(trained.directory)
     reported = [row["eval/loss"] for row in server.rows["first"] if "eval/loss" in row]
     assert reported == [curve(trained.directory)[-1]["eval/loss"]]
+
+
+@pytest.mark.parametrize("when", ["between commands", "between trials"])
+def test_changed_data_is_refused_and_uses_no_trial_up(sweep, tmp_path, corpus, monkeypatch, when):
+    (data := tmp_path / "data.txt").write_bytes(text := corpus.read_bytes())
+    options = {"settings": TINY | {"train.steps": 1}, "data": data, "mesh": "data=1"}
+    del options["settings"][RATE]
+    train = worker.train
+    monkeypatch.setattr(
+        worker, "train", lambda *a, **k: (train(*a, **k), data.write_bytes(2 * text))
+    )
+    if when == "between commands":
+        sweep(grid(), trials=1, **options)
+    with pytest.raises(moe.UserError, match=r"split of .* has changed"):
+        sweep(grid(), trials=2, **options)
+    assert not (tmp_path / "out/trial_0001").exists()
+    data.write_bytes(text)
+    assert [trial.state for trial in sweep(grid(), trials=2, **options)] == ["finished"] * 2
+
+
+def test_a_busy_device_uses_no_trial_up_and_a_failed_trial_can_be_retried(
+    sweep, calls, monkeypatch
+):
+    def failing(message):
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "train", mock.Mock(side_effect=RuntimeError(message)))
+            return sweep(grid())
+
+    with pytest.raises(moe.UserError, match="left for later"):
+        failing("The TPU is already in use by process with pid 7")
+    assert {trial.state for trial in failing("a fault of its own")} == {"failed"}
+    assert {trial.state for trial in sweep(grid())} == {"failed"} and not calls
+    assert {trial.state for trial in sweep(grid(), retry_failed=True)} == {"finished"}
+
+
+def test_log_uniform_with_plain_bounds_is_warned_of(sweep, calls, monkeypatch):
+    monkeypatch.setattr(validation._log, "warning", (warnings := []).append)
+    rate = {"distribution": "log_uniform", "min": 1e-4, "max": 1e-2}
+    sweep({"method": "random", "parameters": {RATE: rate}}, trials=1)
+    assert "from 1.0001 to 1.0101" in warnings[0] and "use log_uniform_values" in warnings[0]
+
+
+def test_a_trial_that_the_agent_stops_exits_0(monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "name")
+    monkeypatch.setattr(agents, "train", mock.Mock(side_effect=SystemExit(143)))
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["trial", "--out=unused", '{"hparams": "attention_lm_moe_debug"}'])

@@ -1,10 +1,12 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer.decoding.framing import Frame
 from moe_transformer.interop.describing import describe
 from moe_transformer.interop.hf_config import read_shape
 from tests.interop import stored
@@ -108,3 +110,17 @@ def test_a_dtype_can_be_chosen_and_a_failure_leaves_nothing(imported, tmp_path):
     with pytest.raises(moe.UserError, match=r"attention\.softcap"):
         moe.export_hf(imported("olmoe"), tmp_path / "other", settings={"attention.softcap": 3})
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("name", ["mixtral", "olmoe"])
+def test_an_export_of_pairs_states_the_prompt_that_the_run_builds(imported, tmp_path, name):
+    config = moe.load(folder := shutil.copytree(imported(name), tmp_path / "run")).config
+    config = config.override({"train": {"seq_len": 64, "batch_size": 1}})
+    moe.export_hf(
+        run := moe.train(config, folder, problem="copy", steps=1, mesh="data=1"), tmp_path / "out"
+    )
+    before, after = map(
+        json.loads, re.findall(r"\[.*?\]", (tmp_path / "out/README.md").read_text())
+    )
+    ids = run.tokenizer.encode("the cat")
+    assert Frame(run, run.model.tasks[0]).rows.piece(ids).tokens.tolist() == [*before, *ids, *after]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.data import Task, Text, TextProblem, Tokenizer
+from moe_transformer.data import Task, Text, TextProblem, Tokenizer, hugging_face
 from moe_transformer.data.rows import NOTHING, Rows
 from moe_transformer.decoding import outputs
 from moe_transformer.interop.files import Repository
@@ -120,3 +120,22 @@ def test_a_new_run_learns_a_lossless_one():
     assert len(tokenizer.encode(CODE[0])) < len(CODE[0]) / 2
     with pytest.raises(moe.UserError, match="too small"):
         kind.train(CODE, 256)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "olmoe"])
+@pytest.mark.parametrize(
+    "words", [["the cat", " ", "\n", "</s>", "<s>", "née"], ["the", "cat", "猫"], ["a"], [" "]]
+)
+def test_a_long_text_gets_the_tokenizers_own_ids(imported, monkeypatch, name, words):
+    monkeypatch.setattr(hugging_face, "_WINDOW_CHARACTERS", 5000)
+    tokenizer = Tokenizer.load(imported(name) / "tokenizer")
+    text = "".join(np.random.default_rng(0).choice(words, 9000))
+    parts = list(tokenizer.encode_blocks(text[i : i + 777] for i in range(0, len(text), 777)))
+    np.testing.assert_array_equal(np.concatenate(parts), tokenizer.encode(text))
+    assert len(parts) > 2 or len(words) == 1
+
+
+def test_a_character_that_is_cut_wipes_no_other():
+    tokenizer = as_hugging_face(learn(CODE))
+    ids = tokenizer.encode("猫犬鳥")
+    assert len(ids) == 9 and tokenizer.decode(ids[:-1]) == "猫犬\N{REPLACEMENT CHARACTER}"

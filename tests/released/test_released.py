@@ -54,4 +54,5 @@ def test_a_sweep_of_release_1_goes_on_and_compares(tmp_path):
         path.write_text(path.read_text().replace('"/data/data.txt"', json.dumps(str(DATA))))
     trials = moe.sweep("old_sweep", folder, data=DATA, mesh="data=1", **recorded["arguments"])
     assert [trial.result for trial in trials] == pytest.approx(recorded["results"], rel=1e-4)
-    assert len(moe.compare([folder]).groups) == 3
+    varied = [list(group.settings) for group in moe.compare([folder]).groups]
+    assert varied == [["train.learning_rate"]] * 3

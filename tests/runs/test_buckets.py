@@ -14,6 +14,7 @@ from moe_transformer.cli import main
 from moe_transformer.runs import metrics, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.paths import run_path
+from tests.runs.test_faults import flip_a_bit
 from tests.tiny import curve, tiny
 
 RUN = "gs://bucket/run"
@@ -101,3 +102,11 @@ def test_metrics_are_uploaded_on_a_timer_and_not_for_each_row(folder, monkeypatc
 def test_a_mangled_or_foreign_url_is_refused(path, message):
     with pytest.raises(moe.UserError, match=message):
         run_path(path)
+
+
+def test_a_damaged_checkpoint_in_a_bucket_gives_way_to_the_one_before(folder, trained, corpus):
+    moe.train(tiny(), RUN, problem="text_file", data=corpus, mesh="data=1", steps=40)
+    flip_a_bit(folder / "checkpoints/40/optimizer")
+    moe.train(tiny(), RUN, mesh="data=1")
+    assert curve(RUN) == curve(trained.directory)
+    assert list(folder.glob("damaged/after_20_*/checkpoints/40/optimizer"))

@@ -5,13 +5,14 @@ import logging
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
 from moe_transformer.distributed import memory
-from moe_transformer.runs import read_metrics
+from moe_transformer.runs import checkpoints, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.metrics import MetricsLog
 from moe_transformer.sharding import make_mesh
@@ -123,3 +124,59 @@ def test_a_row_that_grows_is_appended_and_ends_as_one_line(tmp_path):
     assert list(read_metrics(tmp_path)) == rows
     log.close()
     assert list(read_metrics(tmp_path)) == rows and len(path.read_text().splitlines()) == 2
+
+
+def flip_a_bit(item):
+    path = max(item.rglob("d/*"), key=lambda path: path.stat().st_size)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_flipped_bit_is_noticed(run, said):
+    flip_a_bit(run / "checkpoints/60/weights")
+    assert moe.load(run).step == 40 and "does not match its checksum" in said.text
+
+
+def test_an_incomplete_save_is_not_reported_as_saved(run, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_MANIFEST", "never_written")
+    with pytest.raises(moe.TrainingError, match="step 61 was not saved"):
+        moe.train(tiny(), run, steps=61, mesh="data=1")
+    assert saved_steps(run) == [20, 40, 60]
+
+
+@pytest.mark.parametrize("name", ["proj [v2]/moe[k=2]", "a*b?/**/c%20d#e|f{g}'h"])
+def test_any_legal_path_holds_a_run(tmp_path, corpus, trained, monkeypatch, name):
+    (folder := tmp_path / name).mkdir(parents=True)
+    monkeypatch.setenv("MOE_CACHE_DIR", str(folder / "cache"))
+    data = shutil.copy(corpus, folder)
+    for steps in (1, 2):
+        moe.train(
+            tiny(), folder / "run", problem="text_file", data=data, steps=steps, mesh="data=1"
+        )
+    assert curve(folder / "run")[1]["train/loss"] == curve(trained.directory)[1]["train/loss"]
+    moe.fork(folder / "run", folder / "fork")
+    assert moe.load(folder / "fork").step == 2
+
+
+def test_a_checkpoint_that_release_1_left_without_a_manifest_is_recovered(run, trained):
+    step = run / "checkpoints/60"
+    for path in [step / "checksums.json", *step.glob("*/manifest.ocdbt"), *step.glob("*/d/*")]:
+        path.unlink()
+    loaded = moe.load(run, step=60, mesh="data=1")
+    assert moe.evaluate(loaded)["loss"] == curve(trained.directory)[-1]["eval/loss"]
+
+
+def test_an_error_in_evaluation_first_saves_the_good_steps(tmp_path, corpus, trained, monkeypatch):
+    monkeypatch.setenv("MOE_CACHE_DIR", str(tmp_path / "cache"))
+    data, run = Path(shutil.copy(corpus, tmp_path)), tmp_path / "run"
+    config, options = tiny({"train.eval_every": 7}), {"problem": "text_file", "mesh": "data=1"}
+
+    def rename(row):
+        return row["step"] == 1 and not data.rename(tmp_path / "moved.txt")
+
+    with pytest.raises(moe.UserError, match="does not exist"):
+        moe.train(config, run, data=data, stop_when=rename, **options)
+    assert saved_steps(run) == [7]
+    moe.train(config, run, data=tmp_path / "moved.txt", steps=8, **options)
+    assert curve(run)[7]["train/loss"] == curve(trained.directory)[7]["train/loss"]

@@ -43,3 +43,17 @@ def test_damage_is_named_and_older_checkpoints_still_open(trained, tmp_path):
         (run / "config.json").write_text(text)
         with pytest.raises(moe.UserError, match=message):
             moe.load(run)
+
+
+def test_each_function_takes_a_path_or_a_run(trained, tmp_path):
+    path = str(trained.directory)
+    assert moe.evaluate(path)["loss"] == pytest.approx(moe.evaluate(trained)["loss"], rel=1e-5)
+    assert moe.generate(path, ["the"], temperature=0, max_new_tokens=2) == moe.generate(
+        trained, ["the"], temperature=0, max_new_tokens=2
+    )
+    assert moe.ensemble([path]).step == 60 and moe.route(path, "the")
+    assert next(moe.score(path, [("a", "b")])).tokens == 1
+    assert moe.report(path, tmp_path / "report.html").exists()
+    moe.fork(earlier := moe.load(path, step=40, settings={"moe.k": 1}), tmp_path / "fork")
+    assert moe.load(tmp_path / "fork").step == 40 and moe.load(earlier).config.moe.k == 1
+    assert list(moe.runs.read_metrics(earlier))[-1]["step"] == 60

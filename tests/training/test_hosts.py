@@ -20,6 +20,7 @@ import moe_transformer as moe
 from moe_transformer import native_build as build
 from moe_transformer.distributed import cluster
 from moe_transformer.runs.checkpoints import saved_steps
+from tests.runs.test_faults import flip_a_bit
 from tests.tiny import TINY, curve, tiny
 
 SETTINGS = {
@@ -139,6 +140,8 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
     warm = [*start, f"--run-dir={tmp_path / 'warm'}", f"--set=rules.warm_start..={run}"]
     warm += ["--steps=2", "--profile", "--set=train.keep_best=true"]
     early = shutil.copytree(run, tmp_path / "early")
+    shutil.copytree(run / "checkpoints/4", run / "checkpoints/6")
+    flip_a_bit(run / "checkpoints/6/optimizer")  # Both must agree to go back to step 4.
     leader, follower = run_pair(tmp_path / "second", second, signal.SIGTERM, 11, run)
     for host in (leader, follower):
         assert "train.learning_rate is 0.01 on process 0, and 1.01 on process 1" in host.err

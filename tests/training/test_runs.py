@@ -186,3 +186,15 @@ def test_a_watcher_scores_each_checkpoint_once_across_restarts(trained, tmp_path
     assert cli(*arguments) == ""
     (folder,) = (run / "evaluations").iterdir()
     assert [row["step"] for row in moe.runs.read_metrics(folder)] == [20, 40, 60]
+
+
+def test_a_warm_start_to_k_1_warns_that_its_routers_get_no_gradient(tmp_path, corpus, monkeypatch):
+    warnings, options = [], {"problem": "text_file", "data": corpus, "steps": 1, "mesh": "data=1"}
+    monkeypatch.setattr(loop._log, "warning", lambda text, *_: warnings.append(text))
+    config = tiny({"model.layers": "moe", "moe.router": "top_k"})
+    moe.train(config, tmp_path / "two", **options)
+    moe.train(config.override({"moe.k": 1}), tmp_path / "fresh", **options)
+    assert not warnings
+    warm = {"moe.k": 1, "rules.warm_start..": str(tmp_path / "two")}
+    moe.train(config.override(warm), tmp_path / "warm", **options)
+    assert "only the balance losses train decoder/moe_0/router" in warnings[0]

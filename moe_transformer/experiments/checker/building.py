@@ -91,7 +91,7 @@ def configure(
             base |= {"model.preprocess": "none", "model.postprocess": "none"}
     chosen = {"model.layers": layer} | ({} if router is None else {"moe.router": router})
     title = f"layer {layer}" if router is None else f"router {router}"
-    return title, Experiment(base | configs.flatten(settings) | chosen)
+    return title, Experiment(base | configs.flatten(settings, keep_empty=True) | chosen)
 
 
 def build(config: Experiment, whole_model: bool, without: str | None, dtype: str) -> Layer:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer.config import flatten
+from moe_transformer.config import Experiment, flatten
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, read_ledger
+from moe_transformer.registry import register
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.early_stopping import has_ended
 from moe_transformer.runs.paths import absolute, run_path
@@ -21,7 +22,7 @@ AXES = ("tokens", "flops", "seconds")
 _WITHOUT_EFFECT = frozenset(
     f"train.{name}"
     for name in ("log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best")
-)
+) | {"data.legacy_reading"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +46,11 @@ class Curve:
     def settings(self) -> dict[str, Any]:
         """With what else decides its result."""
         record = self.record
-        settings = {k: v for k, v in flatten(record.config).items() if k not in _WITHOUT_EFFECT}
+        known = [name for name in record.config if name in register.section]
+        # A run of an earlier release has the default of each setting that came later.
+        defaults = flatten(Experiment().including(known).to_dict())
+        spelled = defaults | flatten(record.config)
+        settings = {k: v for k, v in spelled.items() if k not in _WITHOUT_EFFECT}
         del settings["train.seed"]
         changes = [
             f"{key} was {before} up to step {entry['step']}"

@@ -12,10 +12,11 @@ from moe_transformer.experiments.reports.routing_analysis import analyse_routing
 from moe_transformer.models import model_size
 from moe_transformer.runs import Run
 from moe_transformer.runs.paths import run_path
+from moe_transformer.runs.run import as_run
 
 
 def report(
-    run: Run,
+    run: Run | str | Path,
     out: str | Path | None = None,
     *,
     split: str = "validation",
@@ -26,6 +27,7 @@ def report(
 
     The routing is that of the start of `split`, by default in the run's own data.
     """
+    run = as_run(run)
     path = run_path(out) if out else run.directory / "report.html"
     parts = [part for part in open_data(run, split, problem, data).parts() if split in part.splits]
     loader = jinja2.FileSystemLoader(Path(__file__).parent)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,4 +32,9 @@ def run_trial(values: str, out: str, mesh: str | None) -> None:
         config, problem, data = recipe(dict(json.loads(values)))
     except (json.JSONDecodeError, TypeError):
         raise UserError(f"{values[:80]} is not a JSON object of a sweep's values.") from None
-    train(config, f"{out}/{name}", problem=problem, data=data, mesh=mesh, wandb="online")
+    try:
+        train(config, f"{out}/{name}", problem=problem, data=data, mesh=mesh, wandb="online")
+    except SystemExit as stop:
+        # The agent stops a trial by SIGTERM, counts 143 as a failure, and quits after five.
+        if stop.code != 128 + signal.SIGTERM:
+            raise

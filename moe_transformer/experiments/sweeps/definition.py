@@ -130,7 +130,7 @@ def read_definition(
     for key, spec in _dotted(fields["parameters"], where):
         if parameters.setdefault(key, spec) is not spec:
             raise UserError(f"{where} has the parameter {key} twice.")
-    parameters |= {key: {"value": value} for key, value in flatten(pinned).items()}
+    parameters |= {key: {"value": value} for key, value in flatten(pinned, keep_empty=True).items()}
     cap = {} if run_cap is None else {"run_cap": run_cap}
     try:
         return Definition.model_validate({**fields, "parameters": parameters, **cap})

@@ -23,7 +23,7 @@ def recipe(values: Mapping[str, Any]) -> Recipe:
     settings = dict(values)
     if not isinstance(variant := settings.pop("variant", {}), Mapping):
         raise UserError(f"the variant {variant} is not a mapping of settings.")
-    settings = flatten(variant) | flatten(settings)
+    settings = flatten(variant, keep_empty=True) | flatten(settings, keep_empty=True)
     if not (name := settings.pop("hparams", None)):
         raise UserError("the sweep names no hparam set. Give --hparams.")
     problem, data = settings.pop("problem", DEFAULT_PROBLEM), settings.pop("data_path", None)

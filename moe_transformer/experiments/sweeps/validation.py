@@ -1,6 +1,7 @@
 """Finds a sweep's mistakes before its first trial."""
 
 import functools
+import logging
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,15 +15,17 @@ from moe_transformer.experiments.sweeps.recipe import Recipe, recipe
 from moe_transformer.models.model import abstract_model, require_fit, resolve
 from moe_transformer.registry import register
 
+_log = logging.getLogger(__name__)
 _ATTEMPTS = 16
 _SCORES = ("loss", "accuracy", "bits_per_byte", "bits_per_dim", "perplexity", "word_perplexity")
 _OTHERS = ("train/loss", "train/aux_loss", "train/grad_norm", "tokens_per_second", "seconds")
 
 
-def validate(definition: Definition) -> None:
+def validate(definition: Definition, more: Mapping[str, Any] | None = None) -> None:
     """Each listed value, and both ends and the inside of each range, must work in some trial.
 
     A combination that does not, such as more choices than experts, is only a failed trial.
+    `more` settings hold for every trial.
     """
     parameters, rng = definition.parameters, random.Random(0)
     quantiles = [lambda: 1e-3, lambda: 1 - 1e-3, *[lambda: rng.uniform(0.01, 0.99)] * _ATTEMPTS]
@@ -31,7 +34,7 @@ def validate(definition: Definition) -> None:
     sources: dict[Any, Any] = {}
 
     def attempt(values: Mapping[str, Any]) -> Recipe:
-        config, problem, data = found = recipe(values)
+        config, problem, data = found = recipe({**values, **(more or {})})
         config = resolve(config, register.problem[problem].sections)
         if (problem, data) not in sources:
             sources[problem, data] = register.problem[problem](config, data).prepare()
@@ -42,6 +45,12 @@ def validate(definition: Definition) -> None:
         return found
 
     for key, parameter in parameters.items():
+        if parameter.kind.endswith("log_uniform") and (parameter.min or 0) > 0:
+            low, high = sorted(map(parameter.at, (1e-9, 1 - 1e-9)))
+            _log.warning(
+                f"{key} is drawn from {low:.5g} to {high:.5g}: {parameter.kind} takes the "
+                f"logarithms of its bounds. For the bounds themselves, use {parameter.kind}_values."
+            )
         for value in _probes(parameter):
             errors = []
             for context in contexts:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.experiments.sweeps.definition import Definition, read_definition
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, Trial, editing, read_ledger
 from moe_transformer.experiments.sweeps.recipe import recipe
+from moe_transformer.experiments.sweeps.same_data import records, require_same_data
 from moe_transformer.experiments.sweeps.validation import validate
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
@@ -22,6 +24,10 @@ from moe_transformer.training import train
 from moe_transformer.training.logging.tracking import require_mode
 
 _log = logging.getLogger(__name__)
+_BUSY = re.compile(
+    "Unable to initialize backend|already in use|resource busy|DEVICES?_UNAVAILABLE"
+    "|another process is training"
+)
 MAX_STARTS = 3
 """A trial that dies this often before it saves anything new has failed."""
 
@@ -37,11 +43,13 @@ def sweep(
     trials: int | None = None,
     mesh: str | None = None,
     wandb: str | None = None,
+    retry_failed: bool = False,
 ) -> list[Trial]:
     """Runs or resumes a sweep, given as a registered name, a YAML file or a mapping.
 
     `hparams`, `problem`, `data` and `settings` hold for every trial, and `trials` replaces
-    `run_cap`. It returns every trial, once none is left to start.
+    `run_cap`. `retry_failed` starts the failed trials again. It returns every trial, once none is
+    left to start.
     """
     if "://" in str(out):
         raise UserError(f"--out {out}: workers share a sweep by file locks, so use a local folder.")
@@ -50,7 +58,7 @@ def sweep(
     chosen = read_definition(definition, pinned(hparams, problem, data, settings), trials)
     if not chosen.size():
         raise UserError(f"a {chosen.method} search has no end. Give --trials, or a run_cap.")
-    worker = _Worker(chosen, Path(out), {"mesh": mesh, "wandb": wandb})
+    worker = _Worker(chosen, Path(out), {"mesh": mesh, "wandb": wandb}, retry_failed)
     while True:
         with contextlib.ExitStack() as holding:
             if not (trial := worker.claim(holding)):
@@ -76,12 +84,18 @@ def pinned(
 
 
 class _Worker:
-    def __init__(self, definition: Definition, out: Path, options: dict[str, Any]) -> None:
+    def __init__(
+        self, definition: Definition, out: Path, options: dict[str, Any], retry_failed: bool
+    ) -> None:
         self.definition, self.out, self.options = definition, out, options
         others = any(not path.name.startswith(LEDGER_FILE) for path in out.glob("[!.]*"))
         if out.is_file() or (others and not (out / LEDGER_FILE).exists()):
             raise UserError(f"{out} holds files that are not a sweep's. Use a new --out.")
-        validate(definition)
+        earlier = read_ledger(out).trials if (out / LEDGER_FILE).exists() else []
+        is_old = any(r.config["data"].get("legacy_reading") for r in records(out, earlier))
+        self.reading = {"data.legacy_reading": True} if is_old else {}
+        require_same_data(out, earlier)
+        validate(definition, self.reading)
         out.mkdir(parents=True, exist_ok=True)
         with self.editing() as ledger:
             stored, given = (
@@ -95,6 +109,8 @@ class _Worker:
                         f"{given.get(key)} here. Use a new --out."
                     )
             ledger.definition = definition.to_dict()
+            for trial in (t for t in ledger.trials if retry_failed and t.state == "failed"):
+                trial.state, trial.error, trial.starts = "running", None, []
 
     def editing(self) -> Any:
         return editing(self.out, self.definition.to_dict())
@@ -133,15 +149,34 @@ class _Worker:
         try:
             self.train(trial)
         except BaseException as error:  # A user's own layer may raise anything.
-            if not isinstance(error, Exception) or is_disk_full(error):  # No fault of the trial's.
+            if cause := self.outside_cause(trial, error):
                 trial.starts.pop()
-                raise
+                raise cause from cause.__cause__
             is_ours = isinstance(error, UserError | TrainingError)
             trial.state, trial.error = "failed", str(error) if is_ours else repr(error)
             _log.warning("%s failed: %s", trial.name, trial.error)
         finally:
             with self.editing() as ledger:
                 ledger.trials = [trial if t.name == trial.name else t for t in ledger.trials]
+
+    def outside_cause(self, trial: Trial, error: BaseException) -> BaseException | None:
+        """What to stop this worker with, if the error is no fault of the trial's."""
+        if not isinstance(error, Exception) or isinstance(error, OSError) or is_disk_full(error):
+            return error
+        trials = read_ledger(self.out).trials
+        has_company = any(t.state == "running" and t.name != trial.name for t in trials)
+        if _BUSY.search(str(error)) or (has_company and "RESOURCE_EXHAUSTED" in str(error)):
+            return UserError(
+                f"{trial.name} did not get its device or its folder, which another process may "
+                f"hold, and is left for later: {str(error).splitlines()[0]}"
+            )
+        try:
+            require_same_data(self.out, trials)
+            if (data := trial.values.get("data_path")) and not Path(data).exists():
+                return error
+        except UserError as changed:
+            return changed
+        return None
 
     def train(self, trial: Trial) -> None:
         from moe_transformer.experiments.sweeps.search import falls_behind
@@ -151,7 +186,8 @@ class _Worker:
         folder, name = self.out / trial.name, self.definition.metric.name
         stopping = self.definition.early_terminate
         rungs, is_stopped = stopping.rungs() if stopping else set(), False
-        config, problem, data = recipe(trial.values)
+        config, problem, data = wanted = recipe(trial.values | self.reading)
+        require_same_data(self.out, read_ledger(self.out).trials, wanted)
         steps: set[int] = set()
 
         def stop_when(row: Row) -> bool:

@@ -1,0 +1,50 @@
+"""Holds a sweep's trials to the data that the earlier ones read."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from moe_transformer.config import Experiment
+from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.errors import UserError
+from moe_transformer.experiments.sweeps.ledger import Trial
+from moe_transformer.experiments.sweeps.recipe import Recipe
+from moe_transformer.registry import register
+from moe_transformer.runs.record import RECORD_FILE, Record, read_record
+
+_ABOUT_TOKENS = {"tokenizer", "vocab_size"}
+
+
+def records(out: Path, trials: Iterable[Trial]) -> Iterator[Record]:
+    folders = (out / trial.name for trial in trials)
+    return (read_record(folder) for folder in folders if (folder / RECORD_FILE).exists())
+
+
+def require_same_data(out: Path, trials: Iterable[Trial], wanted: Recipe | None = None) -> None:
+    """Reads the data of `wanted`, or else of every trial so far, once for each source."""
+    first: dict[Any, Record] = {}
+    for record in records(out, trials):
+        first.setdefault(_source(_recipe(record)), record)
+    for source, record in first.items():
+        if wanted and source != _source(wanted):
+            continue
+        config, problem, data = _recipe(record)
+        dataset = register.problem[problem](config, data).prepare(ByteTokenizer())
+        for split in ("train", "validation"):
+            if (now := dataset.fingerprint().get(split)) != (was := record.fingerprint.get(split)):
+                raise UserError(
+                    f"the {split} split of {dataset.name} has changed since the trials in {out} "
+                    f"read it, from {was} to {now}. Restore it, or use a new --out."
+                )
+
+
+def _recipe(record: Record) -> Recipe:
+    data = Path(record.data) if record.data else None
+    return Recipe(Experiment(record.config), str(record.problem), data)
+
+
+def _source(recipe: Recipe) -> str:
+    config, problem, data = recipe
+    sections = [config[section] for section in register.problem[problem].sections]
+    reading = config.data.model_dump(exclude=_ABOUT_TOKENS)
+    return repr((problem, data and data.resolve(), reading, sections))
