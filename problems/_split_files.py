@@ -16,13 +16,15 @@ from ._split_names import HOW, Named, name_splits
 _log = logging.getLogger(__name__)
 
 _PAPERWORK = ("readme", "license", "licence")
-_ABOUT_THE_DATA = re.compile(
-    r"(?i:(^|\.)(readme|licen[cs]e|vocab|vocabulary|merges|dict)(\.|$))"
-    r"|(?<![A-Z])(README|LICEN[CS]E|COPYING|NOTICE)(?![A-Z])(?!.* .* )"
-    r"|(?i:^(readme|licen[cs]e|vocab)[-_][a-z]*[-_.\d]*\.(?!csv|tsv|json|ndjson))"
+_LICENCE_OR_README = re.compile(
+    r"(?<![A-Z])(README|LICEN[CS]E|COPYING|NOTICE)(?![A-Z])(?!.* .* )"
+    r"|(?i:^readme[-_.]|^licen[cs]e([.]|[-_](mit|apache|bsd|[al]?gpl|cc)))"
 )
+_VOCABULARY = re.compile(r"(?<![a-z])vocab(?![a-z])|^(vocabulary|merges|dict)[.]", re.I)
 _ARCHIVE = re.compile(r"\.(tar|tar\.\w+|tgz|zip|7z|rar)$", re.I)
-_PROCESSED = re.compile(r"[._-](bpe|spm?|tok|detok|lc|tc|true|lower|clean|norm)[.\d]*(?=[._-]|$)")
+_PROCESSED = re.compile(
+    r"[._-](bpe|spm?|tok|detok|lc|tc|true|lower|clean|norm)(?:[.]?\d+k?)?(?=[._-]|$)", re.I
+)
 IsData = Callable[[Path], bool]
 
 
@@ -42,6 +44,10 @@ def suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
+def is_paperwork(file: Path) -> bool:
+    return bool(_LICENCE_OR_README.search(file.name) or _ARCHIVE.search(file.name))
+
+
 def split_files(
     path: Path, data: DataConfig, is_data: IsData, wanted: str
 ) -> dict[str, list[Path]]:
@@ -54,10 +60,14 @@ def split_files(
         return announced(path, {"train": [path]})
 
     def is_text(file: Path) -> bool:
-        is_other = _ABOUT_THE_DATA.search(file.name) or _ARCHIVE.search(file.name)
-        return is_data(file) and (data.legacy_reading or not is_other)
+        return is_data(file) and (data.legacy_reading or not is_paperwork(file))
 
-    files = data_files(path, is_text, wanted)
+    # Files that are all named like a vocabulary are the data.
+    has_others = any(is_text(f) and not _VOCABULARY.search(f.name) for f in visible_files(path))
+    skips = has_others and not data.legacy_reading
+    files = data_files(
+        path, lambda f: is_text(f) and not (skips and _VOCABULARY.search(f.name)), wanted
+    )
     splits = by_split(splits_named(path, files, data))
     for some in () if data.legacy_reading else splits.values():
         _require_one_version(some)

@@ -53,63 +53,62 @@ def name_splits(paths: Collection[Parts], *, ends_in_class: bool = False) -> dic
         below[path[0]].append(path[1:])
     classes = {name for name, rest in below.items() if ends_in_class and not any(rest)}
     outer, found = _splits_among(list(below), classes), dict.fromkeys(paths, Named())
+    is_alone = len(set(outer.values())) == 1
     for name, rest in below.items():
         split = outer.get(name)
-        inner = {}
-        if not split or len(set(outer.values())) == 1:
-            inner = (
-                name_splits(rest, ends_in_class=ends_in_class) if not split else _plain_splits(rest)
-            )
-        splits = {named.split for named in inner.values()}
-        if split and not (len(splits) > 1 and "" not in splits):
-            for path in rest if len(set(outer.values())) == 1 and not ends_in_class else ():
-                _require_no_conflict(name, split, path)
+        if split and not (is_alone and _overrules(name, split, rest, ends_in_class)):
             found |= {(name, *path): Named(split, 0) for path in rest}
         else:
+            inner = name_splits(rest, ends_in_class=ends_in_class)
             found |= {(name, *p): Named(s, depth + 1) for p, (s, depth) in inner.items() if s}
     return found
 
 
-def _plain_splits(paths: Collection[Parts]) -> dict[Parts, Named]:
-    """Inside a folder that names a split, only names that are plainly splits can overrule it."""
-    tops = list({path[0] for path in paths if path})
-    mentions = _mentions(tops)
-    plain = {
-        name: min(m.splits)
-        for name, m in mentions.items()
-        if len(m.splits) == 1 and (m.has_twin or not m.others)
-    }
-    return {path: Named(plain.get(path[0], ""), 0) if path else Named() for path in paths}
-
-
-def _require_no_conflict(folder: str, split: str, path: Parts) -> None:
-    for name, mention in _mentions(path).items():
-        if not mention.others and mention.splits - {split}:
+def _overrules(folder: str, split: str, paths: Collection[Parts], may_be_classes: bool) -> bool:
+    """Whether the names in the only split's folder are splits themselves. In doubt, it refuses."""
+    names = {path[0] for path in paths if path}
+    mentions = _mentions(names)
+    if may_be_classes:
+        mentions = {name: m for name, m in mentions.items() if m.has_twin or not m.others}
+    are_several = len(_all_splits(mentions)) > 1
+    if are_several and len(mentions) == len(names):
+        return True
+    for name, mention in sorted(mentions.items()):
+        is_plain = not (mention.others or may_be_classes)
+        if mention.splits - {split} and (are_several or is_plain):
             raise UserError(
-                f"{'/'.join((folder, *path))} is named as {split} data by {folder}, and as "
-                f"{min(mention.splits - {split})} data by {name}. {HOW}"
+                f"{folder}/{name} is named as {split} data by its folder, and as "
+                f"{min(mention.splits - {split})} data by its own name. {HOW}"
             )
+    return False
 
 
 def _splits_among(names: list[str], classes: set[str]) -> dict[str, str]:
     """Of the names in one folder, those that name a split, and not a book or a class."""
     mentions = _mentions(names)
     doubtful = {name for name, m in mentions.items() if m.others and not m.has_twin}
-    titles = {n for n in doubtful if " " in n or (len(mentions[n].others) > 1 and n.count(".") < 2)}
-    if len(mentions) == len(names):
-        titles = {name for name in titles if " " in name}
-    ignored = titles | (doubtful & classes)
-    # A class named train, beside car and ship.
-    others = {min(m.splits) for name, m in mentions.items() if name not in ignored}
-    if len(others) == 1 and len(mentions.keys() - ignored) < len(names):
-        ignored |= classes & mentions.keys()
-    if titles - classes:
-        _log.warning("%s is read as a title, and not as a split. %s", min(titles - classes), HOW)
-    found = {name: sorted(m.splits) for name, m in mentions.items() if name not in ignored}
-    for name, splits in found.items():
-        if len(splits) > 1:
+    mentions = {name: m for name, m in mentions.items() if name not in doubtful & classes}
+    is_partial = len(mentions) < len(names)
+
+    def is_title(name: str) -> bool:
+        is_long = is_partial and len(mentions[name].others) > 1 and name.count(".") < 2
+        is_glued = SPLIT_OF_WORD.keys().isdisjoint(re.findall(r"t10k|[^\W\d_]+", name.lower()))
+        return name in doubtful and (" " in name or is_long or is_glued)
+
+    if len(_all_splits(mentions)) == 1:
+        if is_partial and classes.issuperset(mentions):  # A class named train, beside car and ship.
+            return {}
+        if all(map(is_title, mentions)):
+            _log.warning("%s is read as a title, and not as a split. %s", min(mentions), HOW)
+            return {}
+    for name, mention in mentions.items():
+        if len(splits := sorted(mention.splits)) > 1:
             raise UserError(f"{name} is named as both {splits[0]} and {splits[1]} data. {HOW}")
-    return {name: splits[0] for name, splits in found.items()}
+    return {name: min(mention.splits) for name, mention in mentions.items()}
+
+
+def _all_splits(mentions: dict[str, _Mention]) -> set[str]:
+    return {split for mention in mentions.values() for split in mention.splits}
 
 
 def _mentions(names: Iterable[str]) -> dict[str, _Mention]:
@@ -118,7 +117,7 @@ def _mentions(names: Iterable[str]) -> dict[str, _Mention]:
     for name in (names := list(names)):
         for word, split in SPLIT_OF_WORD.items():
             if word in (low := name.lower()):
-                twins[re.sub(r"\d+", "0", low.replace(word, "*", 1))][name] = split
+                twins[re.sub(r"\d+", "", low.replace(word, "*", 1))][name] = split
     twinned = {
         n: s for each in twins.values() if len(set(each.values())) > 1 for n, s in each.items()
     }

@@ -18,6 +18,7 @@ from ._split_files import suffix
 from ._split_names import SPLIT_OF_WORD, words
 
 _MAX_CELL_CHARACTERS = 2**24
+_HIDDEN_SPACE = "\udc20"  # No text that is read has a surrogate.
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
@@ -119,12 +120,15 @@ def _csv_cells(file: Path, legacy: bool) -> Iterator[tuple[int, list[str]]]:
     separator = max(",;\t|", key=first.count)
     # Spaces are padding only in a table whose first line has one after each separator.
     is_padded = legacy or first.count(f"{separator} ") == first.count(separator) > 0
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_padded, strict=True)
+    if not is_padded:  # Or before a quotation mark. The others are hidden from the reader.
+        leading = re.compile(rf'(?:^|(?<={re.escape(separator)})) (?! *")')
+        lines = (leading.sub(_HIDDEN_SPACE, line) for line in lines)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     number = 1
     try:
         for cells in reader:
             if number > 1 or first.strip() != f"sep={separator}".strip():  # Excel's hint.
-                yield number, cells
+                yield number, [cell.replace(_HIDDEN_SPACE, " ") for cell in cells]
             number = reader.line_num + 1
     except csv.Error as error:
         raise UserError(

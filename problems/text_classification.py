@@ -42,9 +42,9 @@ class TextClassification(Classification):
 
     def labelled(self, split: str) -> Iterator[tuple[str, str]]:
         for file in self._files[split]:
-            yield from self._blanks.counted(self._read(file), file)
+            yield from self._blanks.counted(self._read(file, split), file)
 
-    def _read(self, file: Path) -> Iterator[tuple[str, str]]:
+    def _read(self, file: Path, split: str) -> Iterator[tuple[str, str]]:
         text_key = self.config[DataConfig].text_key
         label_key = self.config[TextClassificationConfig].label_key
         has_header = not (text_key.isdecimal() and (label_key or "1").isdecimal())
@@ -59,8 +59,9 @@ class TextClassification(Classification):
             labels += [label] * (len(labels) < _ENOUGH_ROWS)
             yield text, label if legacy else re.sub(r"^(-?\d+)\.0+$", r"\1", label)
         # The only other field may number the rows.
-        is_unique = len(set(labels)) == len(labels) >= _FEW_ROWS
         key = str(label_key).casefold()
+        enough = 2 if key.endswith("id") and not key.startswith(("label", "class")) else _FEW_ROWS
+        is_unique = split == "train" and len(set(labels)) == len(labels) >= enough
         if is_guessed and not legacy and key != "label" and (is_unique or key in _IDS):
             raise UserError(
                 f'{file} has no field "label", and "{label_key}" seems to identify rows and not '

@@ -10,13 +10,14 @@ from moe_transformer import UserError, register
 from moe_transformer.data import DataConfig, TextProblem, read_text
 
 from ._json_lines import is_json_lines
-from ._split_files import data_path, split_files, suffix
+from ._split_files import data_path, is_paperwork, split_files, suffix, visible_files
 from ._tables import read_rows
 
 _log = logging.getLogger(__name__)
 
 _Document = Iterable[str]
-_SUFFIXES = ".txt", ".jsonl", ".gz", ".ndjson", ".tokens", ".raw"
+_SUFFIXES = (".txt", ".jsonl", ".gz", ".ndjson"), (".tokens",), (".raw",)
+"""A folder is read by the first group that it has files of."""
 _TABLES = ".csv", ".tsv"
 
 
@@ -39,8 +40,12 @@ class TextFile(TextProblem):
     @functools.cached_property
     def _files(self) -> dict[str, list[Path]]:
         path = data_path(self.path, "text_file", "a text or JSON Lines file, or a folder of them")
-        wanted = f"{', '.join(_SUFFIXES)} files. Name yours by data.train_files, or as --data"
-        known = _SUFFIXES[:3] if self._data.legacy_reading else _SUFFIXES
+        kinds = ", ".join(itertools.chain(*_SUFFIXES))
+        wanted = f"{kinds} files. Name yours by data.train_files, or as --data"
+        files = itertools.filterfalse(is_paperwork, visible_files(path) if path.is_dir() else [])
+        present = {file.suffix.lower() for file in files}
+        known: tuple[str, ...] = next(filter(present.intersection, _SUFFIXES), ())
+        known = _SUFFIXES[0][:3] if self._data.legacy_reading else known
         return split_files(path, self._data, lambda file: file.suffix.lower() in known, wanted)
 
     @property

@@ -5,10 +5,12 @@ import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from moe_transformer.data.cache import Cached
+from moe_transformer.data.hugging_face import encode_as_release_1
 from moe_transformer.data.tokenizer import Tokenizer, identity, to_utf8
 from moe_transformer.errors import UserError
 
@@ -75,7 +77,7 @@ class Corpus:
                 yield block
             seen += size
 
-    def tokens(self, tokenizer: Tokenizer) -> Cached:
+    def tokens(self, tokenizer: Tokenizer, legacy: bool = False) -> Cached:
         """The memory-mapped stream `end doc1 end doc2 end`.
 
         An end token within a document is stored as `vocab_size`, so that it ends nothing.
@@ -83,17 +85,19 @@ class Corpus:
         dtype = np.dtype("<u2" if tokenizer.vocab_size < 2**16 else "<i4")
         end = np.array([tokenizer.end_id], dtype).tobytes()
 
+        encode: Any = encode_as_release_1 if legacy else type(tokenizer).encode_blocks
+
         def build() -> Iterator[bytes]:
             _log.info("Tokenising %s (%s bytes).", self._name, f"{self.summary.bytes:,}")
             yield end
             for is_text, blocks in itertools.groupby(self._checked_blocks(), _END.__ne__):
-                for ids in tokenizer.encode_blocks(blocks) if is_text else ():
+                for ids in encode(tokenizer, blocks) if is_text else ():
                     escaped = np.where(ids == tokenizer.end_id, tokenizer.vocab_size, ids)
                     yield escaped.astype(dtype).tobytes()
                 yield b"" if is_text else end
 
         key = (str(self.summary), identity(tokenizer), tokenizer.vocab_size, tokenizer.end_id)
-        return Cached("tokens", (*key, dtype.str), build, dtype)
+        return Cached("tokens", (*key, dtype.str, legacy), build, dtype)
 
     def _checked_blocks(self) -> Iterator[str]:
         """Keeps other text from being cached under this text's fingerprint."""

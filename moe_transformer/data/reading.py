@@ -28,9 +28,13 @@ def read_lines(source: Path | BinaryIO, *, any_newline: bool = False) -> Iterato
     """
     pieces = _read(source, lambda file: file.readline(_MAX_LINE_CHARACTERS + 2), newline="\n")
     first = next(pieces, "")
-    ending = "\r\n?|\n" if any_newline or not first.endswith("\n") else "\r{0,2}\n|\r\\Z"
+    # An editor may end a file of carriage returns with one line feed.
+    is_doubtful = first.rstrip("\r\n").count("\r") > 1
+    ahead = [first, next(pieces, "")] if is_doubtful else [first]
+    has_line_feeds = first.endswith("\n") and ahead[-1] != ""
+    ending = "\r{0,2}\n|\r\\Z" if has_line_feeds and not any_newline else "\r\n?|\n"
     rest, number = "", 0
-    for piece in itertools.chain([first], pieces):
+    for piece in itertools.chain(ahead, pieces):
         *lines, rest = re.split(ending, rest + piece)
         if max(sizes := [*map(len, (*lines, rest))]) > _MAX_LINE_CHARACTERS:
             raise UserError(

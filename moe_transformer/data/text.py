@@ -31,15 +31,16 @@ class TextProblem(Problem):
             s: Corpus(f"the {s} split of {self.name}", functools.partial(self.documents, s))
             for s in self.checked_splits(self.splits())
         }
-        dataset = _TextDataset(self.name, corpora, self.fitting(tasks)[0])
+        legacy = self.config[DataConfig].legacy_reading
+        dataset = _TextDataset(self.name, corpora, self.fitting(tasks)[0], legacy)
         dataset.tokenizer = tokenizer or learn(self.config[DataConfig], dataset)
         return dataset
 
 
 class _TextDataset(Dataset):
-    def __init__(self, name: str, corpora: dict[str, Corpus], task: Task) -> None:
+    def __init__(self, name: str, corpora: dict[str, Corpus], task: Task, legacy: bool) -> None:
         self.name, self.splits, self.tasks = name, tuple(corpora), (task,)
-        self._corpora = corpora
+        self._corpora, self._legacy = corpora, legacy
         self._streams: dict[str, Cached] = {}
 
     def sample(self) -> Iterator[str]:
@@ -68,5 +69,5 @@ class _TextDataset(Dataset):
 
     def _stream(self, split: str) -> Cached:
         if split not in self._streams:
-            self._streams[split] = self._corpus(split).tokens(self.tokenizer)
+            self._streams[split] = self._corpus(split).tokens(self.tokenizer, self._legacy)
         return self._streams[split]

@@ -75,7 +75,7 @@ def export_hf(
         for name, text in tokenizer.files.items():
             (folder / Path(name).name).write_bytes(text.encode())
         write_json(folder / CONFIG_FILE, keys | {"dtype": dtype, "torch_dtype": dtype})
-        if model.tasks[0].inputs:
+        if any(task.inputs for task in model.tasks):
             (folder / "README.md").write_text(needs := _prompt_format(tokenizer), "utf-8")
             _log.warning("%s", needs)
     _log.info(f"step {step} of {run_dir} is in {out}, as {family.model_type} in {dtype}")

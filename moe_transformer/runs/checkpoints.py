@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import os
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -153,10 +154,19 @@ class _Kept:
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
+def require_storable(run_dir: Path) -> None:
+    if os.sep == "/" and "\\" in str(absolute(run_dir)):
+        raise UserError(
+            f"{absolute(run_dir)} has a backslash, which the checkpoints' store takes for a slash. "
+            "Use a folder without one."
+        )
+
+
 class CheckpointWriter:
     """Saves in the background, and deletes an old checkpoint only once a new one is complete."""
 
     def __init__(self, run_dir: Path, keep: int) -> None:
+        require_storable(run_dir)
         self._folder, self._kept, self._step = run_dir / CHECKPOINTS_FOLDER, _Kept(keep), 0
 
     @functools.cached_property

@@ -55,7 +55,12 @@ class Record(pydantic.BaseModel, frozen=True):
         """The settings under which the step after `step` was taken."""
         settings = flatten(self.config)
         for entry in reversed([entry for entry in self.history if entry["step"] > step]):
-            settings |= {key: before for key, (before, _) in entry["changed"].items()}
+            for key, (before, _) in entry["changed"].items():
+                if key.count(".") == 1 and key.startswith("rules."):  # All its entries, in order.
+                    settings = {k: v for k, v in settings.items() if not k.startswith(f"{key}.")}
+                    settings |= flatten(json.loads(before), f"{key}.")
+                else:
+                    settings[key] = before
         # An entry that a mapping did not have yet is None.
         return Experiment({k: v for k, v in settings.items() if v is not None or k.count(".") < 2})
 

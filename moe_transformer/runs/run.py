@@ -18,7 +18,7 @@ from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.models.model import choose_kernels
+from moe_transformer.models.model import body, choose_kernels
 from moe_transformer.models.stack import stack_repeats, unstack_repeats
 from moe_transformer.parameters import arrays, layout, with_arrays
 from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
@@ -131,6 +131,8 @@ def as_stored(
     """The directory, the step and the settings. A run stands for those that it was loaded with."""
     if not isinstance(run, Run):
         return run_path(run), step, settings
+    if type(run._model) is not body(run.config):
+        raise UserError("an ensemble, or a run with another model, is not stored. Give one run.")
     changes = Experiment(read_record(run.directory).config).differences(run.config)
     sections, loaded = run.config.to_dict(), dict[str, Any]()
     for section, field, *_ in (key.split(".") for key in changes):

@@ -35,7 +35,7 @@ def fork(
     `settings` may change whatever leaves the arrays' shapes and the order of the data alone.
     """
     require_vacant(out := run_path(out))
-    run_dir, step, _ = as_stored(run_dir, step)
+    run_dir, step, settings = as_stored(run_dir, step, settings)
     record, _, step, tokenizer = read_run(run_dir, step, settings)
     source = record.config_at(step)
     config = resolve(source.override(settings or {}))

@@ -17,7 +17,7 @@ from moe_transformer.errors import UserError
 from moe_transformer.models.model import abstract_model, require_fit, resolve
 from moe_transformer.parameters import layout
 from moe_transformer.registry import register
-from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.checkpoints import require_storable, saved_steps
 from moe_transformer.runs.lock import LOCK_FILE, locked
 from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
 from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
@@ -44,6 +44,7 @@ def open_run(
 
     A resumed run's new record is the caller's to write, once it has weights to go with it.
     """
+    require_storable(run_dir)
     config = resolve(config)
     settings = flatten(config.to_dict())
     cluster.require_same({"--problem": problem, "--mesh": dict(mesh.shape), **settings})

@@ -281,14 +281,15 @@ def test_changed_data_is_refused_and_uses_no_trial_up(sweep, tmp_path, corpus, m
 def test_a_busy_device_uses_no_trial_up_and_a_failed_trial_can_be_retried(
     sweep, calls, monkeypatch
 ):
-    def failing(message):
+    def failing(message, retry_failed=False):
         with monkeypatch.context() as patch:
             patch.setattr(worker, "train", mock.Mock(side_effect=RuntimeError(message)))
-            return sweep(grid())
+            return sweep(grid(), retry_failed=retry_failed)
 
     with pytest.raises(moe.UserError, match="left for later"):
         failing("The TPU is already in use by process with pid 7")
     assert {trial.state for trial in failing("a fault of its own")} == {"failed"}
+    assert {trial.state for trial in failing("RESOURCE_EXHAUSTED", True)} == {"failed"}
     assert {trial.state for trial in sweep(grid())} == {"failed"} and not calls
     assert {trial.state for trial in sweep(grid(), retry_failed=True)} == {"finished"}
 

@@ -35,6 +35,9 @@ def splits_of(folder, names, config=None):
         ("my train data.txt", "my val data.txt"),
         ("tiny_stories_v2_train.txt", "valid.txt"),
         ("wiki.train.tokens", "wiki.valid.tokens", "wiki.test.tokens"),
+        ("Training Corpus.txt", "Dev Sentences.txt"),
+        ("training_data/wiki_train.txt", "training_data/books_dev.txt"),
+        ("mytrain.txt", "myval2.txt"),
         ("train.ndjson", "valid.ndjson"),
         ("train/test.txt", "val/train.txt"),
     ],
@@ -48,9 +51,10 @@ def test_each_file_has_its_own_split(tmp_path, names):
     [
         (["Emma.txt", "The Great Train Robbery.txt"], []),
         (["emma.txt", "the_great_train_robbery.txt"], []),
-        (["A Test of Wills.txt", "License to Kill.txt", "The Great Train Robbery.txt"], []),
+        (["DevOps.txt", "License to Kill.txt", "license_plates.txt"], []),
         (["a.txt"], ["LICENSE-MIT.txt", "MIT-LICENSE.txt", "readme_en.txt", "vocab.txt"]),
-        (["a.txt"], ["a.tar.gz"]),
+        (["a.txt"], ["a.tar.gz", "a.raw", "a_vocab.txt"]),
+        (["vocabulary.txt"], []),
     ],
 )
 def test_titles_are_no_splits_and_paperwork_is_no_data(tmp_path, read, skipped):
@@ -58,7 +62,8 @@ def test_titles_are_no_splits_and_paperwork_is_no_data(tmp_path, read, skipped):
 
 
 @pytest.mark.parametrize(
-    "names", [["train/a.txt", "train/test.txt"], ["a.txt", "a.tok.txt"], ["a.txt", "trainset.txt"]]
+    "names",
+    [["train/a.txt", "train/test.txt"], ["a.txt", "a.BPE32k.txt"], ["a.txt", "trainset.txt"]],
 )
 def test_an_ambiguous_folder_is_refused_until_its_files_are_named(tmp_path, names):
     with pytest.raises(UserError, match=r"set data\.train_files"):
@@ -95,6 +100,11 @@ def png(array, kind="PNG"):
             {"train": "cat dog", "test": "dog"},
         ),
         (["cat/train", "dog/train", "dog/test"], {}, {"train": "cat dog", "test": "dog"}),
+        (
+            ["Training Photos/cat", "Training Photos/dog", "Test Pics/cat"],
+            {},
+            {"train": "cat dog", "test": "cat"},
+        ),
         (["bullet train", "test tube"], {}, {"train": "bullet train test tube"}),
         (["train/bullet_train", "train/test_tube"], {}, {"train": "bullet_train test_tube"}),
         (
@@ -126,7 +136,9 @@ def test_a_stray_carriage_return_shifts_no_pair_and_other_files_are_no_pairs(tmp
         examples("parallel_text", write(tmp_path, {"c.bpe.en": "a\n", "c.bpe.de": "b\n"}))
 
 
-@pytest.mark.parametrize("text", [b"a\n\nb", b"a\r\n\r\nb\r\n", b"a\r\rb\r", b"a\r\r\n\r\r\nb"])
+@pytest.mark.parametrize(
+    "text", [b"a\n\nb", b"a\r\n\r\nb\r\n", b"a\r\rb\r", b"a\r\rb\n", b"a\r\r\n\r\r\nb"]
+)
 def test_each_line_ending_gives_the_same_lines(text):
     assert list(read_lines(io.BytesIO(text))) == ["a", "", "b"]
 
@@ -144,13 +156,13 @@ def test_text_file_reads_a_tables_column_and_refuses_an_archive(tmp_path):
 def test_cells_keep_their_spaces_and_whole_numbers_are_one_class(tmp_path):
     write(
         tmp_path,
-        {"a.csv": "label,text\n1.0,  a\n1,b\n2.5,c\n", "b.csv": 'label, text\n1, "a,"\n2, b'},
+        {"a.csv": 'label,text\n1.0,  a\n1, "b"\n2.5,c\n', "b.csv": 'label, text\n1, "a,"\n2, b'},
     )
     found = [examples("text_classification", tmp_path / f"{name}.csv")["train"] for name in "ab"]
     assert found == [[("  a", "1"), ("b", "1"), ("c", "2.5")], [("a,", "1"), ("b", "2")]]
 
 
-@pytest.mark.parametrize(("name", "rows"), [("id", 3), ("tweet", 10)])
+@pytest.mark.parametrize(("name", "rows"), [("id", 3), ("doc_id", 3), ("tweet", 10)])
 def test_ids_are_not_taken_for_classes(tmp_path, name, rows):
     write(tmp_path, {"a.csv": f"{name},text\n" + "".join(f"{i},a\n" for i in range(rows))})
     with pytest.raises(UserError, match="seems to identify rows"):

@@ -159,6 +159,12 @@ def test_any_legal_path_holds_a_run(tmp_path, corpus, trained, monkeypatch, name
     assert moe.load(folder / "fork").step == 2
 
 
+def test_a_backslash_is_refused_before_the_first_step(tmp_path, corpus):
+    with pytest.raises(moe.UserError, match="has a backslash"):
+        moe.train(tiny(), tmp_path / "a\\b", problem="text_file", data=corpus)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_checkpoint_that_release_1_left_without_a_manifest_is_recovered(run, trained):
     step = run / "checkpoints/60"
     for path in [step / "checksums.json", *step.glob("*/manifest.ocdbt"), *step.glob("*/d/*")]:

@@ -52,6 +52,8 @@ class Curve:
         spelled = defaults | flatten(record.config)
         settings = {k: v for k, v in spelled.items() if k not in _WITHOUT_EFFECT}
         del settings["train.seed"]
+        for name, rule in record.config.get("rules", {}).items():  # The last pattern wins.
+            settings |= {f"rules.{name} in order": ", ".join(rule)} if len(rule) > 1 else {}
         changes = [
             f"{key} was {before} up to step {entry['step']}"
             for entry in record.history

@@ -1,6 +1,7 @@
 """Runs a sweep's trials, one after another, beside any other workers on the same folder."""
 
 import contextlib
+import errno
 import json
 import logging
 import re
@@ -28,6 +29,7 @@ _BUSY = re.compile(
     "Unable to initialize backend|already in use|resource busy|DEVICES?_UNAVAILABLE"
     "|another process is training"
 )
+_OF_THE_MACHINE = (errno.EIO, errno.ESTALE, errno.EROFS, errno.EMFILE, errno.ENOTCONN)
 MAX_STARTS = 3
 """A trial that dies this often before it saves anything new has failed."""
 
@@ -137,6 +139,13 @@ class _Worker:
         trial.starts.append(max(saved_steps(self.out / trial.name), default=0))
         return True
 
+    def is_held(self, trial: Trial) -> bool:
+        try:
+            with filelock.FileLock(self.out / f".{trial.name}.lock", timeout=0):
+                return False
+        except filelock.Timeout:
+            return True
+
     def is_met(self, trials: list[Trial]) -> bool:
         metric = self.definition.metric
         results = (t.result for t in trials if t.state == "finished" and t.result is not None)
@@ -161,10 +170,15 @@ class _Worker:
 
     def outside_cause(self, trial: Trial, error: BaseException) -> BaseException | None:
         """What to stop this worker with, if the error is no fault of the trial's."""
-        if not isinstance(error, Exception) or isinstance(error, OSError) or is_disk_full(error):
+        if (
+            not isinstance(error, Exception)
+            or getattr(error, "errno", 0) in _OF_THE_MACHINE
+            or is_disk_full(error)
+        ):
             return error
-        trials = read_ledger(self.out).trials
-        has_company = any(t.state == "running" and t.name != trial.name for t in trials)
+        with self.editing() as ledger:  # No worker claims a trial meanwhile.
+            trials = ledger.trials
+            has_company = any(self.is_held(t) for t in trials if t.name != trial.name)
         if _BUSY.search(str(error)) or (has_company and "RESOURCE_EXHAUSTED" in str(error)):
             return UserError(
                 f"{trial.name} did not get its device or its folder, which another process may "
