@@ -141,7 +141,7 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
     warm += ["--steps=2", "--profile", "--set=train.keep_best=true"]
     early = shutil.copytree(run, tmp_path / "early")
     shutil.copytree(run / "checkpoints/4", run / "checkpoints/6")
-    flip_a_bit(run / "checkpoints/6/optimizer")  # Both must agree to go back to step 4.
+    flip_a_bit(run / "checkpoints/6/weights")  # Both must agree to go back to step 4.
     leader, follower = run_pair(tmp_path / "second", second, signal.SIGTERM, 11, run)
     for host in (leader, follower):
         assert "train.learning_rate is 0.01 on process 0, and 1.01 on process 1" in host.err
