@@ -80,7 +80,8 @@ class Program:
 
     def _compile(self, arguments: Any, mark: str = "") -> jax.stages.Compiled:
         text = (lowered := self.lower(*arguments, mark=mark)).as_text().replace(mark, "")
-        if "callback" in text:  # The text does not say which Python function is called.
+        # The text names no Python function that is called, and later JAX omits large constants.
+        if "callback" in text or "jax.const" in text:
             return lowered.compile()
         places = [getattr(a, "sharding", None) for a in jax.tree.leaves(arguments)]
         key = hashlib.sha256(text.encode()).digest(), lowered.out_tree, jax.sharding.get_mesh()
@@ -127,8 +128,8 @@ def _write(path: Path, compiled: jax.stages.Compiled) -> jax.stages.Compiled:
     from jax.experimental import serialize_executable
 
     devices = compiled.runtime_executable().local_devices()  # type: ignore[union-attr]
-    stored = [d.id for d in devices], *serialize_executable.serialize(compiled)
-    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
+    with contextlib.suppress(OSError, NotImplementedError):  # Storing nothing costs only time.
+        stored = [d.id for d in devices], *serialize_executable.serialize(compiled)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{uuid.uuid4().hex}")
         partial.write_bytes(zlib.compress(pickle.dumps(stored), 1))
