@@ -49,13 +49,15 @@ class Program:
         flags = jax.config.values
         if flags["jax_disable_jit"] or flags["jax_debug_nans"]:  # Only `jit` honours these.
             return jax.jit(self._f, **self._options)(*arguments)
-        return self.compiled(*arguments)(*map(jax.tree.leaves, arguments))
+        return self.bound(*arguments)()
 
-    def compiled(self, *arguments: Any) -> jax.stages.Compiled:
+    def bound(self, *arguments: Any) -> Callable[[], Any]:
+        """The compiled program with these arguments, not yet run."""
         leaves, trees = _flat(arguments)
         forms = ((a.shape, a.dtype, getattr(a, "sharding", None)) for own in leaves for a in own)
         signature = trees, tuple(forms), jax.sharding.get_mesh(), repr(jax.config.values)
-        return _recall(self._by_signature, signature, lambda: self._find(arguments, signature))
+        program = _recall(self._by_signature, signature, lambda: self._find(arguments, signature))
+        return functools.partial(program, *leaves)
 
     def lower(self, *arguments: Any, mark: str = "") -> jax.stages.Lowered:
         """It takes flat lists, so that a model's settings do not make equal programs differ."""

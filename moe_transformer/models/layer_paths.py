@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from moe_transformer.models.repeats import Repeats
+from moe_transformer.models.repeats import Repeats, unstack_tree
 from moe_transformer.parameters import arrays, path_of
 
 
@@ -47,10 +47,9 @@ class LayerPaths:
         def unstacked(by_path: dict[str, Any]) -> dict[str, Any]:
             result = dict(by_path)
             for first in sorted(by_path.keys() & self.repeats):
-                leaves, shape = jax.tree.flatten(by_path[first])
-                parts = [*map(unstack or _move_out, leaves)]
-                for i, path in enumerate(self.repeats[first]):
-                    result[path] = jax.tree.unflatten(shape, [part[i] for part in parts])
+                paths = self.repeats[first]
+                each = unstack_tree(by_path[first], len(paths), unstack or _move_out)
+                result |= zip(paths, each, strict=True)
             return result
 
         return self.map(unstacked, tree)

@@ -83,7 +83,7 @@ class Repeats(nnx.Module):
             variable.set_value(buffers[path])
         each: dict[str, Stats] = {}
         for names in (names for names in self.names if names[0] in stats):
-            each |= zip(names, _unstack(stats[names[0]], len(names)), strict=True)
+            each |= zip(names, unstack_tree(stats[names[0]], len(names)), strict=True)
         return carry, _batch_first(replaced) if replaced else state, each
 
     def init_state(self, init: Callable[[Modules], State]) -> State:
@@ -95,7 +95,7 @@ class Repeats(nnx.Module):
     def unstack(self) -> Iterator[tuple[str, nnx.Module]]:
         """Each repeat's modules by name, with copies of their arrays."""
         for names in self.names:
-            each = _unstack(arrays(first := getattr(self, names[0])), len(names))
+            each = unstack_tree(arrays(first := getattr(self, names[0])), len(names))
             yield from ((n, with_arrays(first, own)) for n, own in zip(names, each, strict=True))
 
 
@@ -113,9 +113,10 @@ def _stack(*leaves: Any) -> Any:
     return jnp.stack(leaves)
 
 
-def _unstack(tree: Any, count: int) -> list[Any]:
+def unstack_tree(tree: Any, count: int, unstack: Callable[[Any], Any] = jnp.unstack) -> list[Any]:
+    """A tree for each of the `count` repeats."""
     leaves, shape = jax.tree.flatten(tree)
-    parts = [*map(jnp.unstack, leaves)]
+    parts = [*map(unstack, leaves)]
     return [jax.tree.unflatten(shape, [part[i] for part in parts]) for i in range(count)]
 
 

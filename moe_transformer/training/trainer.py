@@ -118,7 +118,7 @@ class Trainer:
         """For batches like this one. It needs no state, so it can run while that is made."""
         arguments = self.layout, self.spread(batch), self.hyper(0)
         with jax.set_mesh(self.mesh):
-            self.train_step.compiled(*arguments)
+            self.train_step.bound(*arguments)
 
     def hyper(self, done: int) -> Hyper:
         rate = np.float32(self._schedule(np.int32(done)))
