@@ -44,6 +44,24 @@ def attention_lm_moe_laptop() -> Experiment:
 
 
 @register.hparams
+def attention_lm_moe_gpu() -> Experiment:
+    """For one GPU of 16 GB or more: 32 experts in each of 6 blocks, in bfloat16."""
+    return attention_lm_moe_laptop().override(
+        {
+            "model": {"layers": "(local,moe,global,moe)*3", "hidden_size": 1024},
+            "model.dtype": "bfloat16",
+            "attention": {"num_heads": 16, "qk_norm": True},
+            "local.window": 256,
+            "moe": {"num_experts": 32, "k": 4, "hidden_sizes": 512},
+            "data.vocab_size": 16384,
+            "train": {"steps": 20_000, "batch_size": 8, "seq_len": 1024, "learning_rate": 1e-3},
+            "train.warmup_steps": 500,
+            "train.checkpoint_every": 2000,
+        }
+    )
+
+
+@register.hparams
 def attention_lm_moe_quickstart() -> Experiment:
     """The quickstart: one minute on 2 cores. Most of its lead is from the short convolutions."""
     return attention_lm_moe_laptop().override(

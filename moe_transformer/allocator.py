@@ -5,6 +5,7 @@ returns them to the system, so every step would pay to fault all its pages in ag
 """
 
 import ctypes
+import importlib.util
 import os
 import platform
 
@@ -22,7 +23,14 @@ def keep_freed_memory() -> None:
     It must precede XLA's threads: each would get an arena of its own, and only the main arena can
     hold blocks above 64 MiB.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc" and not _may_use_an_accelerator():
         for variable, setting in _SETTINGS.items():
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(*setting)
+
+
+def _may_use_an_accelerator() -> bool:
+    """There a step's arrays are not the host's, and its many threads would queue for one arena."""
+    if first := os.environ.get("JAX_PLATFORMS", "").partition(",")[0]:
+        return first != "cpu"
+    return any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))

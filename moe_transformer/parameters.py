@@ -124,6 +124,10 @@ def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:
     return nnx.merge(graph, nnx.map_state(lambda keys, v: v.replace(values[path_of(keys)]), state))
 
 
+def logical_axes(model: nnx.Module) -> dict[str, Axes]:
+    return {path: axes for path, _, axes in _with_axes(model)}
+
+
 def demands(model: nnx.Module) -> list[sharding.Demand]:
     """What a mesh has to divide."""
     return [

@@ -11,7 +11,7 @@ import platform
 import sys
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +40,11 @@ class Program:
         *,
         donate: bool = False,
         outputs: Any = None,
+        compiler_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._f, self._source = f, source
         self._options: Any = {"donate_argnums": (0,) * donate, "out_shardings": outputs}
+        self._options["compiler_options"] = dict(compiler_options or {}) or None
         self._by_signature: collections.OrderedDict[Any, Any] = collections.OrderedDict()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -59,7 +61,7 @@ class Program:
         program = _recall(self._by_signature, signature, lambda: self._find(arguments, signature))
         return functools.partial(program, *leaves)
 
-    def lower(self, *arguments: Any, mark: str = "") -> jax.stages.Lowered:
+    def trace(self, *arguments: Any, mark: str = "") -> jax.stages.Traced:
         """It takes flat lists, so that a model's settings do not make equal programs differ."""
         leaves, trees = _flat(arguments)
 
@@ -67,7 +69,7 @@ class Program:
             return self._f(*map(jax.tree.unflatten, trees, leaves))
 
         flat.__name__ = self._f.__name__ + mark
-        return jax.jit(flat, **self._options).lower(*leaves)
+        return jax.jit(flat, **self._options).trace(*leaves)
 
     def _find(self, arguments: Any, signature: Any) -> jax.stages.Compiled:
         if not (self._source and _runs_only_known_code() and jax.process_count() == 1):
@@ -81,13 +83,14 @@ class Program:
         )
 
     def _compile(self, arguments: Any, mark: str = "") -> jax.stages.Compiled:
-        text = (lowered := self.lower(*arguments, mark=mark)).as_text().replace(mark, "")
+        text = (lowered := self.trace(*arguments, mark=mark).lower()).as_text().replace(mark, "")
         # The text names no Python function that is called, and later JAX omits large constants.
         if "callback" in text or "jax.const" in text:
             return lowered.compile()
+        flags = repr(self._options["compiler_options"])
         places = [getattr(a, "sharding", None) for a in jax.tree.leaves(arguments)]
         key = hashlib.sha256(text.encode()).digest(), lowered.out_tree, jax.sharding.get_mesh()
-        return _recall(_compiled, (*key, lowered.in_tree, *places), lowered.compile)
+        return _recall(_compiled, (*key, lowered.in_tree, *places, flags), lowered.compile)
 
 
 def _runs_only_known_code() -> bool:

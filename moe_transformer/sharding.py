@@ -1,13 +1,15 @@
 """The device mesh, and the one table from logical axes to mesh axes."""
 
+import collections
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.mesh_utils import create_device_mesh
-from jax.sharding import AbstractMesh, AxisType, Mesh, PartitionSpec
+from jax.experimental.mesh_utils import create_device_mesh, create_hybrid_device_mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, PartitionSpec
 
 from moe_transformer.config import parse_assignments
 from moe_transformer.errors import UserError, suggest
@@ -15,6 +17,8 @@ from moe_transformer.errors import UserError, suggest
 __all__ = ["constrain", "make_mesh"]
 
 MESH_AXES = ("data", "fsdp", "expert", "tensor", "context")
+_AUTO = (AxisType.Auto,) * len(MESH_AXES)
+_log = logging.getLogger(__name__)
 RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
     # Activations
@@ -47,8 +51,32 @@ def make_mesh(text: str | None = None, devices: Sequence[Any] = (), *, whole: bo
     """
     own, devices = not devices, devices or jax.devices()
     whole = whole or (own and jax.process_count() > 1)
+    sizes = mesh_sizes(text, len(devices), whole=whole, simulate=own and not whole)
+    needed = math.prod(sizes.values())
+    try:
+        grid = _grid(sizes, devices[:needed])
+    except AssertionError:
+        raise UserError(
+            f"--mesh {text} takes {needed} of {len(devices)} devices, and they do not form a "
+            f"block of the slice. Use them all, as in --mesh data={len(devices)}."
+        ) from None
+    return Mesh(grid, MESH_AXES, _AUTO)
+
+
+def abstract_mesh(sizes: Mapping[str, int], device: "Device") -> AbstractMesh:
+    """Programs can be traced for it, with no compiler."""
+    shape, kind = (
+        [sizes.get(a, 1) for a in MESH_AXES],
+        AbstractDevice(device.kind, 1, device.platform),
+    )
+    return AbstractMesh(tuple(shape), MESH_AXES, _AUTO, abstract_device=kind)
+
+
+def mesh_sizes(
+    text: str | None, devices: int, *, whole: bool = False, simulate: bool = False
+) -> dict[str, int]:
     sizes = dict.fromkeys(MESH_AXES, 1)
-    parts = (text or f"data={len(devices)}").split(",")
+    parts = (text or f"data={devices}").split(",")
     if len(given := parse_assignments(parts)) < len(parts):
         raise UserError(f"--mesh {text} names an axis twice.")
     for axis, size in given.items():
@@ -58,31 +86,40 @@ def make_mesh(text: str | None = None, devices: Sequence[Any] = (), *, whole: bo
             raise UserError(f"--mesh {axis}={size}: a size is a whole number from 1.")
         sizes[axis] = int(size)
     needed = math.prod(sizes.values())
-    if needed > len(devices) or (whole and needed < len(devices)):
+    if needed > devices or (whole and needed < devices):
         rest = needed // sizes["data"]
-        fit = (
-            {"data": len(devices)}
-            if len(devices) % rest
-            else sizes | {"data": len(devices) // rest}
-        )
-        simulate = own and not whole
+        fit = {"data": devices} if devices % rest else sizes | {"data": devices // rest}
         raise UserError(
-            f"--mesh {text} needs {needed} devices, and JAX sees {len(devices)}. "
+            f"--mesh {text} needs {needed} devices, and JAX sees {devices}. "
             f"Use --mesh {mesh_text(fit)}"
             + (f", or simulate them with JAX_NUM_CPU_DEVICES={needed}." if simulate else ".")
         )
-    auto = (AxisType.Auto,) * len(MESH_AXES)
-    # An axis of 8 on a 4x4x4 torus has to take half of a physical one.
-    try:
-        grid = create_device_mesh(
-            tuple(sizes.values()), devices[:needed], allow_split_physical_axes=True
+    return sizes
+
+
+def across_islands(sizes: Mapping[str, int], islands: int) -> dict[str, int]:
+    """The factor of each axis that lies on the slow links, between GPU hosts or TPU slices."""
+    factors = {}
+    for axis in ("data", "fsdp", "context", "expert", "tensor"):  # By their traffic.
+        factors[axis] = math.gcd(sizes[axis], islands)
+        islands //= factors[axis]
+    return {axis: factors[axis] for axis in MESH_AXES}
+
+
+def _grid(sizes: Mapping[str, int], devices: Sequence[Any]) -> Any:
+    """JAX's `slice_index` numbers the TPU slices, or the sets of GPUs that NVLink or PCIe joins."""
+    islands = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    split: Any = {"allow_split_physical_axes": True}  # 8 on a 4x4x4 torus takes half of a side.
+    if len(islands) == 1 or len(set(islands.values())) > 1:
+        return create_device_mesh(tuple(sizes.values()), devices, **split)
+    slow = across_islands(sizes, len(islands))
+    if crossing := [axis for axis in ("expert", "tensor") if slow[axis] > 1]:
+        _log.warning(
+            f"--mesh {crossing[0]}={sizes[crossing[0]]} crosses the slow links between "
+            f"{len(islands)} hosts or slices. To avoid that, give data or fsdp that factor."
         )
-    except AssertionError:
-        raise UserError(
-            f"--mesh {text} takes {needed} of {len(devices)} devices, and they do not form a "
-            f"block of the slice. Use them all, as in --mesh data={len(devices)}."
-        ) from None
-    return Mesh(grid, MESH_AXES, auto)
+    fast = [sizes[axis] // slow[axis] for axis in MESH_AXES]
+    return create_hybrid_device_mesh(fast, list(slow.values()), devices, **split)
 
 
 def shards(axis: str | None, mesh: Mesh | AbstractMesh) -> int:
@@ -175,6 +212,11 @@ class Device(NamedTuple):
     platform: str
     """cpu, gpu or tpu."""
     kind: str
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether this machine has one, and is not only compiling for it."""
+        return self.kind == jax.local_devices()[0].device_kind
 
 
 def target_device() -> Device:

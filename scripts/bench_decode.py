@@ -9,7 +9,6 @@ import os
 import sys
 import tempfile
 import types
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,25 +18,12 @@ import numpy as np
 from benchmarking import Mixtral, Run, models, peer_device, time_interleaved, working
 
 import moe_transformer as moe
-from moe_transformer.data import Tokenizer
+from moe_transformer.experiments.bench.measuring import Numbers
 from moe_transformer.models import build_model, model_size
 from moe_transformer.models.model import choose_kernels, resolve
 from moe_transformer.sharding import make_mesh
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 96
-
-
-class Numbers(Tokenizer):
-    """A text is its ids, and none of them ends it."""
-
-    end_id = 0
-    start_ids, stop_ids = (), (-1,)
-
-    def encode(self, text: str) -> np.ndarray:
-        return np.array(text.split(), np.int32)
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return " ".join(map(str, ids))
 
 
 def our_run(shape: Mixtral) -> moe.runs.Run:

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from benchmarking import Run, peer_device, time_interleaved, working
-from jax import Array, lax
+from jax import Array
 
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import expert_ffn
@@ -101,32 +101,15 @@ def run_dense(dy_TxD: Array, *inputs: Array) -> tuple[Array, ...]:
     return y_TxD, *vjp(dy_TxD)
 
 
-@jax.jit
-def run_ragged_dot(case: Case) -> tuple[Array, ...]:
-    """The usual JAX layer: sort, gather, three grouped matmuls and a scatter-add."""
-    order_N = jnp.argsort(case.ids_TxK.ravel())
-    tokens_N = order_N // case.ids_TxK.shape[1]
-    counts_E = jnp.bincount(case.ids_TxK.ravel(), length=len(case.w_in_ExDxF))
-    dot = partial(lax.ragged_dot, group_sizes=counts_E)
-
-    def forward(x: Array, gates: Array, w_in: Array, w_gate: Array, w_out: Array) -> Array:
-        x_NxD = x[tokens_N]
-        h_NxF = jax.nn.silu(dot(x_NxD, w_gate)) * dot(x_NxD, w_in) * gates.ravel()[order_N, None]
-        return jnp.zeros_like(x).at[tokens_N].add(dot(h_NxF, w_out))
-
-    y_TxD, vjp = jax.vjp(forward, *case[2:])
-    return y_TxD, *vjp(case.dy_TxD)
-
-
 def ragged_dot_peer(case: Case, ours: Run, tolerance: float) -> dict[str, Run]:
     """Not for a CPU, where it runs every expert on every row and can take all the memory."""
     try:
-        got = jax.device_get(run_ragged_dot(case)[:3])
+        got = jax.device_get(run_experts("ragged_dot", case)[:3])
     except jax.errors.JaxRuntimeError as error:  # It can do the same on a GPU.
         print(f"Not timing ragged_dot: {str(error).splitlines()[0]}", file=sys.stderr)
         return {}
     require_close("ragged_dot", got, ours(), tolerance)
-    return {"ragged_dot": partial(run_ragged_dot, case)}
+    return {"ragged_dot": partial(run_experts, "ragged_dot", case)}
 
 
 def dense_twin(case: Case) -> Run:
@@ -213,18 +196,6 @@ def measure(
     return time_interleaved({"ours": ours, "dense": dense_twin(case), **peers}, repeats)
 
 
-def report_gpu_targets(costs: list[float], speedups: dict[str, list[float]]) -> None:
-    """Each target is judged on the worst row."""
-    targets = [("70% of the dense FFN's throughput", [1 / cost for cost in costs], 0.7)]
-    targets += [(f"faster than {name}", ratios, 1.0) for name, ratios in speedups.items()]
-    for name, ratios, least in targets:
-        verdict = "not measured"
-        if ratios:
-            verdict = f"{'met' if min(ratios) > least else 'MISSED'}, at worst {min(ratios):.2f}x"
-            verdict += f" in {len(ratios)} of {len(costs)} rows"
-        print(f"H100 target, {name}: {verdict}")
-
-
 def parse_shape(text: str) -> Shape:
     sizes = [int(part) if part.isdigit() else 0 for part in text.split(",")]
     if len(sizes) != 5 or min(sizes) < 1 or sizes[4] > sizes[3]:
@@ -281,8 +252,6 @@ def main() -> None:
     for name, ratios in speedups.items():
         if ratios:
             print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}x as fast as {name}")
-    if jax.default_backend() == "gpu":
-        report_gpu_targets(costs, speedups)
 
 
 if __name__ == "__main__":

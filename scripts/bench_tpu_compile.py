@@ -26,7 +26,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_transformer.distributed.topology import tpu_devices
+from moe_transformer.distributed.topology import Topology
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.moe import tpu
 from moe_transformer.kernels.moe.layout import lay_out
@@ -106,7 +106,7 @@ PROGRAMS: dict[str, Callable[..., Array]] = {
 
 def compile_program(program: str, chip: str, size: str) -> dict[str, Any]:
     t, d, f, e, k = SIZES[size]
-    mesh = Mesh(np.array(tpu_devices(CHIPS[chip][0])[:1]), ("data",))
+    mesh = Mesh(np.array(Topology.parse(CHIPS[chip][0]).compile_only_devices()[:1]), ("data",))
     if program == "tokamax":
         from absl import flags  # type: ignore
         from tokamax import config  # noqa: F401 (it defines the flag)

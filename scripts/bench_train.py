@@ -16,7 +16,7 @@ import numpy as np
 from benchmarking import Mixtral, Run, matmul_peaks, models, peer_device, time_interleaved, working
 
 from moe_transformer import Experiment, UserError, hparams
-from moe_transformer.distributed.topology import PEAK_FLOPS
+from moe_transformer.distributed.chips import peak_flops
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
@@ -85,7 +85,7 @@ def report(config: Experiment, shape: Mixtral | None, device: str | None, repeat
         print(
             f"  {who:22}{times[who]:9.1f} ms{1e3 * tokens / times[who]:10,.0f} tokens/s"
             f"{rate / 1e9:8,.0f} GFLOP/s, {rate / peak:.0%} of that peak"
-            + (f", MFU {rate / PEAK_FLOPS[kind]:.1%}" if kind in PEAK_FLOPS else "")
+            + (f", MFU {rate / peak_flops(kind):.1%}" if peak_flops(kind) else "")
         )
     print(f"  {times['ours'] / times['dense twin']:.2f}x the time of the dense twin")
     if wide := times.get("ours in float32"):

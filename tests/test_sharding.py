@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from moe_transformer import UserError
+from moe_transformer import UserError, sharding
 from moe_transformer.sharding import MESH_AXES, make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.tiny import gradients, pack, tiny
@@ -59,3 +59,19 @@ def test_weights_and_their_moments_are_created_sharded():
 def test_an_impossible_mesh_is_refused_with_its_numbers(mesh, settings, message):
     with pytest.raises(UserError, match=re.escape(message)):
         Trainer(tiny(settings), 11, make_mesh(mesh))
+
+
+@pytest.mark.parametrize(
+    ("text", "crosses"),
+    [("expert=4,context=2", False), ("fsdp=2,expert=2,tensor=2", False), ("expert=8", True)],
+)
+def test_experts_and_tensors_stay_within_a_host_if_they_can(text, crosses, caplog):
+    class Card:
+        platform, device_kind = "gpu", "any"
+
+        def __init__(self, number):
+            self.id, self.slice_index = number, number % 2
+
+    grid = sharding._grid(sharding.mesh_sizes(text, 8), [*map(Card, range(8))])
+    hosts = np.vectorize(lambda card: card.slice_index)(grid)
+    assert np.ptp(hosts, axis=(2, 3)).any() == crosses == ("slow links" in caplog.text)

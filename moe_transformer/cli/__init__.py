@@ -8,6 +8,7 @@ import typer
 from moe_transformer.caches import keep_compiled_programs
 from moe_transformer.cli import (
     average,
+    bench,
     check,
     compare,
     decode,
@@ -39,6 +40,7 @@ _app = typer.Typer(
 _app.command("list")(listing.command)
 _app.command("show")(show.command)
 _app.command("check")(check.command)
+_app.command("bench")(bench.command)
 _app.command("plan")(plan.command)
 _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)

@@ -13,6 +13,7 @@ import typer
 from moe_transformer.cli import options, values
 from moe_transformer.cli.loading import load_runs
 from moe_transformer.distributed import cluster
+from moe_transformer.distributed.gpu_flags import share_the_card
 from moe_transformer.errors import UserError
 
 
@@ -55,6 +56,7 @@ def command(
     """Answer a prompt, the lines of a file or of standard input, or what you type."""
     if prompt is not None and from_file is not None:
         raise UserError("give --prompt or --from-file, not both.")
+    share_the_card()
     cluster.join(coordinator, processes, process_id)
 
     from moe_transformer.data import Image, Text, read_image

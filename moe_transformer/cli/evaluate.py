@@ -8,6 +8,7 @@ import typer
 from moe_transformer.cli import options
 from moe_transformer.cli.loading import load_runs
 from moe_transformer.distributed import cluster
+from moe_transformer.distributed.gpu_flags import share_the_card
 from moe_transformer.errors import UserError
 
 
@@ -32,6 +33,7 @@ def command(
     user_dir: options.UserDir = None,
 ) -> None:
     """Score a run on every target of a split, of its own data or of --problem and --data."""
+    share_the_card()
     cluster.join(coordinator, processes, process_id)
 
     import moe_transformer as moe

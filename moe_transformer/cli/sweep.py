@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
+from moe_transformer.distributed.gpu_flags import share_the_card
 from moe_transformer.errors import TrainingError, UserError
 
 
@@ -31,6 +32,8 @@ def command(
     user_dir: options.UserDir = None,
 ) -> None:
     """Run a sweep's trials and compare them. The same command resumes it, or adds a worker."""
+    share_the_card()
+
     from moe_transformer import compare, sweep
     from moe_transformer.config import parse_assignments
     from moe_transformer.experiments.comparisons.tables import as_text

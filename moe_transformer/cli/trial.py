@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
+from moe_transformer.distributed.gpu_flags import share_the_card
 
 
 def command(
@@ -14,6 +15,8 @@ def command(
     user_dir: options.UserDir = None,
 ) -> None:
     """Train one trial for `wandb agent`. See `moe sweep --for-wandb`."""
+    share_the_card()
+
     from moe_transformer.experiments.sweeps.agents import run_trial
 
     run_trial(values, out, mesh)

@@ -13,6 +13,7 @@ import logging
 import os
 import sys
 import traceback
+import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -58,8 +59,34 @@ def join(
     if jax.default_backend() == "cpu":
         # On JAX 0.12, a step hangs in gloo's all-reduce once that cache holds it.
         jax.config.update("jax_enable_compilation_cache", False)
+    elif not all_share(jax.config.values["jax_compilation_cache_dir"]):
+        # Only process 0 writes that cache. With a hit there alone, the others would wait for
+        # ever for its share of a GPU's autotuning.
+        jax.config.update("jax_enable_compilation_cache", False)
+        if is_leader() and jax.config.values["jax_compilation_cache_dir"]:
+            logging.getLogger(__name__).info(
+                "the hosts share no compilation cache, so every start compiles. "
+                "Set JAX_COMPILATION_CACHE_DIR to a shared folder or a bucket."
+            )
     if not is_leader():
         logging.disable(logging.INFO)
+
+
+def all_share(folder: str | None) -> bool:
+    """Whether each process's `folder` is the one that the leader writes to. All must call it."""
+    from etils import epath
+
+    name = from_leader(f".probe-{uuid.uuid4().hex}")
+    probe = epath.Path(folder) / name if folder else None
+    if probe and is_leader():
+        with contextlib.suppress(OSError):
+            probe.parent.mkdir(parents=True, exist_ok=True)
+            probe.write_bytes(b"")
+    gather(None)
+    is_seen = gather(probe is not None and probe.exists())
+    if probe and is_leader() and is_seen[0]:
+        probe.unlink()
+    return all(is_seen)
 
 
 def size() -> int:

@@ -37,6 +37,8 @@ class Record(pydantic.BaseModel, frozen=True):
     """From each `step` on: the `commit`, the library `versions`, and the settings `changed`."""
     origin: dict[str, Any] = {}
     """Its weights' source, if not the seed: `imported`, `upcycled`, `averaged`, `forked`."""
+    kernels: dict[str, str] = {}
+    """On accelerators, the kernel that was measured to be best for each case."""
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))

@@ -14,7 +14,7 @@ Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 RUN_TIME = re.compile(
     r"train\.(seed|steps|schedule|learning_rate|warmup_steps|(final|decay)_fraction|milestone\w+"
     r"|weight_decay|z_loss|label_smoothing|\w+_every|keep_\w+|patience|best_metric|max_bad_steps)"
-    r"|(moe|expert_attention)\.losses\..*|grouped\.loss_weight"
+    r"|train\.peak_flops|(moe|expert_attention)\.losses\..*|grouped\.loss_weight"
 )
 """The settings that no built-in part writes into a step's program."""
 
@@ -31,6 +31,10 @@ class TrainConfig(Section):
     """Gradient accumulation: into how many micro-batches a step is split."""
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 0
     """Decides the initial weights, the data order, noise and dropout."""
+    deterministic: bool = False
+    """Whether a GPU's steps avoid operations whose rounding varies, so that resuming is exact."""
+    peak_flops: PositiveFloat | None = None
+    """One device's peak FLOPs a second, for `mfu`. By default the maker's figure for bfloat16."""
 
     optimizer: Annotated[str, name_in(register.optimizer)] = "adamw"
     """adamw, adafactor, muon or sgd."""

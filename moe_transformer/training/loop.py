@@ -9,17 +9,15 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from flax import nnx
 
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.scores import batch_totals, validate
+from moe_transformer.kernels import choices
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
-from moe_transformer.parameters import path_of
-from moe_transformer.routing.top_k import TopK
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
@@ -29,11 +27,13 @@ from moe_transformer.runs.record import Record
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training import stored_state
 from moe_transformer.training.diagnosis import first_fault
+from moe_transformer.training.logging.announcement import announce
 from moe_transformer.training.logging.meter import Meter
 from moe_transformer.training.logging.profiling import Profiler
 from moe_transformer.training.logging.run_log import RunLog
 from moe_transformer.training.logging.summary import summarise
 from moe_transformer.training.logging.tracking import require_mode
+from moe_transformer.training.prefetch import Prefetcher
 from moe_transformer.training.run_setup import open_run
 from moe_transformer.training.signals import deferred_stop
 from moe_transformer.training.step import LAYER_GRAD_NORMS
@@ -76,9 +76,15 @@ def train(
                 raise
             raise UserError(
                 f"a step does not fit in memory ({str(error).splitlines()[0]}). Raise "
-                "train.accumulate, lower train.seq_len, or use a smaller model or a larger mesh."
+                "train.accumulate, lower train.seq_len, or use a smaller model or a larger mesh. "
+                "`moe plan` finds settings that fit."
             ) from None
     return loop.as_run()
+
+
+def _prefetch_depth(trainer: Trainer) -> int:
+    """A CPU has no idle core to make a batch on."""
+    return 0 if trainer.device.platform == "cpu" else 2
 
 
 class _Diverged(TrainingError):
@@ -118,11 +124,13 @@ class _Loop:
 
     def run(self, stop: int, profile: bool, wandb: str | None) -> None:
         cluster.require_same({"--steps": stop, "--wandb": wandb})
-        self.announce(stop)
+        announce(self.trainer, self.state, self.step, stop)
         with (
             deferred_stop() as self.signals,
             RunLog(self.run_dir, self.record, self.step, stop, wandb) as self.run_log,
             CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints,
+            Prefetcher(self.placed_batch, stop, _prefetch_depth(self.trainer)) as self.batches,
+            choices.using(self.trainer.choices),
         ):
             self.recall_earlier_rows()
             self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
@@ -183,35 +191,6 @@ class _Loop:
             mesh=self.trainer.mesh,
         )
 
-    def announce(self, stop: int) -> None:
-        size = self.trainer.size
-        mesh = self.trainer.mesh
-        _log.info(
-            f"{size['params_total']:,} parameters, {size['params_active']:,} active, "
-            f"on {mesh.size} x {mesh.devices.flat[0].device_kind}"
-            + "".join(f", {kernel}" for kernel in self.trainer.kernels)
-        )
-        if routers := self.routers_without_gradient():
-            _log.warning(
-                f"at k = 1 these weights keep their gates normalised to 1, so only the balance "
-                f"losses train {routers[0]} and its like. For gates that vary, and so other "
-                "outputs, start a run with top_k.normalize=false."
-            )
-        if self.step >= stop:
-            _log.info("nothing to train: raise --steps or train.steps above %d.", self.step)
-        elif stop > self.train.steps:
-            _log.warning("--steps goes past the schedule's end, train.steps=%d.", self.train.steps)
-
-    def routers_without_gradient(self) -> list[str]:
-        ks = {path: a for path, a in self.state.buffers.items() if path.endswith("/trained_k")}
-        stored = self.trainer.paths.unstack(jax.device_get(ks), list)
-        return [
-            path
-            for keys, router in nnx.iter_graph(self.trainer.unstacked)
-            if isinstance(router, TopK)
-            and router.has_constant_gates(stored[(path := path_of(keys)) + "/trained_k"])
-        ]
-
     def advance(self, stop: int, profiler: Profiler) -> None:
         compiled = set()  # The tasks that have had a step.
         self.meter.start()
@@ -219,11 +198,11 @@ class _Loop:
         latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
         while self.step < stop and not (self.signals or self.early_stopping.is_out_of_patience()):
             profiler.before(self.step, self.state)
-            batch = self.batch(self.step)
+            batch, placed = self.batches.take(self.step)
             if is_first := batch.get("task") not in compiled:
                 compiled.add(batch.get("task"))
                 self.meter.cool()
-            self.state, stats = self.trainer.step(self.state, batch, self.step)
+            self.state, stats = self.trainer.spread_step(self.state, placed, self.step)
             self.step += 1
             self.meter.count(batch)
             unchecked.append((self.step, stats))
@@ -260,6 +239,10 @@ class _Loop:
             for rows in self.trainer.local_rows
         ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def placed_batch(self, done: int) -> tuple[Batch, Batch]:
+        """On the host, and on the devices."""
+        return (batch := self.batch(done)), self.trainer.spread(batch)
 
     def is_due(self, every: int, stop: int) -> bool:
         return self.step in (stop, self.train.steps) or (every > 0 and self.step % every == 0)
@@ -309,6 +292,7 @@ class _Loop:
         last = self.run_log.last
         if cluster.from_leader("eval/loss" in last and last["step"] == self.step):
             return
+        self.batches.rest()
         scores = validate(self.as_run(), self.dataset, self.signals.agree)
         if self.signals:
             return
@@ -322,6 +306,7 @@ class _Loop:
     def note_if_skipped(self, step: int, stats: Stats) -> None:
         self.bad_steps = int(stats.means["skipped_in_a_row"])
         if self.bad_steps >= self.train.max_bad_steps:
+            self.batches.rest()
             fault = first_fault(self.trainer, self.state, self.batch(step - 1), step - 1)
             raise self.diverged(
                 f"{self.bad_steps} steps in a row were skipped, and at step {step}, {fault}"
@@ -334,6 +319,7 @@ class _Loop:
 
         The batch is the last that was not skipped, so a fault is the weights' own.
         """
+        self.batches.rest()
         batch = self.batch(max(self.step - self.bad_steps - 1, 0))
         last = jax.tree.map(lambda array: array[-1], self.trainer.spread(batch))
         model = self.trainer.model(self.state.weights)

@@ -62,7 +62,15 @@ def open_run(
                 vocab_size, tasks = dataset.tokenizer.vocab_size, record.model_tasks()
                 trainer = Trainer(config, vocab_size, mesh, tasks, will_run=True)
         cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
+        if _measures_kernels(trainer):
+            trainer.tune(record.kernels)
+            record.kernels.update(trainer.choices)
         yield trainer, dataset, record
+
+
+def _measures_kernels(trainer: Trainer) -> bool:
+    """On a CPU their order is known."""
+    return trainer.device.platform != "cpu"
 
 
 def _lead(
@@ -127,6 +135,7 @@ def _lead(
         config=config.to_dict(),
         history=_history(run_dir, stored, config, mesh),
         origin=stored.origin if stored else {},
+        kernels=stored.kernels if stored else {},
     )
     if not exists:
         run_dir.mkdir(parents=True, exist_ok=True)

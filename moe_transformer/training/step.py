@@ -16,6 +16,7 @@ from moe_transformer.models import Batch, Model
 from moe_transformer.optim.param_groups import Factors, ParamGroups
 from moe_transformer.parameters import Arrays, arrays, with_arrays
 from moe_transformer.registry import register
+from moe_transformer.sharding import on_cpu
 from moe_transformer.training.layer_norms import LayerNorms
 
 LAYER_GRAD_NORMS = "layer_grad_norms"
@@ -135,8 +136,12 @@ class Step(NamedTuple):
 
 
 def _unless(skips: Array, update: Callable[..., Any], state: TrainState, grads: Arrays) -> Any:
-    """A loop that runs once or not at all. Under `cond` or `where`, XLA would copy the moments."""
-    if "diet" in state.optimizer:  # It hardly has moments, and in a loop XLA widens its weights.
+    """On a CPU, a loop that runs once or not at all: under `cond` or `where` it copies the moments.
+
+    A GPU would wait for the host in such a loop. A diet hardly has moments, and in a loop XLA
+    widens its weights.
+    """
+    if "diet" in state.optimizer or not on_cpu():
         return optax.tree.where(skips, state, update(state, grads))
 
     def once(number: Array, state: TrainState) -> TrainState:

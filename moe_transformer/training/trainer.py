@@ -1,7 +1,7 @@
 """Puts a step on a mesh: its model, the layout of its state and its batches, and its programs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,11 @@ from moe_transformer.config import Experiment, flatten
 from moe_transformer.context import fold_name
 from moe_transformer.data.rows import Rows
 from moe_transformer.distributed import cluster
+from moe_transformer.distributed.chips import peak_flops
+from moe_transformer.distributed.gpu_flags import compiler_options
 from moe_transformer.distributed.memory import require_memory
+from moe_transformer.kernels import choices
+from moe_transformer.kernels.contest import Contest
 from moe_transformer.kernels.native import ffi
 from moe_transformer.layers import Stats
 from moe_transformer.layers.loss_weights import collect_loss_weights
@@ -34,6 +38,7 @@ from moe_transformer.tasks import Task
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import output_loss_weights
 from moe_transformer.training.step import Hyper, Step, TrainState
+from moe_transformer.training.tuning import tune
 from moe_transformer.training.warm_start import warm_start
 
 
@@ -69,6 +74,14 @@ class Trainer:
         require_mesh_fit(config, layers, mesh)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.kernels = choose_kernels(layers, config.model.dtype) if will_run else []
+            self.device = sharding.target_device()
+        self.peak_flops = mesh.size * (train.peak_flops or peak_flops(self.device.kind))
+        """Of the whole mesh, or 0 if it is not known."""
+        self.choices: Mapping[str, str] = {}
+        """The kernel for each case, once `tune` has measured them."""
+        self.compiler_options = compiler_options(
+            self.device.platform, deterministic=train.deterministic
+        )
         self.tasks, self.size = layers.tasks, model_size(layers, train.seq_len)
 
         self._params, self._frozen = arrays(layers, nnx.Param), frozen_paths(config, layers)
@@ -94,6 +107,20 @@ class Trainer:
         )
         self.weight_norms = self._program(self.pure.norms.__call__, outputs=self._replicated)
 
+    def contests(self) -> dict[str, Contest]:
+        """The choices of kernel in a step, by case."""
+
+        def trace() -> None:
+            for task in self.tasks:
+                jax.eval_shape(lambda *a: self.pure.gradients(*a), *self.abstract_arguments(task))
+
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return choices.contests_in(trace)
+
+    def tune(self, recorded: Mapping[str, str]) -> None:
+        """Call it before the first step, and before the state takes the devices' memory."""
+        self.choices = tune(self.contests(), recorded, self.mesh, self.compiler_options)
+
     def init(self) -> TrainState:
         """The state before the first step, created already sharded."""
         with jax.set_mesh(self.mesh):
@@ -110,24 +137,34 @@ class Trainer:
 
     def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
         """The step after `done` others. It consumes `state`. `batch` has the `local_rows`."""
-        arguments = state, self.spread(batch), self.hyper(done)
-        with jax.set_mesh(self.mesh):
+        return self.spread_step(state, self.spread(batch), done)
+
+    def spread_step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
+        """As `step`, for a batch that is already `spread`."""
+        arguments = state, batch, self.hyper(done)
+        with jax.set_mesh(self.mesh), choices.using(self.choices):
             return self.train_step(*arguments)
 
     def compile_step(self, batch: Batch) -> None:
         """For batches like this one. It needs no state, so it can run while that is made."""
         arguments = self.layout, self.spread(batch), self.hyper(0)
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), choices.using(self.choices):
             self.train_step.bound(*arguments)
 
     def hyper(self, done: int) -> Hyper:
         rate = np.float32(self._schedule(np.int32(done)))
         return self._constants._replace(done=np.int32(done), learning_rate=rate)
 
+    def trace(self, task: Task | None = None) -> jax.stages.Traced:
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), choices.using(self.choices):
+            return self.train_step.trace(*self.abstract_arguments(task))
+
     def lower(self, task: Task | None = None) -> jax.stages.Lowered:
         """The step's program for the mesh's devices, which need not be attached."""
+        platform = {"gpu": "cuda"}.get(self.device.platform, self.device.platform)
+        platforms = (platform,) if isinstance(self.mesh, jax.sharding.AbstractMesh) else None
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return self.train_step.lower(*self.abstract_arguments(task))
+            return self.trace(task).lower(lowering_platforms=platforms)
 
     def abstract_arguments(self, task: Task | None = None) -> tuple[TrainState, Batch, Hyper]:
         task = task or self.tasks[0]
@@ -209,13 +246,13 @@ class Trainer:
         return jax.tree.map_with_path(place, jax.eval_shape(self._fresh, weights))
 
     def _program(self, f: Any, **options: Any) -> Program:
-        return Program(f, self._source, **options)
+        return Program(f, self._source, compiler_options=self.compiler_options, **options)
 
     def _source(self) -> Any:
         """With the package and its arguments' shapes, all that one of our programs follows from."""
         settings = flatten(self.config.to_dict()).items()
         traced = [(key, value) for key, value in settings if not RUN_TIME.fullmatch(key)]
-        return traced, self.vocab_size, self.tasks, self.kernels, ffi.obstacle()
+        return traced, self.vocab_size, self.tasks, self.kernels, self.choices, ffi.obstacle()
 
 
 def _places(layout: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_transformer import UserError
+from moe_transformer import UserError, sharding
 from moe_transformer.kernels.attention import (
     Groups,
     Limit,
@@ -18,6 +18,7 @@ from moe_transformer.kernels.attention import (
     span_attention,
 )
 from moe_transformer.kernels.attention.tiles import plan
+from moe_transformer.sharding import Device
 
 B, H, G, S = 2, 4, 2, 23
 
@@ -134,24 +135,70 @@ def test_groups_that_would_overflow_their_codes_are_refused():
         group_attention(*heads(2, rng), random_span(2, rng), groups, Limit(), Scoring())
 
 
-@pytest.mark.parametrize("causal", [True, False])
-@pytest.mark.parametrize(
-    "kernel",
-    [partial(fused.splash, interpret=True), partial(fused.cudnn, implementation="xla")],
-    ids=["splash", "cudnn"],
-)
-def test_the_fused_kernels_are_called_rightly(kernel, causal):
+BANDS = [fused.Band(True), fused.Band(False), fused.Band(True, 4)]
+
+
+@pytest.mark.parametrize("band", BANDS, ids=str)
+@pytest.mark.parametrize("name", ["splash", "cudnn", "cudnn_masked"])
+def test_the_fused_kernels_are_called_rightly(name, band):
     """cuDNN needs a GPU, so here XLA stands behind the same call."""
+    option = {"interpret": True} if name == "splash" else {"implementation": "xla"}
+    kernel = partial(getattr(fused, name), **option)
     segments = np.array([[1] * 9 + [2] * 10 + [0] * 4, [1] * S], np.int32)
     valid = (segments > 0)[..., None, None]
-    visible = (segments[..., None] == segments[:, None]) & (np.tri(S, dtype=bool) | (not causal))
-    q, k, _ = heads(S, np.random.default_rng(0))
+    visible = segments[..., None] == segments[:, None]
+    visible &= np.tri(S, dtype=bool) | (not band.causal)
+    visible &= ~np.tri(S, k=-(band.window or S), dtype=bool)
 
     def ours(*qkv):
-        return fused.fused_attention(kernel, *qkv, segments, causal) * valid, 0.0
+        return fused.fused_attention(kernel, *qkv, segments, band) * valid, 0.0
 
     def right(*qkv):
         return oracle(*qkv, visible[:, :, None].repeat(H, 2))[0] * valid, 0.0
 
-    qkv = q, k, np.cos(7 * k)
+    qkv = tuple(heads(S, np.random.default_rng(0)))
     assert_same(with_gradients(ours)(qkv), with_gradients(right)(qkv))
+
+
+def test_cudnn_keeps_apart_as_many_documents_as_tokens_in_bfloat16():
+    q, k, v = jnp.asarray(9 * np.random.default_rng(0).normal(size=(3, 1, 384, 1, 8)), "bfloat16")
+    y = fused.cudnn(q, k, v, 1 + np.arange(384)[None], fused.Band(False), "xla")
+    np.testing.assert_array_equal(y, v)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "name"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 112, "cudnn"),
+        ("NVIDIA A100-SXM4-80GB", 128, "cudnn_masked"),
+        ("NVIDIA H100 80GB HBM3", 128, "cudnn"),
+    ],
+)
+def test_cudnn_takes_a_mask_only_if_asked_and_heads_are_full(kind, size, name, monkeypatch):
+    spec, gpu = fused.Spec(jnp.dtype("bfloat16"), size, size, 4096, BANDS[0]), Device("gpu", kind)
+    assert fused.available(spec, gpu) is None  # It needs the driver.
+    monkeypatch.setattr(Device, "is_attached", True)
+    assert fused.available(spec, gpu, allow_mask=True).__name__ == name
+    assert fused.available(spec, gpu) is (fused.cudnn if name == "cudnn" else None)
+
+
+@pytest.mark.parametrize(("halo", "tile"), [((S - 1, 0), 4), ((S - 1, S - 1), 5), ((5, 2), 2)])
+def test_static_blocks_equal_all_scores_at_once_with_dropout_too(halo, tile, monkeypatch):
+    rng, own = np.random.default_rng(0), np.tile(np.arange(S), (B, 1))
+    start, stop = (
+        own - rng.integers(halo[0] + 1, size=(B, S)),
+        own + rng.integers(halo[1] + 2, size=(B, S)),
+    )
+    span, qkv = Span(start.clip(0), stop.clip(0, S), own, halo), heads(S, rng)
+    monkeypatch.setattr(sharding, "target_device", lambda: Device("gpu", "any"))
+
+    def run(dense):
+        def f(*qkv):
+            return span_attention(
+                *qkv, span, Scoring(tile, 2.0, 0.3), jax.random.key(0), dense=dense
+            )
+
+        assert "while" not in str(jax.make_jaxpr(with_gradients(f))(qkv))
+        return with_gradients(f)(qkv)
+
+    assert_same(run(False), run(True))

@@ -7,6 +7,7 @@ from moe_transformer.kernels import expert_ffn, self_test
 from moe_transformer.kernels.moe import backends, tpu
 from moe_transformer.kernels.moe.backends import Backend, choose_backend
 from moe_transformer.kernels.moe.portable import portable_ffn
+from moe_transformer.kernels.moe.selection import tested_backend
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.sharding import Device
@@ -29,12 +30,14 @@ def test_auto_follows_the_device_and_the_shape(monkeypatch):
     assert (
         choose_backend("auto", Spec(jax.nn.silu, True), shapes(), Device("cpu", "cpu")) == "native"
     )
-    assert choose_backend("auto", spec, shapes(), Device("gpu", "NVIDIA A100-SXM4-80GB")) == "cpu"
+    assert (
+        choose_backend("auto", spec, shapes(), Device("gpu", "NVIDIA A100-SXM4-80GB")) == "static"
+    )
     monkeypatch.setattr(tpu.pltpu, "is_tpu_device", lambda: True)
     monkeypatch.setattr(tpu.pltpu, "get_tpu_info", lambda: chip)
     assert choose_backend("auto", spec, shapes(), v5e) == "tpu"
-    assert choose_backend("auto", spec, shapes(deep=True), v5e) == "cpu"
-    assert choose_backend("auto", spec, shapes(width=2**17), v5e) == "cpu"
+    assert choose_backend("auto", spec, shapes(deep=True), v5e) == "static"
+    assert choose_backend("auto", spec, shapes(width=2**17), v5e) == "static"
     with pytest.raises(moe.UserError, match="width of 131072 does not fit"):
         choose_backend("tpu", spec, shapes(width=2**17), v5e)
 
@@ -79,14 +82,14 @@ def accelerator(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_right_kernel_passes_its_self_test(accelerator, dtype):
     accelerator(portable_ffn)
-    assert self_test.tested_backend("auto", "relu", shapes(32, dtype=dtype)) == "tpu"
+    assert tested_backend("auto", "relu", shapes(32, dtype=dtype)) == "tpu"
 
 
 @pytest.mark.parametrize("kernel", [wrong_gradient, returns_nan, loses_a_row, cannot_decode])
 def test_a_wrong_kernel_fails_it_even_inside_a_trace(accelerator, kernel):
     accelerator(kernel)
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
-        jax.eval_shape(lambda: self_test.tested_backend("tpu", "silu", shapes(32, dtype="float32")))
+        jax.eval_shape(lambda: tested_backend("tpu", "silu", shapes(32, dtype="float32")))
 
 
 def test_training_falls_back_loudly_unless_the_kernel_was_named(

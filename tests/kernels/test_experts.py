@@ -38,14 +38,14 @@ def assert_close(got, want, tolerance=2e-5):
 
 
 def assert_matches_oracles(ids, arrays):
-    for backend in ("cpu", "native"):
+    for backend in ("cpu", "native", "static"):
         y, grads = both_passes(ids, arrays, backend)
         assert_close(y, oracle(ids, **arrays))
         assert_close((y, grads), both_passes(ids, arrays, "reference"))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("backend", ["reference", "cpu", "native"])
+@pytest.mark.parametrize("backend", ["reference", "cpu", "native", "static"])
 def test_output_matches_numpy(backend, activation):
     ids, arrays = random_ids(20, K, E), random_arrays(20, K, E)
     want = oracle(ids, **arrays, activation=activation)

@@ -10,8 +10,9 @@ from jax.sharding import Mesh, PartitionSpec
 
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.moe.gpu import gpu_ffn, obstacle
-from moe_transformer.kernels.moe.gpu.dispatch import TILE, plan_tiles, to_tiles, to_tokens
+from moe_transformer.kernels.moe.gpu.dispatch import TILE, plan_tiles
 from moe_transformer.kernels.moe.gpu.rewrite import call_rewritten
+from moe_transformer.kernels.moe.layout import to_tiles, to_tokens
 from moe_transformer.kernels.moe.reference import reference_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
@@ -103,11 +104,14 @@ def test_every_assignment_has_one_row_in_a_tile_of_its_expert(seed):
     ids, x = random_ids(300, K, 5, seed), np.arange(1.0, 301, dtype=np.float32)[:, None]
     plan, _ = jax.jit(plan_tiles, static_argnums=2)(ids, np.ones(ids.shape, np.float32), 5)
     ids = np.where(np.tril(ids[:, :, None] == ids[:, None], -1).any(-1), -1, ids)  # Repeats merge.
-    tiles, used = np.asarray(plan.rows_TxK)[ids >= 0] // TILE, ids[ids >= 0]
+    tiles, used = np.asarray(plan.layout.rows_TxK)[ids >= 0] // TILE, ids[ids >= 0]
     assert (np.asarray(plan.experts_M)[tiles] == used).all()
     bounds = np.asarray(plan.bounds_E1)
     assert ((bounds[used] <= tiles) & (tiles < bounds[used + 1])).all()
-    assert (to_tokens(plan, to_tiles(plan, jnp.asarray(x))) == x * (ids >= 0).sum(1)[:, None]).all()
+    assert (
+        to_tokens(plan.layout, to_tiles(plan.layout, jnp.asarray(x)))
+        == x * (ids >= 0).sum(1)[:, None]
+    ).all()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

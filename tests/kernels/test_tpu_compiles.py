@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_transformer.distributed.topology import tpu_devices
+from moe_transformer.distributed.topology import Topology
 from moe_transformer.kernels import ACTIVATIONS, expert_ffn
 from moe_transformer.sharding import MESH_AXES
 from moe_transformer.training.trainer import Trainer
@@ -25,7 +25,7 @@ SIZES = {
 
 def compiled(chip, size, x_dtype="bfloat16", w_dtype="bfloat16", gated=True, activation="silu"):
     tokens, width, hidden, experts, k = size
-    mesh = Mesh(np.array(tpu_devices(chip)[:1]), ("data",))
+    mesh = Mesh(np.array(Topology.parse(chip).compile_only_devices()[:1]), ("data",))
 
     def array(dtype, *shape):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec()))
@@ -79,12 +79,16 @@ def compiled_step(settings, mesh):
 
 @pytest.mark.slow
 def test_a_whole_training_step_on_four_chips():
-    mesh = Mesh(np.array(tpu_devices("v5e:2x2")).reshape(2, 1, 2, 1, 1), MESH_AXES)
+    mesh = Mesh(
+        np.array(Topology.parse("v5e:2x2").compile_only_devices()).reshape(2, 1, 2, 1, 1), MESH_AXES
+    )
     assert_has_both_kernels(compiled_step({"model.dtype": "bfloat16"}, mesh))
 
 
 @pytest.mark.slow
 def test_a_training_step_with_fused_and_sparse_attention():
-    mesh = Mesh(np.array(tpu_devices("v5e:2x2")).reshape(2, 1, 1, 2, 1), MESH_AXES)
+    mesh = Mesh(
+        np.array(Topology.parse("v5e:2x2").compile_only_devices()).reshape(2, 1, 1, 2, 1), MESH_AXES
+    )
     layers = {"model.layers": "global,local[tile=8],lsh[tile=8]", "model.dtype": "bfloat16"}
     assert "splash" in compiled_step(layers, mesh).as_text()

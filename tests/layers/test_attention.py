@@ -216,16 +216,18 @@ def test_a_fused_kernel_is_used_only_if_it_passes_its_self_test(monkeypatch, cap
     def sound(*arguments):
         return fused.cudnn(*arguments, implementation="xla")
 
-    def ignores_documents(q, k, v, segments, causal):
-        return sound(q, k, v, 0 * segments, causal)
+    def ignores_documents(q, k, v, segments, band):
+        return sound(q, k, v, 0 * segments, band)
 
-    x = inputs(9)
-    right = run(build("global"), x)
+    x, local = inputs(9), "local[window=3]"
+    right, right_nearby = run(build("global"), x), run(build(local), x)
     for kernel, name in ((sound, "sound attention"), (ignores_documents, None)):
-        monkeypatch.setattr(fused, "available", lambda *_, kernel=kernel: kernel)
+        monkeypatch.setattr(fused, "available", lambda *_, kernel=kernel, **__: kernel)
         layer = build("global")
         assert layer.choose_kernel("float32") == name
         close(run(layer, x), right)
+        assert build(local).choose_kernel("float32") == name
+        close(run(build(local), x), right_nearby)
     assert "FAILED ITS SELF-TEST" in caplog.text
     self_test.warn_once.cache_clear()
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from moe_transformer import Experiment, register, sharding
 from moe_transformer.data import Task
 from moe_transformer.experiments.checker.building import random_weights
-from moe_transformer.experiments.collectives import collective_bytes
+from moe_transformer.experiments.planning.hlo import collective_bytes
 from moe_transformer.layers import Context
 from moe_transformer.models import model_size
 from moe_transformer.parameters import arrays, with_arrays

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.distributed import topology
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.lock import locked
 from moe_transformer.sharding import make_mesh
@@ -191,9 +190,15 @@ def test_tokens_and_flops_add_up_across_a_stop_that_was_saved_and_not_logged(tmp
     assert moe.load(tmp_path).step == 12
 
 
-def test_mfu_is_logged_where_the_peak_is_known(tmp_path, corpus, monkeypatch):
-    monkeypatch.setitem(topology.PEAK_FLOPS, "cpu", 1e9)
-    moe.train(tiny(), tmp_path, problem="text_file", data=corpus, mesh="data=1", steps=3)
+def test_mfu_is_logged_where_the_peak_is_known(tmp_path, corpus):
+    moe.train(
+        tiny({"train.peak_flops": 1e9}),
+        tmp_path,
+        problem="text_file",
+        data=corpus,
+        mesh="data=1",
+        steps=3,
+    )
     *_, before, row = moe.runs.read_metrics(tmp_path)
     rate = (row["flops"] - before["flops"]) / (row["seconds"] - before["seconds"])
     assert row["mfu"] == pytest.approx(rate / 1e9)

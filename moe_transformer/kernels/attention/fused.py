@@ -1,5 +1,8 @@
 """The flash attention that JAX ships: Splash on a TPU, and cuDNN's on a GPU."""
 
+import itertools
+import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,20 +13,42 @@ from jax import Array
 
 from moe_transformer import sharding
 from moe_transformer.kernels.moe.layout import pad_to
-from moe_transformer.kernels.self_test import find_fault
 
 LANES = 128
-Kernel = Callable[[Array, Array, Array, Array, bool], Array]
+AXES = "batch", None, "heads"
+_APART = 2.0**30  # Far above any logit, and far from overflowing.
+
+
+class Band(NamedTuple):
+    """What a token sees of its document."""
+
+    causal: bool
+    window: int | None = None
+    """In a causal band, the most tokens, its own among them."""
+
+
+class Spec(NamedTuple):
+    dtype: np.dtype
+    key_size: int
+    value_size: int
+    length: int
+    band: Band
+
+
+Kernel = Callable[[Array, Array, Array, Array, Band], Array]
+"""(q, k, v, segments_BxL, band) -> [B, L, H, C]"""
 
 
 def splash(
-    q: Array, k: Array, v: Array, segments_BxL: Array, causal: bool, interpret: bool = False
+    q: Array, k: Array, v: Array, segments_BxL: Array, band: Band, interpret: bool = False
 ) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as ops
 
     _, length, heads, size = q.shape
     block = next(size for size in (512, 256, LANES) if length % size == 0)
-    mask = (ops.CausalMask if causal else ops.FullMask)((length, length))
+    mask: Any = (ops.CausalMask if band.causal else ops.FullMask)((length, length))
+    if band.window:
+        mask = ops.LocalMask((length, length), (band.window - 1, 0), 0)
     kernel = ops.make_splash_mha_single_device(
         ops.MultiHeadMask([mask] * heads),
         block_sizes=ops.BlockSizes(*[block] * 8),  # type: ignore
@@ -34,56 +59,78 @@ def splash(
 
 
 def cudnn(
-    q: Array, k: Array, v: Array, segments_BxL: Array, causal: bool, implementation: Any = "cudnn"
+    q: Array, k: Array, v: Array, segments_BxL: Array, band: Band, implementation: Any = "cudnn"
 ) -> Array:
-    """JAX's public call takes packed documents only as a mask, which all heads share."""
+    """Keeps packed documents apart with no L x L mask, by a few more channels in each head.
+
+    Each document has its own half of them. A key is 1 on that half, and a query is -_APART on the
+    other. So they add exactly 0 to a logit within a document, and at most -_APART across two.
+    """
+    length, extra = q.shape[1], _channels(q.shape[1])
+    halves = list(itertools.islice(itertools.combinations(range(extra), extra // 2), length))
+    codes_LxC = np.zeros((length, extra), bool)
+    np.put_along_axis(codes_LxC, np.array(halves), True, 1)
+    documents_BxL = (jnp.diff(segments_BxL, prepend=segments_BxL[:, :1]) != 0).cumsum(1)
+    own_BxLx1xC = jnp.asarray(codes_LxC)[documents_BxL][:, :, None]
+
+    def marked(a: Array, marks: Array) -> Array:
+        return jnp.concatenate([a, marks.astype(a.dtype).repeat(a.shape[2], 2)], -1)
+
+    heads = marked(q, jnp.where(own_BxLx1xC, 0, -_APART)), marked(k, own_BxLx1xC), v
+    return _attend(heads, q.shape[-1], band, implementation=implementation)
+
+
+def cudnn_masked(
+    q: Array, k: Array, v: Array, segments_BxL: Array, band: Band, implementation: Any = "cudnn"
+) -> Array:
+    """For heads that have no room for more channels. All of a row's heads share one mask."""
     mask = segments_BxL[:, None, :, None] == segments_BxL[:, None, None]
+    return _attend((q, k, v), q.shape[-1], band, mask=mask, implementation=implementation)
+
+
+def _attend(heads: tuple[Array, ...], key_size: int, band: Band, **options: Any) -> Array:
+    size = _rounded(max(a.shape[-1] for a in heads))
     return jax.nn.dot_product_attention(
-        q, k, v, mask=mask, is_causal=causal, implementation=implementation
-    )
+        *(pad_to(a, None, None, None, size) for a in heads),
+        scale=key_size**-0.5,
+        is_causal=band.causal,
+        local_window_size=(band.window - 1, 0) if band.window else None,
+        **options,
+    )[..., : heads[2].shape[-1]]
 
 
-class Spec(NamedTuple):
-    dtype: np.dtype
-    key_size: int
-    value_size: int
+def _channels(length: int) -> int:
+    """Enough that each token could be a document."""
+    return next(n for n in itertools.count(8, 8) if math.comb(n, n // 2) >= length)
 
 
-def available(spec: Spec, device: sharding.Device) -> Kernel | None:
+def _rounded(size: int, multiple: int = 8) -> int:
+    return size + -size % multiple
+
+
+def available(spec: Spec, device: sharding.Device, *, allow_mask: bool = False) -> Kernel | None:
     """The kernel for such heads on this device, if there is one."""
-    dtype, key_size, value_size = spec
     if device.platform == "tpu":
         return splash
-    suits_cudnn = dtype == jnp.bfloat16 and key_size == value_size <= 128 and key_size % 8 == 0
-    return cudnn if suits_cudnn and device.platform == "gpu" else None
+    # cuDNN builds its kernels through the driver, so a GPU that is only compiled for has none.
+    if not (device.kind.startswith("NVIDIA") and device.is_attached and spec.dtype == jnp.bfloat16):
+        return None
+    most = 256 if re.search(r"NVIDIA G?[HB]\d", device.kind) else 128
+    if max(spec.key_size + _channels(_rounded(spec.length, LANES)), spec.value_size) <= most:
+        return cudnn
+    return cudnn_masked if allow_mask and max(spec.key_size, spec.value_size) <= most else None
 
 
 def fused_attention(
-    kernel: Kernel, q: Array, k: Array, v: Array, segments_BxL: Array, causal: bool
+    kernel: Kernel, q: Array, k: Array, v: Array, segments_BxL: Array, band: Band
 ) -> Array:
     """[B, L, H, C]: each token attends to its document. Padding attends to padding."""
     length = q.shape[1]
 
     def run(k: Array, v: Array, q: Array, segments_BxLxG: Array) -> Array:
-        more = length + -length % LANES
+        more = _rounded(length, LANES)
         q, k, v = (pad_to(a, None, more, None, None) for a in (q, k, v))
-        return kernel(q, k, v, pad_to(segments_BxLxG[..., 0], None, more), causal)[:, :length]
+        return kernel(q, k, v, pad_to(segments_BxLxG[..., 0], None, more), band)[:, :length]
 
     segments_BxLxG = segments_BxL[..., None].repeat(k.shape[2], -1)
-    return sharding.per_shard(run, ("batch", None, "heads"), k, v, q, segments_BxLxG)
-
-
-def fault(kernel: Kernel, spec: Spec) -> str:
-    """How the kernel fails on a small case on this machine, or nothing if it does not."""
-    dtype, key_size, value_size = spec
-    rng, length = np.random.default_rng(0), 2 * LANES
-    shapes = (2, key_size), (1, key_size), (1, value_size), (2, value_size)
-    *inputs, dy = (jnp.asarray(rng.standard_normal((1, length, *s)), dtype) for s in shapes)
-    segments = 1 + (np.arange(length)[None] > 100).astype(np.int32)
-    visible = np.tril(segments == segments.T)
-
-    def plain(q: Array, k: Array, v: Array) -> Array:
-        logits = jnp.einsum("blhc,bsgc->bhls", q, k) * key_size**-0.5
-        return jnp.einsum("bhls,bsgc->blhc", jax.nn.softmax(logits, where=visible), v)
-
-    return find_fault(lambda *qkv: kernel(*qkv, jnp.asarray(segments), True), plain, inputs, dy)  # type: ignore
+    return sharding.per_shard(run, AXES, k, v, q, segments_BxLxG)

@@ -1,6 +1,6 @@
 """The arithmetic of attention, for one block of queries against one block of keys."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,6 +76,52 @@ def masked_attention(
     top_N = jax.lax.stop_gradient(z_NxS.max(-1, initial=FLOOR))
     weights_NxS = jnp.exp(z_NxS - top_N[..., None])
     return normalized(weigh(weights_NxS, queries, keys, scoring), weights_NxS.sum(-1), top_N)
+
+
+Running = tuple[Array, Array, Array]
+"""Of an online softmax: the weighted sum of the values so far, their weight, and the top logit."""
+
+
+def nothing_seen(queries: Queries, keys: Keys) -> Running:
+    zeros_N = jnp.zeros(queries.start.shape, jnp.float32)
+    return jnp.zeros((*zeros_N.shape, keys.values.shape[-1]), jnp.float32), zeros_N, zeros_N + FLOOR
+
+
+def absorb(
+    running: Running, queries: Queries, block: Keys, visible_NxS: Array, scoring: Scoring
+) -> Running:
+    sums_NxC, total_N, old_top_N = running
+    z_NxS = logits(queries, block, visible_NxS, scoring)
+    top_N = jnp.maximum(old_top_N, z_NxS.max(-1))
+    weights_NxS, fade_N = jnp.exp(z_NxS - top_N[..., None]), jnp.exp(old_top_N - top_N)
+    sums_NxC = fade_N[..., None] * sums_NxC + weigh(weights_NxS, queries, block, scoring)
+    return sums_NxC, fade_N * total_N + weights_NxS.sum(-1), top_N
+
+
+def for_pull_back(attended: Attended, cotangents: Attended) -> tuple[Array, Array, Array]:
+    """The log-sum-exps, and the cotangents of each query's weighted sum and its total weight."""
+    d_total_N = cotangents.log_total - (cotangents.values * attended.values).sum(-1)
+    return attended.log_total, cotangents.values, d_total_N
+
+
+def pull_back(
+    outputs: tuple[Array, ...], queries: Queries, block: Keys, visible_NxS: Array, scoring: Scoring
+) -> tuple[Array, ...]:
+    """One block's part of the gradients of the queries, keys and values, given `for_pull_back`."""
+    log_total_N, *cotangents = outputs
+
+    def share(q: Array, k: Array, v: Array) -> list[Array]:
+        pair = queries._replace(vectors=q), Keys(k, v, block.seeds)
+        weights_NxS = jnp.exp(logits(*pair, visible_NxS, scoring) - log_total_N[..., None])
+        return [weigh(weights_NxS, *pair, scoring), weights_NxS.sum(-1)]
+
+    return jax.vjp(share, queries.vectors, *block[:2])[1](cotangents)
+
+
+def as_cotangents(queries: Queries, keys: Keys, dq: Array, dk: Array, dv: Array) -> tuple[Any, Any]:
+    nothing: Any = None
+    d_keys = Keys(dk.astype(keys.vectors.dtype), dv.astype(keys.values.dtype), None)
+    return Queries(dq.astype(queries.vectors.dtype), nothing, nothing, None), d_keys
 
 
 def normalized(sums_NxC: Array, total_N: Array, top_N: Array) -> Attended:

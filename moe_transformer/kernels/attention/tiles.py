@@ -13,15 +13,19 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from moe_transformer import sharding
+from moe_transformer.kernels.attention.blocks import block_attention
 from moe_transformer.kernels.attention.softmax import (
-    FLOOR,
     Attended,
     Keys,
     Queries,
+    Running,
     Scoring,
-    logits,
+    absorb,
+    as_cotangents,
+    for_pull_back,
     normalized,
-    weigh,
+    nothing_seen,
+    pull_back,
 )
 
 CPU_SCORES, ACCELERATOR_SCORES = 2**18, 2**23
@@ -45,6 +49,9 @@ def tiled_attention(
     """
     mesh = jax.sharding.get_abstract_mesh()
     attend = partial(_attend, scoring)
+    # A GPU waits for the host at each turn of a loop whose length depends on the data.
+    if halo and sharding.target_device().platform == "gpu" and sharding.shards("length", mesh) == 1:
+        attend = partial(block_attention, scoring, halo)
     if mesh.size <= 1:
         return attend(queries, keys)
     query_spec = sharding.spec(("batch", "heads", "length"), queries.start.shape, mesh)
@@ -120,19 +127,10 @@ def _sweep(scoring: Scoring, walks: Walk, all_queries: Queries, keys: Keys) -> A
     def run(batch: tuple[Walk, Queries]) -> Attended:
         walk, queries = batch
 
-        def add(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            sums_PxRxC, total_PxR, old_top_PxR = carry
-            _, block, visible = _step(i, walk, queries, keys)
-            z = logits(queries, block, visible, scoring)
-            top_PxR = jnp.maximum(old_top_PxR, z.max(-1))
-            weights, fade_PxR = jnp.exp(z - top_PxR[..., None]), jnp.exp(old_top_PxR - top_PxR)
-            sums_PxRxC = fade_PxR[..., None] * sums_PxRxC + weigh(weights, queries, block, scoring)
-            return sums_PxRxC, fade_PxR * total_PxR + weights.sum(-1), top_PxR
+        def add(i: Array, running: Running) -> Running:
+            return absorb(running, queries, *_step(i, walk, queries, keys)[1:], scoring)
 
-        zeros_PxR = jnp.zeros(queries.start.shape, jnp.float32)
-        sums = jnp.zeros((*zeros_PxR.shape, keys.values.shape[-1]), jnp.float32)
-        start = sums, zeros_PxR, zeros_PxR + FLOOR
-        return normalized(*lax.fori_loop(0, walk.steps.max(), add, start))
+        return normalized(*lax.fori_loop(0, walk.steps.max(), add, nothing_seen(queries, keys)))
 
     return lax.map(run, (walks, all_queries))
 
@@ -144,21 +142,13 @@ def _sweep_and_save(scoring: Scoring, *inputs: Any) -> tuple[Attended, Any]:
 
 def _sweep_back(scoring: Scoring, saved: Any, cotangents: Attended) -> tuple[None, Queries, Keys]:
     walks, all_queries, keys, attended = saved
-    d_totals = cotangents.log_total - (cotangents.values * attended.values).sum(-1)
 
     def run(d_keys: tuple[Array, Array], batch: Any) -> tuple[Any, Array]:
-        walk, queries, log_total_PxR, d_sums, d_total = batch
+        walk, queries, outputs = batch
 
         def add(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             index_P, block, visible = _step(i, walk, queries, keys)
-
-            def share(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-                """This tile's part of each output, and of each query's total weight of 1."""
-                pair = queries._replace(vectors=q), Keys(k, v, block.seeds)
-                weights = jnp.exp(logits(*pair, visible, scoring) - log_total_PxR[..., None])
-                return weigh(weights, *pair, scoring), weights.sum(-1)
-
-            dq, dk, dv = jax.vjp(share, queries.vectors, *block[:2])[1]((d_sums, d_total))
+            dq, dk, dv = pull_back(outputs, queries, block, visible, scoring)
             return carry[0] + dq, carry[1].at[index_P].add(dk), carry[2].at[index_P].add(dv)
 
         dq = jnp.zeros_like(queries.vectors, jnp.float32)
@@ -166,11 +156,9 @@ def _sweep_back(scoring: Scoring, saved: Any, cotangents: Attended) -> tuple[Non
         return (dk, dv), dq.astype(queries.vectors.dtype)
 
     zeros = jnp.zeros_like(keys.vectors, jnp.float32), jnp.zeros_like(keys.values, jnp.float32)
-    batches = walks, all_queries, attended.log_total, cotangents.values, d_totals
+    batches = walks, all_queries, for_pull_back(attended, cotangents)
     (dk, dv), dq = lax.scan(run, zeros, batches)
-    nothing: Any = None
-    d_keys = Keys(dk.astype(keys.vectors.dtype), dv.astype(keys.values.dtype), None)
-    return None, Queries(dq, nothing, nothing, None), d_keys
+    return None, *as_cotangents(all_queries, keys, dq, dk, dv)
 
 
 _sweep.defvjp(_sweep_and_save, _sweep_back)

@@ -1,8 +1,8 @@
 """The all-to-all of expert parallelism: assignments go to their experts' devices, and back.
 
 It runs inside `shard_map`, among P peers. What all of them send to one peer is a queue, ordered by
-sender. A round delivers as much of each queue as the receiver's buffer holds. On chips with no
-ragged all-to-all, each sender has an equal part of that buffer instead, and sends it padded.
+sender. A round delivers as much of each queue as the receiver's buffer holds. Without a ragged
+all-to-all, each sender has an equal part of that buffer instead, and sends it padded.
 """
 
 import math
@@ -26,11 +26,6 @@ class Peers(NamedTuple):
     slack: float
     """A receiver's buffer over the assignments that it gets if the load is even."""
     ragged: bool = True
-
-
-def has_ragged_all_to_all(mesh: Any) -> bool:
-    """The compiler refuses it on v5e slices above 16 chips."""
-    return mesh.abstract_device.device_kind not in ("TPU v5 lite", "TPU v5e") or mesh.size <= 16
 
 
 def expert_parallel(

@@ -2,17 +2,21 @@
 
 import functools
 import importlib
+import importlib.util
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax import Array
+from jax import Array, lax
 
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe import native
+from moe_transformer.kernels.moe.grouped import ragged_ffn, tokamax_ragged_dot
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.reference import reference_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
+from moe_transformer.kernels.moe.static import static_ffn
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.native import ffi
 from moe_transformer.sharding import Device
@@ -25,8 +29,11 @@ class Backend(NamedTuple):
     """Why it cannot run, as a clause. Plain JAX runs anywhere."""
     needs_self_test: bool = False
     """Whether a layer first compares it with the reference, on the device."""
-    skips_idle_experts: bool = False
-    """Whether an expert that gets no token costs nothing, not even a copy of its weights."""
+    reads_in_place: Callable[[int, int], bool] = lambda *_: False
+    """Given the assignments and the experts: whether it can be handed the experts of all stacked
+    layers at no cost, which saves decoding a copy of its own layer's."""
+    is_dependable: bool = True
+    """Whether `auto` may take it without having measured it."""
 
     def supports(self, spec: Spec, shapes: Shapes, device: Device) -> bool:
         return self.obstacle(spec, shapes, device) is None
@@ -43,14 +50,40 @@ def _pallas(platform: str, hardware: str) -> Backend:
     return Backend(lambda *a: getattr(load(), f"{platform}_ffn")(*a), obstacle, True)
 
 
-PORTABLE = "cpu"
-BACKENDS = {  # In the order that `auto` tries them.
+def _ragged(ragged_dot: Callable[..., Array], package: str) -> Backend:
+    """Where no library serves the device and the shape, it runs every expert on every row."""
+
+    def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
+        if device.platform == "cpu":
+            return "it needs an accelerator"
+        return None if importlib.util.find_spec(package) else f"it needs pip install {package}"
+
+    return Backend(functools.partial(ragged_ffn, ragged_dot), obstacle, True, is_dependable=False)
+
+
+BACKENDS = {  # In the order that `auto` prefers them, unless it has measured them.
     "tpu": _pallas("tpu", "a TPU"),
     "gpu": _pallas("gpu", "a Hopper GPU"),
-    "native": Backend(native.native_ffn, native.obstacle, skips_idle_experts=True),
-    PORTABLE: Backend(portable_ffn, skips_idle_experts=True),
+    "ragged_dot": _ragged(lax.ragged_dot, "jax"),
+    "tokamax": _ragged(tokamax_ragged_dot, "tokamax"),
+    "native": Backend(native.native_ffn, native.obstacle, reads_in_place=lambda *_: True),
+    "static": Backend(static_ffn, reads_in_place=operator.le),
+    "cpu": Backend(portable_ffn, reads_in_place=lambda *_: True),
     "reference": Backend(reference_ffn),
 }
+
+
+def portable_backend(device: Device) -> str:
+    """The plain JAX that suits the device. The tile loop would stop a GPU at every tile."""
+    return "cpu" if device.platform == "cpu" else "static"
+
+
+def candidates(spec: Spec, shapes: Shapes, device: Device) -> list[str]:
+    """Those that `auto` chooses among. The last is the portable one, and none is interpreted."""
+    spec = spec._replace(interpret=False)
+    kernels = (name for name in BACKENDS if name not in ("static", "cpu", "reference"))
+    supported = [name for name in kernels if BACKENDS[name].supports(spec, shapes, device)]
+    return [*supported, portable_backend(device)]
 
 
 def known_backend(name: str) -> str:
@@ -60,11 +93,13 @@ def known_backend(name: str) -> str:
 
 
 def choose_backend(name: str, spec: Spec, shapes: Shapes, device: Device) -> str:
-    """The back end that `name` means. `auto` never means an interpreted one."""
+    """The back end that `name` means, without a measurement."""
     if known_backend(name) == "auto":
         ffi.report_failed_build()
-        spec = spec._replace(interpret=False)
-        return next(name for name in BACKENDS if BACKENDS[name].supports(spec, shapes, device))
+        return next(n for n in candidates(spec, shapes, device) if BACKENDS[n].is_dependable)
     if reason := BACKENDS[name].obstacle(spec, shapes, device):
-        raise UserError(f"the {name} expert back end cannot run: {reason}. Use auto or {PORTABLE}.")
+        raise UserError(
+            f"the {name} expert back end cannot run: {reason}. "
+            f"Use auto or {portable_backend(device)}."
+        )
     return name

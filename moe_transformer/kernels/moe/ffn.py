@@ -39,8 +39,7 @@ def expert_ffn(
         w_gate: [E, D, F]. If given, hidden = act(x @ w_gate) * (x @ w_in), else act(x @ w_in).
         w_hidden: further layers [E, F_i, F_i+1] before `w_out`, each followed by the activation.
         activation: a name in `ACTIVATIONS`.
-        backend: "tpu", "gpu", "native" (C++ for CPUs), "cpu" (which runs on any device),
-            "reference", or "auto" for the first of these that can run.
+        backend: a name in docs/kernels.md, or "auto" for one that suits the device.
         interpret: run a Pallas back end in its interpreter. Other back ends ignore it.
 
     Returns:
@@ -61,7 +60,7 @@ def expert_ffn(
     if ids.size == 0:
         return jnp.zeros_like(x)
     matrices, tree = jax.tree.flatten(w)
-    if chosen.skips_idle_experts and (found := slices.origin(*matrices)):
+    if chosen.reads_in_place(ids.size, w.num_experts) and (found := slices.origin(*matrices)):
         stacked, layer = found
         ids = jnp.where((ids >= 0) & (ids < w.num_experts), ids + layer * w.num_experts, -1)
         w = jax.tree.unflatten(tree, [jax.lax.collapse(a, 0, 2) for a in stacked])

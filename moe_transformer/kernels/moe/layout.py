@@ -1,4 +1,4 @@
-"""Lays the assignments out in tiles of equal size, each of one expert, for the Pallas kernels."""
+"""Lays the assignments out in tiles of equal size, each of one expert."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ def lay_out(ids_TxK: Array, gates_TxK: Array, num_experts: int, rows: int) -> tu
     """
     ids_TxK, gates_TxK = _merge_repeats(ids_TxK, gates_TxK)
     tokens, n = len(ids_TxK), ids_TxK.size
-    tiles = (n + min(n, num_experts) * (rows - 1)) // rows
+    tiles = count_tiles(n, num_experts, rows)
     chosen_TxKxE = ids_TxK[:, :, None] == jnp.arange(num_experts)
     ranks_TxE, counts_E = count_down_columns(chosen_TxKxE.any(1))
     tiles_E = -(-counts_E // rows)
@@ -47,6 +47,22 @@ def lay_out(ids_TxK: Array, gates_TxK: Array, num_experts: int, rows: int) -> tu
     tokens_MxR = place(jnp.arange(tokens)[:, None], tokens + jnp.arange(rows))
     layout = Layout(jnp.maximum(bounds_E[-1], 1), experts_M, tokens_MxR, rows_TxK)
     return layout, place(gates_TxK, jnp.zeros(rows, jnp.float32))
+
+
+def count_tiles(assignments: int, num_experts: int, rows: int) -> int:
+    """The most that any routing needs."""
+    return (assignments + min(assignments, num_experts) * (rows - 1)) // rows
+
+
+def to_tiles(layout: Layout, x_TxD: Array) -> Array:
+    """[M * R, D]. The padding is zero, so it adds nothing to the weights' gradients."""
+    return x_TxD.at[layout.tokens_MxR.ravel()].get(mode="fill", fill_value=0)
+
+
+def to_tokens(layout: Layout, y_PxD: Array) -> Array:
+    """A gather, not a scatter-add: it needs no atomics, and reads no row that nothing wrote."""
+    y_TxKxD = y_PxD.at[layout.rows_TxK].get(mode="fill", fill_value=0)
+    return y_TxKxD.sum(1, jnp.float32).astype(y_PxD.dtype)
 
 
 def count_down_columns(marks_TxE: Array) -> tuple[Array, Array]:

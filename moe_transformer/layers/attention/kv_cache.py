@@ -18,7 +18,9 @@ def update_kv_cache(arrays: Any, context: Context, state: State) -> tuple[Any, S
     Without a state they are `arrays` themselves. A state has a slot for each position.
     """
     if state is None:
-        return arrays, document_span(context), None
+        behind = context.segments.shape[1] - 1
+        halo = behind, 0 if context.causal else behind
+        return arrays, document_span(context)._replace(halo=halo), None
     positions = context.positions
 
     def written(cache: Array, new: Array) -> Array:

@@ -11,7 +11,9 @@ from jax import Array
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.kernels.attention import Attended, Span, span_attention
+from moe_transformer.kernels.attention.fused import Band
 from moe_transformer.layers.attention.base import Attention
+from moe_transformer.layers.attention.fusing import Fusing
 from moe_transformer.layers.attention.kv_cache import document_span, read, update_kv_cache, write
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
@@ -76,12 +78,17 @@ class Banded(Attention):
 
 
 @register.layer("local")
-class Local(Banded):
+class Local(Banded, Fusing):
     """Each token attends to a sliding window, or to its own block and the one before."""
+
+    def fused_band(self, causal: bool) -> Band | None:
+        return Band(True, self.local.window) if causal and self.local.band == "sliding" else None
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
     ) -> tuple[Attended, State]:
+        if state is None and (fused := self.attend_fused(q_BxLxHxC, k_BxLxGxC, v_BxLxGxC, context)):
+            return fused, None
         return self.attend_nearby(q_BxLxHxC, (k_BxLxGxC, v_BxLxGxC), context, state)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:

@@ -54,7 +54,8 @@ class WithExperts(Layer):
         raise NotImplementedError
 
     def experts(self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array) -> Array:
-        run = functools.partial(run_experts, self.expert, slack=self.config.exchange_slack)
+        slack, exchange = self.config.exchange_slack, self.config.exchange
+        run = functools.partial(run_experts, self.expert, slack=slack, exchange=exchange)
         inputs = x_BxLxD, ids_BxLxK, gates_BxLxK, self._weights()
         return (jax.checkpoint(run) if self.config.diet else run)(*inputs)
 

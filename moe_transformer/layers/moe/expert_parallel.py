@@ -10,7 +10,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from moe_transformer import sharding
-from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel, has_ragged_all_to_all
+from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
+from moe_transformer.kernels.moe.exchange import selected_peers
 from moe_transformer.parameters import is_param
 
 
@@ -20,7 +21,9 @@ def run_experts(
     ids_BxLxK: Array,
     gates_BxLxK: Array,
     params: dict[str, Any],
+    *,
     slack: float,
+    exchange: str,
 ) -> Array:
     """`kernel(x, ids, gates, **params)` on the current mesh. Experts stay on their devices."""
 
@@ -51,14 +54,15 @@ def run_experts(
     leaves = jax.tree.leaves(params, is_leaf=is_param)
     mesh_axes = {axis: over for p in leaves for axis, over in zip(p.axes, spec(p), strict=True)}
     experts, hidden = mesh_axes["experts"], mesh_axes.get("hidden")
+    tokens, run = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh), local
+    if experts:
+        peers = Peers(experts, leaves[0].shape[0] // sharding.shards("experts", mesh), slack)
+        peers = selected_peers(exchange, peers, tokens, x_BxLxD, ids_BxLxK.shape[-1])
+        run = partial(expert_parallel, local, peers)
 
     def shard(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
-        own = len(jax.tree.leaves(weights)[0])
-        peers = Peers(experts, own, slack, has_ragged_all_to_all(mesh))
-        run = partial(expert_parallel, local, peers) if experts else local
         y = flat(run, x, ids, gates, each(gather_width, weights))
         return jax.lax.psum(y, hidden) if hidden else y
 
-    tokens = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh)
     in_specs = (tokens, tokens, tokens, each(spec))
     return jax.shard_map(shard, in_specs=in_specs, out_specs=tokens, check_vma=False)(*arguments)

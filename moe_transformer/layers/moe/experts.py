@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import jax
 import pydantic
@@ -13,9 +13,9 @@ from jax import Array
 from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.moe.backends import known_backend
+from moe_transformer.kernels.moe.selection import TOKENS, selected_backend, tested_backend
 from moe_transformer.kernels.moe.spec import Shapes
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.kernels.self_test import TOKENS, tested_backend
 from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.moe.routed import RoutedConfig
 from moe_transformer.linear import project_grouped
@@ -46,7 +46,9 @@ class MoEConfig(RoutedConfig):
     capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
     """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""
     backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"
-    """The expert kernel: auto, tpu, gpu, native, cpu (which runs on any device) or reference."""
+    """The expert kernel: auto, tpu, gpu, ragged_dot, tokamax, native, static, cpu or reference."""
+    exchange: Annotated[Literal["auto", "ragged", "padded"], METHOD] = "auto"
+    """The all-to-all that takes tokens to their experts' devices. padded works on any system."""
     exchange_slack: Annotated[float, pydantic.Field(ge=1), METHOD] = 1.25
     """A device's buffer for others' tokens, over an even load. An overflow takes another round."""
 
@@ -115,16 +117,19 @@ class FFNExpert(Expert):
         }
 
     def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
-        backend, activation = self._backend(x_TxD, weights), self.config.activation
+        activation, shapes = self.config.activation, _shapes(x_TxD, weights)
+        backend = selected_backend(self.config.backend, activation, shapes, ids_TxK.shape[1])
         return expert_ffn(
             x_TxD, ids_TxK, gates_TxK, **weights, activation=activation, backend=backend
         )
 
     def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str:
-        x_TxD = jax.ShapeDtypeStruct((TOKENS, shapes["w_in"].shape[1]), dtype)
-        return f"{self._backend(x_TxD, shapes)} expert kernel"
+        own, x_TxD = self.config, jax.ShapeDtypeStruct((TOKENS, shapes["w_in"].shape[1]), dtype)
+        return (
+            f"{tested_backend(own.backend, own.activation, _shapes(x_TxD, shapes))} expert kernel"
+        )
 
-    def _backend(self, x_TxD: Any, w: dict[str, Any]) -> str:
-        weights = Weights(w["w_in"], w.get("w_gate"), tuple(w.get("w_hidden", ())), w["w_out"])
-        own = self.config
-        return tested_backend(own.backend, own.activation, Shapes.of(x_TxD, weights))
+
+def _shapes(x_TxD: Any, w: dict[str, Any]) -> Shapes:
+    weights = Weights(w["w_in"], w.get("w_gate"), tuple(w.get("w_hidden", ())), w["w_out"])
+    return Shapes.of(x_TxD, weights)

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from moe_transformer.distributed import cluster
-from moe_transformer.distributed.topology import PEAK_FLOPS
 from moe_transformer.models import Batch
 from moe_transformer.runs.metrics import Row
 from moe_transformer.tasks import Image
@@ -25,8 +24,7 @@ class Meter:
         # An encoder of images has no count of tokens to multiply this by.
         is_counted = not any(isinstance(task.inputs, Image) for task in trainer.tasks)
         self._slot_flops = 3 * trainer.size["flops_per_token"] * is_counted
-        kind = trainer.mesh.devices.flat[0].device_kind
-        self._peak = PEAK_FLOPS.get(kind, 0) * trainer.mesh.size
+        self._peak = trainer.peak_flops
         self._spent = np.zeros(2)
         """This process's targets and slots since the last row."""
         self._unpaid_steps = 0

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from moe_transformer.kernels.activations import Activation, activate
-from moe_transformer.kernels.moe.gpu.dispatch import TILE, Plan, plan_tiles, to_tiles, to_tokens
+from moe_transformer.kernels.moe.gpu.dispatch import TILE, Plan, plan_tiles
 from moe_transformer.kernels.moe.gpu.matmul import grouped_matmul
-from moe_transformer.kernels.moe.layout import pad_to
+from moe_transformer.kernels.moe.layout import pad_to, to_tiles, to_tokens
 from moe_transformer.kernels.moe.weights import Weights
 
 
@@ -56,12 +56,12 @@ def _forward(
         h_FxP = activate(act, products_FxP)
         return [h_FxP * _spread(gates_P, h_FxP), *(products_FxP if save else ())]
 
-    x_PxD = to_tiles(plan, x_TxD)
+    x_PxD = to_tiles(plan.layout, x_TxD)
     h = ShapeDtypeStruct((w_out_ExFxD.shape[1], len(gates_P)), x_TxD.dtype)
     outputs = [h] * (1 + save * len(first_ExDxF))
     h_FxP, *saved_FxP = matmul("edf,pd->fp", [(*first_ExDxF, x_PxD)], outputs, hidden, [gates_P])
     (y_PxD,) = matmul("fp,efd->pd", [(h_FxP, w_out_ExFxD)], [x_PxD])
-    return to_tokens(plan, y_PxD), (plan, inputs, saved_FxP)
+    return to_tokens(plan.layout, y_PxD), (plan, inputs, saved_FxP)
 
 
 def _backward(
@@ -78,7 +78,7 @@ def _backward(
         return [(dh_FxP * h_FxP).sum(0), h_FxP * gates_FxP, *vjp(dh_FxP * gates_FxP)[0]]
 
     # Without the barrier XLA may keep the forward pass's gathered copy of x until now.
-    x_PxD, dy_PxD = (to_tiles(plan, a) for a in lax.optimization_barrier((x_TxD, dy_TxD)))
+    x_PxD, dy_PxD = (to_tiles(plan.layout, a) for a in lax.optimization_barrier((x_TxD, dy_TxD)))
     sums = ShapeDtypeStruct((w_out_ExFxD.shape[1] // TILE, len(gates_P)), jnp.float32)
     outputs: list[Array | ShapeDtypeStruct] = [sums, saved_FxP[0], *saved_FxP]
     dgates_BxP, h_FxP, *dproducts_FxP = matmul(
@@ -88,7 +88,9 @@ def _backward(
     pairs = list(zip(dproducts_FxP, first_ExDxF, strict=True))
     dfirst_ExDxF = [matmul("pd,fp->edf", [(x_PxD, d)], [w])[0] for d, w in pairs]
     (dx_PxD,) = matmul("fp,edf->pd", pairs, [x_PxD])
-    return None, Inputs(to_tokens(plan, dx_PxD), dgates_BxP.sum(0), dfirst_ExDxF, dw_out_ExFxD)
+    return None, Inputs(
+        to_tokens(plan.layout, dx_PxD), dgates_BxP.sum(0), dfirst_ExDxF, dw_out_ExFxD
+    )
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

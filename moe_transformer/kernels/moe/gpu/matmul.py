@@ -62,6 +62,8 @@ def grouped_matmul(
     num_experts = len(plan.bounds_E1) - 1
     depth = SWIZZLE_BYTES // dtype.itemsize
     block = {rows: TILE // (len(axes) - 1), columns: TILE, inner: depth}
+    # An epilogue on a whole block would outgrow the stages' memory. With more arrays, it spills.
+    strip = depth // 2 if len(extras) + len(outputs) > 3 else depth
     grid = (sizes[rows] // block[rows], sizes[columns] // TILE)
 
     def kernel(
@@ -109,16 +111,16 @@ def grouped_matmul(
             products = pl.run_scoped(multiply, *[accumulator] * (len(axes) - 1))
 
             def window(offset: int, ref: Ref) -> Ref:
-                ref, across = own(ref), pl.ds(j * TILE + offset, depth)
+                ref, across = own(ref), pl.ds(j * TILE + offset, strip)
                 if ref.ndim == 1:
                     return ref.at[across]
                 whole = ref.shape[0] == sizes[rows]
                 return ref.at[pl.ds(i * block[rows], block[rows]) if whole else i, across]
 
-            for offset in range(0, TILE, depth):  # A whole block would outgrow the stages' memory.
+            for offset in range(0, TILE, strip):
                 _finish(
                     partial(
-                        call_rewritten, epilogue, [p[:, offset : offset + depth] for p in products]
+                        call_rewritten, epilogue, [p[:, offset : offset + strip] for p in products]
                     ),
                     [window(offset, ref) for ref in extras],
                     [window(offset, ref) for ref in outs],

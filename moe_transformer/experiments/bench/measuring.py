@@ -1,0 +1,158 @@
+"""Runs the contests, the training steps and the decoding of `moe bench`, on random data."""
+
+import logging
+import math
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from moe_transformer.config import Experiment, hparams
+from moe_transformer.data import Tokenizer
+from moe_transformer.decoding import generate
+from moe_transformer.distributed import cluster
+from moe_transformer.errors import UserError
+from moe_transformer.experiments.bench.contests import collective_contests, native_contests
+from moe_transformer.experiments.bench.report import BenchReport, KernelResult
+from moe_transformer.kernels import choices
+from moe_transformer.kernels.contest import Contest, median_seconds, winner
+from moe_transformer.kernels.native import ffi
+from moe_transformer.models import Batch
+from moe_transformer.models.model import body, resolve
+from moe_transformer.runs import Run
+from moe_transformer.runs.record import environment
+from moe_transformer.sharding import make_mesh, mesh_text
+from moe_transformer.tasks import Task
+from moe_transformer.training.step import TrainState
+from moe_transformer.training.trainer import Trainer
+from moe_transformer.training.tuning import hold_everywhere
+
+_log = logging.getLogger(__name__)
+DECODE_BATCHES, PROMPT_TOKENS, NEW_TOKENS = (1, 16), 16, 48
+_VARIABLES = "XLA_", "JAX_", "NCCL_", "LIBTPU_INIT", "CUDA_VISIBLE", "MOE_NATIVE"
+
+
+class Numbers(Tokenizer):
+    """A text is its ids, and none of them ends it."""
+
+    end_id = 0
+    start_ids, stop_ids = (), (-1,)
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.array(text.split(), np.int32)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+def usual_config() -> Experiment:
+    """A model that suits one of this machine's devices, with a batch for each."""
+    config = hparams(f"attention_lm_moe_{'laptop' if jax.default_backend() == 'cpu' else 'gpu'}")
+    return config.override({"train.batch_size": config.train.batch_size * jax.device_count()})
+
+
+def bench(config: Experiment | None = None, mesh: str | None = None) -> BenchReport:
+    """By default the experts are spread over up to 8 devices, and the rest are `data`."""
+    config = resolve(config or usual_config())
+    if body(config).usual_task(config) != Task():
+        raise UserError(f"moe bench times language models, and {config.model.name} is not one.")
+    spread = math.gcd(jax.device_count(), config.moe.num_experts, 8)
+    devices = make_mesh(mesh or f"data={jax.device_count() // spread},expert={spread}")
+    trainer = Trainer(config, config.data.expected_vocab_size(), devices, will_run=True)
+    kernels = list(_kernel_results(trainer))
+    _log.info("timing a training step, and decoding")
+    state, training = _time_training(trainer)
+    return BenchReport(_machine(trainer), kernels, training, _time_decoding(trainer, state))
+
+
+def _kernel_results(trainer: Trainer) -> Iterator[KernelResult]:
+    """It also gives the trainer the winners."""
+    contests = trainer.contests() | _decoding_contests(trainer)
+    contests |= {} if ffi.obstacle(trainer.device) else native_contests()
+    contests |= collective_contests(trainer.mesh) if trainer.mesh.size > 1 else {}
+    for case, contest in contests.items():
+        _log.info(f"checking {case}")
+        outcomes, dense = hold_everywhere(contest, trainer.mesh, trainer.compiler_options), None
+        if contest.yardstick:
+            [twin] = hold_everywhere(
+                contest.yardstick, trainer.mesh, trainer.compiler_options
+            ).values()
+            dense = twin.seconds or None
+        if best := winner(outcomes):
+            trainer.choices = {**trainer.choices, case: best}
+        for name, (fault, is_wrong, temporary_bytes, seconds) in outcomes.items():
+            yield KernelResult(case, name, fault, is_wrong, seconds, temporary_bytes, dense)
+
+
+def _decoding_contests(trainer: Trainer) -> dict[str, Contest]:
+    """The experts for one token on each device, which takes other tiles than training does."""
+    batch = _random_batch(trainer, trainer.mesh.size, 1)
+    with jax.sharding.use_abstract_mesh(trainer.mesh.abstract_mesh):
+        found = choices.contests_in(lambda: jax.eval_shape(lambda m: m(batch), trainer.pure.model))
+    forward: Any = {"is_differentiated": False, "yardstick": None}
+    return {case: c._replace(**forward) for case, c in found.items() if case.startswith("experts")}
+
+
+def _random_batch(trainer: Trainer, rows: int, length: int) -> Batch:
+    ids = np.random.default_rng(0).integers(trainer.vocab_size, size=(rows, length + 1), dtype="i4")
+    ones_BxL = np.ones((rows, length), np.int32)
+    return {
+        "tokens": ids[:, :-1],
+        "targets": ids[:, 1:],
+        "weights": ones_BxL.astype(np.float32),
+        "positions": ones_BxL.cumsum(1, np.int32) - 1,
+        "segments": ones_BxL,
+    }
+
+
+def _time_training(trainer: Trainer) -> tuple[TrainState, dict[str, Any]]:
+    train, state, losses = trainer.train, trainer.init(), list[Any]()
+    batch = trainer.spread(_random_batch(trainer, sum(map(len, trainer.local_rows)), train.seq_len))
+
+    def step() -> TrainState:
+        nonlocal state
+        state, stats = trainer.spread_step(state, batch, len(losses))
+        losses.append(stats.means["loss"])
+        return state
+
+    jax.block_until_ready(step())
+    rate = train.batch_size * train.seq_len / (seconds := median_seconds(step))
+    figures = {"seconds": seconds, "tokens_per_second": rate, "loss": float(losses[-1])}
+    if trainer.peak_flops:
+        figures["mfu"] = 3 * trainer.size["flops_per_token"] * rate / trainer.peak_flops
+    return state, figures
+
+
+def _time_decoding(trainer: Trainer, state: TrainState) -> dict[int, float]:
+    fields: Any = {"directory": Path(), "step": 0, "mesh": trainer.mesh, "tokenizer": Numbers()}
+    run = Run(config=trainer.config, model=trainer.model(state.weights), **fields)
+    given = max(min(PROMPT_TOKENS, trainer.train.seq_len // 4), 1)
+    new = max(min(NEW_TOKENS, trainer.train.seq_len - given), 1)
+
+    def rate(rows: int) -> float:
+        prompts = [*map(run.tokenizer.decode, _random_batch(trainer, rows, given)["tokens"])]
+        options = {"temperature": 0, "max_new_tokens": new, "batch_size": rows}
+        generate(run, prompts, **options)
+        return rows * new / median_seconds(lambda: generate(run, prompts, **options))
+
+    return {rows: rate(rows) for rows in DECODE_BATCHES}
+
+
+def _machine(trainer: Trainer) -> dict[str, Any]:
+    found, train, size = environment(), trainer.train, trainer.size
+    runtime = " ".join(trainer.mesh.devices.flat[0].client.platform_version.split())
+    variables = (f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES))
+    return {
+        "devices": f"{trainer.mesh.size} x {trainer.device.kind} ({runtime})",
+        "mesh": mesh_text(trainer.mesh.shape),
+        "hosts": f"{cluster.size()} x {platform.platform()}, {os.cpu_count()} CPUs",
+        "versions": ", ".join(f"{name} {version}" for name, version in found["versions"].items()),
+        "commit": found["commit"],
+        "environment": " ".join(v for v in variables if "CACHE" not in v),
+        "model": f"{trainer.config.model.layers}, {size['params_total']:,} parameters, "
+        f"{train.batch_size} x {train.seq_len} tokens in {trainer.config.model.dtype}",
+    }

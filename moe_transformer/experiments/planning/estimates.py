@@ -1,0 +1,207 @@
+"""What a step needs of each device, from the shapes of the model's weights alone.
+
+So it serves any layer. The counts of live arrays below were read off XLA's GPU compiler, which
+`scripts/test --gpu-compile` holds them to.
+"""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from moe_transformer import sharding
+from moe_transformer.distributed.topology import Topology
+from moe_transformer.layers import Layer
+from moe_transformer.models.stack import Stack
+from moe_transformer.parameters import logical_axes, matmul_flops, path_of, variables
+from moe_transformer.training.trainer import Trainer
+
+_BLOCK_WIDTHS = 6  # What a block keeps for its norm and its residual, in vectors of the width.
+_PROJECTION_COPIES = 2  # A projection's output, and what an activation or RoPE makes of it.
+_ROW_WIDTHS = 4  # In the backward pass: an assignment's input and output, and their gradients.
+_ROW_PRODUCTS = 3  # And its pre-activation, that one's gradient, and the hidden units.
+_GATHERED_COPIES = 3  # Under fsdp: a layer's weights, the next layer's, and the gradient.
+_VECTOR_MOVES = 16  # Reads and writes of a block's or an assignment's vector, in both passes.
+_SCRATCH_BYTES = 2**28  # Attention's scores and the libraries' workspaces.
+
+
+class Setup(NamedTuple):
+    """How a step is laid out on the devices."""
+
+    mesh: Mapping[str, int]
+    accumulate: int
+    remat: str
+
+    def shards(self, *axes: str | None) -> int:
+        return math.prod(self.mesh[name] for axis in axes for name in sharding.RULES[axis])
+
+
+class _Matrix(NamedTuple):
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]
+    uses: float
+    """How many of its [in, out] matrices one token meets."""
+
+    @property
+    def is_expert(self) -> bool:
+        return "experts" in self.axes
+
+    def outputs(self, setup: Setup) -> float:
+        """For one token, on one device."""
+        return (
+            self.uses
+            * self.shape[-1]
+            / (1 if self.axes[-1] == "width" else setup.shards(self.axes[-1]))
+        )
+
+    def gathered(self, setup: Setup) -> float:
+        """Its size on a device that is using it."""
+        return math.prod(self.shape) / setup.shards(*(a for a in self.axes if a != "width"))
+
+
+class Estimator:
+    def __init__(self, trainer: Trainer, topology: Topology) -> None:
+        """The trainer's own mesh, accumulation and remat are not used."""
+        self._topology, self._config, model = topology, trainer.config, trainer.unstacked
+        self._bytes = np.dtype(self._config.model.dtype).itemsize
+        self._width, self._vocab_size = self._config.model.hidden_size, trainer.vocab_size
+        self.tokens = trainer.abstract_arguments()[1]["tokens"].size
+        self.forward_flops = trainer.size["flops_per_token"]
+
+        state, axes = trainer.layout, logical_axes(trainer.pure.model)
+
+        def by_axes(tree: Any, itemsize: int | None = None) -> Mapping[Any, int]:
+            totals: collections.Counter[Any] = collections.Counter()
+            for path, leaf in jax.tree.leaves_with_path(tree):
+                twin = state.weights.get(name := getattr(path[-1], "key", ""))
+                own = axes[name] if twin is not None and twin.shape == leaf.shape else ()
+                totals[own] += leaf.size * (itemsize or leaf.dtype.itemsize)
+            return totals
+
+        self._weights, self._optimizer = (
+            by_axes(state.weights),
+            by_axes((state.optimizer, state.ema)),
+        )
+        self._gradients, self._sums = by_axes(state.params), by_axes(state.params, 4)
+
+        nodes = list(nnx.iter_graph(model))
+        self._blocks = sum(len(node.blocks) for _, node in nodes if isinstance(node, Stack))
+        layers = {path_of(keys) for keys, node in nodes if isinstance(node, Layer)}
+        owned: dict[str, list[_Matrix]] = collections.defaultdict(list)
+        self._dense_flops = 0.0
+        for path, param in variables(model, nnx.Param).items():
+            if len(shape := param.get_raw_value().shape) > 1:
+                facts, owner = param.get_metadata(), path
+                while owner and owner not in layers:
+                    owner = owner.rpartition("/")[0]
+                uses = math.prod(shape[:-2]) * facts.get("active", 1) * (not facts.get("lookup"))
+                owned[owner].append(matrix := _Matrix(shape, facts.get("axes", (None,)), uses))
+                self._dense_flops += 0 if matrix.is_expert else matmul_flops(param)
+        self._tables = owned.pop("", [])
+        self._layers = collections.Counter(map(tuple, owned.values()))
+
+    def memory(self, setup: Setup) -> dict[str, int]:
+        """Bytes on one device."""
+        gradients = _sharded(self._gradients, setup)
+        parts = {
+            "weights": _sharded(self._weights, setup),
+            "gradients": gradients + _sharded(self._sums, setup) * (setup.accumulate > 1),
+            "optimizer": _sharded(self._optimizer, setup),
+            "activations": self._activations(setup),
+        }
+        return {name: round(size) for name, size in parts.items()}
+
+    def traffic(self, setup: Setup) -> dict[tuple[str, str], float]:
+        """Bytes that one device hands to collectives in a step, by mesh axis and kind."""
+        mesh, passes = setup.mesh, 2 if setup.remat == "none" else 3
+        vectors = self._micro_batch(setup) * self._width * self._bytes
+        matrices = [(m, n) for layer, n in self._layers.items() for m in layer]
+        used = sum(n * m.gathered(setup) for m, n in matrices) * self._bytes
+        used += sum(m.gathered(setup) for m in self._tables) * self._bytes
+        choices = sum(n * self._choices(layer) for layer, n in self._layers.items())
+        dense = {axes: size for axes, size in self._gradients.items() if "experts" not in axes}
+        each = {
+            ("data", "all-reduce"): _sharded(self._gradients, setup),
+            ("fsdp", "all-gather"): used * (passes - 1),
+            ("fsdp", "reduce-scatter"): used,
+            ("expert", "all-reduce"): _sharded(dense, setup),
+            ("expert", "all-to-all"): 2 * passes * choices * vectors * self._slack(setup),
+            ("tensor", "all-reduce"): passes * self._blocks * vectors,
+            ("context", "all-gather"): passes * self._blocks * vectors * mesh["context"],
+            ("context", "all-reduce"): _sharded(self._gradients, setup),
+        }
+        return {key: size * setup.accumulate for key, size in each.items() if mesh[key[0]] > 1}
+
+    def network_seconds(self, setup: Setup) -> float:
+        """Ring algorithms, within a host and then between hosts, one after another."""
+        chip, total = self._topology.chip, 0.0
+        islands = self._topology.devices // self._topology.island
+        for (axis, kind), size in self.traffic(setup).items():
+            slow = sharding.across_islands(setup.mesh, islands)[axis]
+            fast = setup.mesh[axis] // slow
+            near, far = 1 - 1 / fast, 1 - 1 / slow
+            near, far = (near / slow, far) if kind == "all-to-all" else (near, far / fast)
+            seconds = size * (near / chip.link + (far and far / chip.network))
+            total += seconds * (2 if kind == "all-reduce" else 1)
+        return total
+
+    def cost(self, setup: Setup, flops_per_second: float) -> float:
+        """Seconds of a step with no overlap, to rank setups by."""
+        again = {"none": 0, "dots": self.forward_flops - self._dense_flops}
+        flops = self.tokens * (3 * self.forward_flops + again.get(setup.remat, self.forward_flops))
+        weights = sum(n * m.gathered(setup) for layer, n in self._layers.items() for m in layer)
+        # Each micro-batch reads the weights in both passes, and adds to their gradients.
+        moved = weights * (2 * self._bytes + 8) * setup.accumulate
+        # Work on whole vectors, such as norms and dispatch, is repeated along `tensor`.
+        rows = self._blocks + sum(n * self._choices(layer) for layer, n in self._layers.items())
+        vectors = self._micro_batch(setup) * setup.accumulate * self._width * self._bytes
+        moved += _VECTOR_MOVES * rows * vectors
+        network = self.network_seconds(setup)
+        return flops / flops_per_second + moved / self._topology.chip.bandwidth + network
+
+    def _micro_batch(self, setup: Setup) -> float:
+        """Its tokens on one device."""
+        return self.tokens / setup.accumulate / setup.shards("batch", "length")
+
+    def _slack(self, setup: Setup) -> float:
+        return self._config.moe.exchange_slack if setup.mesh["expert"] > 1 else 1
+
+    @staticmethod
+    def _choices(layer: tuple[_Matrix, ...]) -> float:
+        return max(matrix.uses * matrix.is_expert for matrix in layer)
+
+    def _activations(self, setup: Setup) -> float:
+        """What the forward pass keeps, and on top of it the largest layer's work or the logits."""
+        tokens, size, is_gathered = self._micro_batch(setup), self._bytes, setup.mesh["fsdp"] > 1
+        slack, is_exchanged = self._slack(setup), setup.mesh["expert"] > 1
+        widths = _BLOCK_WIDTHS if setup.remat == "none" else 1
+        kept, works = self._blocks * widths * self._width * tokens * size, [0.0]
+        for layer, count in self._layers.items():
+            dense = sum(m.outputs(setup) for m in layer if not m.is_expert)
+            products = sum(m.outputs(setup) for m in layer if m.is_expert and m.axes[-1] != "width")
+            rows = self._choices(layer) * self._width
+            weights = sum(m.gathered(setup) for m in layer)
+            saved = (
+                _PROJECTION_COPIES * dense + slack * products + (1 + slack) * rows * is_exchanged
+            )
+            saved = (tokens * saved + weights * is_gathered) * size
+            kept += count * {"none": saved, "dots": tokens * dense * size, "full": 0}[setup.remat]
+            each = _ROW_WIDTHS * (1 + is_exchanged) * rows + _ROW_PRODUCTS * products
+            each = slack * each + 2 * _PROJECTION_COPIES * dense + _BLOCK_WIDTHS * self._width
+            # A layer's gradient is first summed in float32, apart from the rest.
+            works.append(
+                tokens * each * size + weights * (4 + _GATHERED_COPIES * size * is_gathered)
+            )
+        logits = (
+            tokens * self._vocab_size / setup.shards("vocab") / self._config.model.output_chunks
+        )
+        tables = 2 * 4 * sum(m.gathered(setup) for m in self._tables) * is_gathered
+        return kept + max(*works, logits * (4 + size)) + tables + _SCRATCH_BYTES
+
+
+def _sharded(bytes_by_axes: Mapping[Any, int], setup: Setup) -> float:
+    return sum(size / setup.shards(*axes) for axes, size in bytes_by_axes.items())

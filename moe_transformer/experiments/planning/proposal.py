@@ -1,0 +1,60 @@
+"""Searches for the mesh, the gradient accumulation and the remat of a step that fits."""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+
+from moe_transformer import sharding
+from moe_transformer.distributed.topology import Topology
+from moe_transformer.errors import UserError
+from moe_transformer.experiments.planning.estimates import Estimator, Setup
+from moe_transformer.parameters import demands
+from moe_transformer.training.trainer import Trainer
+
+ERROR = 0.25
+"""The most by which an estimate of memory is taken to be low."""
+_EFFICIENCY = 0.5  # Of the peak rate. It weighs compute against traffic.
+
+
+def proposals(
+    trainer: Trainer, topology: Topology, estimator: Estimator, capacity: int, keep: Collection[str]
+) -> list[Setup]:
+    """Best first: the fastest that fit even if the estimate is low, and then the smallest."""
+    train, model = trainer.train, trainer.config.model
+    accumulations = (
+        [train.accumulate] if "train.accumulate" in keep else _divisors(train.batch_size)
+    )
+    remats = [model.remat] if "model.remat" in keep else ["none", "dots", "full"]
+    options = itertools.product(_meshes(trainer, topology.devices), accumulations, remats)
+    setups = [Setup(*option) for option in options]
+    setups = [s for s in setups if train.batch_size % (s.accumulate * s.shards("batch")) == 0]
+    if not setups:
+        raise UserError(
+            f"no mesh of {topology.devices} devices divides this model and train.batch_size="
+            f"{train.batch_size}. Use a batch of a multiple of {topology.devices}."
+        )
+
+    def rank(setup: Setup) -> tuple[float, float]:
+        excess = max(sum(estimator.memory(setup).values()) - (1 - ERROR) * capacity, 0)
+        rate = _EFFICIENCY * trainer.peak_flops * topology.devices
+        return math.ceil(50 * excess / capacity), estimator.cost(setup, rate)
+
+    return sorted(setups, key=rank)
+
+
+def _meshes(trainer: Trainer, devices: int) -> Iterator[dict[str, int]]:
+    """Those that divide the weights and the length."""
+    needs = {(size, axis) for _, size, axis in demands(trainer.unstacked) if axis}
+    needs.add((trainer.train.seq_len, "length"))
+    limits = {"data": devices}
+    for name in sharding.MESH_AXES[1:]:
+        sizes = [size for size, axis in needs if name in sharding.RULES[axis]]
+        limits[name] = math.gcd(devices, *sizes) if sizes else 1
+    for own in itertools.product(*(_divisors(limits[name]) for name in sharding.MESH_AXES[1:])):
+        if devices % math.prod(own) == 0:
+            yield dict(zip(sharding.MESH_AXES, (devices // math.prod(own), *own), strict=True))
+
+
+def _divisors(n: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return sorted({*small, *(n // d for d in small)})

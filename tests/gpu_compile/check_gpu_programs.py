@@ -1,0 +1,112 @@
+"""XLA's GPU compiler, with no GPU. Only `scripts/test --gpu-compile` collects this file."""
+
+import os
+import re
+
+import jax
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+import moe_transformer as moe
+from moe_transformer.distributed.topology import Topology
+from moe_transformer.experiments import plan
+from moe_transformer.experiments.planning.hlo import collective_bytes, host_waits
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.trainer import Trainer
+from tests.accelerators import BLOCKS, LAYERS, step_config, traced_layer
+
+os.environ["XLA_FLAGS"] = ""  # The other tests' flags turn optimisation off.
+jax.config.update("jax_enable_compilation_cache", False)
+MIB = 2**20
+
+
+def mesh_on(topology, text=None):
+    return make_mesh(text, Topology.parse(topology).compile_only_devices())
+
+
+def compiled_layer(name, backend, topology):
+    mesh = mesh_on(topology)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return traced_layer(name, backend, NamedSharding(mesh, PartitionSpec())).lower().compile()
+
+
+def temporaries(program):
+    return program.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_static_experts_never_wait_and_hold_less_than_the_tile_loop(name):
+    ours, loop = (compiled_layer(name, backend, "a100:1") for backend in ("auto", "cpu"))
+    print(
+        f"static {temporaries(ours) / MIB:,.0f} MiB, tile loop {temporaries(loop) / MIB:,.0f} MiB"
+    )
+    assert host_waits(ours.as_text()) == 0 < host_waits(loop.as_text())
+    assert temporaries(ours) <= temporaries(loop)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_hopper_kernels_assemble_without_spills(name, monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    program = compiled_layer(name, "gpu", "h100:1")
+    pattern = r"properties for (\w+)\n.* (\d+) bytes spill stores.*\n.*Used (\d+) registers"
+    kernels = re.findall(pattern, "".join(capfd.readouterr()))
+    print(f"{temporaries(program) / MIB:,.0f} MiB. Spilled bytes and registers: {kernels}")
+    assert len(kernels) == 6 and all(spilled == "0" for _, spilled, _ in kernels)
+
+
+def test_tokamax_compiles_to_its_own_kernels():
+    program = compiled_layer("olmoe", "tokamax", "h100:1")
+    print(f"{temporaries(program) / MIB:,.0f} MiB")
+    assert "mosaic_gpu" in program.as_text() and temporaries(program) < 4096 * MIB
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+@pytest.mark.parametrize("chip", ["a100", "h100"])
+def test_a_whole_step(chip, cards):
+    config = step_config({"train.batch_size": 4 * cards})
+    trainer = Trainer(config, 512, mesh_on(f"{chip}:{cards}", f"expert={cards}"))
+    text = (program := trainer.lower().compile()).as_text()
+    print(f"{temporaries(program) / MIB:,.0f} MiB, {host_waits(text)} waits")
+    assert host_waits(text) == (2 * BLOCKS if cards > 1 else 0)
+    assert ("mosaic_gpu" in text) == (chip == "h100")
+    assert ("all-to-all" in collective_bytes(text)) == (cards > 1)
+    assert "2048,2048]" not in text and temporaries(program) < 512 * MIB
+
+
+def test_a_scanned_step_on_two_hosts_with_the_ragged_exchange():
+    settings = {"model.layers": "(local,moe)*5", "model.remat": "full", "moe.exchange": "ragged"}
+    mesh = mesh_on("h100:2x4", "fsdp=2,expert=4")
+    assert all(len({d.process_index for d in group}) == 1 for group in mesh.devices.reshape(2, 4))
+    text = Trainer(step_config(settings), 512, mesh).lower().compile().as_text()
+    assert 2 * 5 <= host_waits(text) <= 3 * 5 and "ragged-all-to-all" in collective_bytes(text)
+
+
+@pytest.mark.parametrize("chip", ["a100", "rtx4090", "b200"])
+def test_a_deterministic_step_has_no_scatter_by_atomics(chip):
+    trainer = Trainer(step_config({"train.deterministic": True}), 512, mesh_on(f"{chip}:1"))
+    text = trainer.lower().compile().as_text()
+    scatters = [line for line in text.splitlines() if " scatter(" in line]
+    print(*re.findall(r'"known_trip_count":\{"n":"(\d+)"', text))
+    assert host_waits(text) == 0 and all("unique_indices=true" in line for line in scatters)
+
+
+@pytest.mark.parametrize(
+    ("name", "topology", "mesh", "settings"),
+    [
+        ("olmoe_1b_7b", "a100:8", None, {}),
+        ("olmoe_1b_7b", "h100:8", None, {}),
+        ("olmoe_1b_7b", "h100:8x8", "fsdp=8,expert=8", {}),
+        ("mixtral_8x7b", "b200:8", None, {}),
+        ("mixtral_8x7b", "a100:8x8", None, {}),
+        ("mixtral_8x7b", "h200:4x8", None, {}),
+        ("attention_lm_moe_gpu", "rtx4090:1", None, {}),
+        ("attention_lm_moe_32b_diet", "a100:8", "expert=8", {}),
+        ("attention_lm_moe_32b_diet", "a100:8", "expert=8", {"moe.diet": False}),
+    ],
+)
+def test_the_estimate_from_shapes_is_within_a_quarter(name, topology, mesh, settings):
+    found = plan(moe.hparams(name).override(settings), topology, mesh)
+    estimate = sum(found.estimated_bytes.values())
+    print(found.mesh, found.accumulate, found.remat, found.fits, found.estimated_seconds)
+    print(f"{found.bytes_per_device / 2**30:.1f} GiB, estimated as {estimate / 2**30:.1f}")
+    assert found.compiled and estimate == pytest.approx(found.bytes_per_device, rel=0.25)
