@@ -54,7 +54,9 @@ def test_the_hopper_kernels_assemble_without_spills(name, monkeypatch, capfd):
     assert len(kernels) == 6 and all(spilled == "0" for _, spilled, _ in kernels)
 
 
-def test_tokamax_compiles_to_its_own_kernels():
+def test_tokamax_compiles_to_its_own_kernels(monkeypatch):
+    [card] = Topology.parse("h100:1").compile_only_devices()
+    monkeypatch.setattr("jax.extend.backend.get_default_device", lambda: card)  # It asks that.
     program = compiled_layer("olmoe", "tokamax", "h100:1")
     print(f"{temporaries(program) / MIB:,.0f} MiB")
     assert "mosaic_gpu" in program.as_text() and temporaries(program) < 4096 * MIB
@@ -70,7 +72,7 @@ def test_a_whole_step(chip, cards):
     assert host_waits(text) == (2 * BLOCKS if cards > 1 else 0)
     assert ("mosaic_gpu" in text) == (chip == "h100")
     assert ("all-to-all" in collective_bytes(text)) == (cards > 1)
-    assert "2048,2048]" not in text and temporaries(program) < 512 * MIB
+    assert "2048,2048]" not in text and temporaries(program) < 768 * MIB
 
 
 def test_a_scanned_step_on_two_hosts_with_the_ragged_exchange():

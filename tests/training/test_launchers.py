@@ -8,7 +8,7 @@ import pytest
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 FAKES = {
     "gcloud": 'last=${!#}; exec bash -c "${last#--command=}"',  # As ssh would, on one host.
-    "srun": 'exec "$@"',
+    "srun": '[ "$SRUN_CPUS_PER_TASK" = 12 ] && exec "$@"',
     "my moe": r'printf "%s\0" "$@"; exit 7',
 }
 ARGUMENTS = ["--set", "model.layers=(local[window=4],moe)*3", 'it\'s "$HOME" `id`;\nné', "", "~"]
@@ -21,7 +21,8 @@ def test_arguments_and_the_exit_code_pass_through_unchanged(tmp_path, command):
         (tmp_path / name).chmod(0o755)
     result = subprocess.run(
         [SCRIPTS / command[0], *command[1:], *ARGUMENTS],
-        env={"PATH": f"{tmp_path}:/usr/bin:/bin", "MOE": str(tmp_path / "my moe")},
+        env={"SLURM_CPUS_PER_TASK": "12"}
+        | {"PATH": f"{tmp_path}:/usr/bin:/bin", "MOE": str(tmp_path / "my moe")},
         capture_output=True,
     )
     assert result.stdout.decode().split("\0")[:-1] == ["train", "--coordinator", "auto", *ARGUMENTS]
