@@ -90,7 +90,8 @@ def mesh_sizes(
         rest = needed // sizes["data"]
         fit = {"data": devices} if devices % rest else sizes | {"data": devices // rest}
         raise UserError(
-            f"--mesh {text} needs {needed} devices, and JAX sees {devices}. "
+            f"--mesh {text} needs {needed} devices, and {'JAX sees' if simulate else 'there are'} "
+            f"{devices}. "
             f"Use --mesh {mesh_text(fit)}"
             + (f", or simulate them with JAX_NUM_CPU_DEVICES={needed}." if simulate else ".")
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,7 +39,9 @@ def command(
     user_dir: options.UserDir = None,
 ) -> None:
     """Say whether and how a set fits a cluster of GPUs or TPUs. It needs neither."""
-    os.environ["JAX_PLATFORMS"] = "cpu"  # Or else JAX would look for the real devices.
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # Or else JAX would look for the real devices.
 
     from moe_transformer import config as configs
     from moe_transformer.experiments import plan

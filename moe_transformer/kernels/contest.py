@@ -54,6 +54,26 @@ def hold(contest: Contest, options: Mapping[str, Any] | None = None) -> dict[str
 
     One that needs far more memory than the portable one is not run.
     """
+    try:
+        measure = _judge(contest, options)
+    except jax.errors.JaxRuntimeError as error:
+        return dict.fromkeys(contest.candidates, Outcome(f"could not be checked ({cause(error)})"))
+    outcomes, limit = {}, float("inf")
+    for name, f in reversed(list(contest.candidates.items())):
+        try:
+            outcomes[name] = measure(f, limit)
+        except Exception as error:  # Compilers and drivers raise many kinds.
+            outcomes[name] = Outcome(f"did not compile or run ({cause(error)})")
+        if len(outcomes) == 1 and not outcomes[name].fault:
+            limit = 2 * outcomes[name].temporary_bytes + 256 * _MIB
+    return {name: outcomes[name] for name in contest.candidates}
+
+
+def cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _judge(contest: Contest, options: Mapping[str, Any] | None) -> Callable[..., Outcome]:
     inputs = jax.jit(contest.inputs)(jax.random.key(0))
 
     def cotangents(*inputs: Any) -> tuple[Array, Array]:
@@ -78,16 +98,7 @@ def hold(contest: Contest, options: Mapping[str, Any] | None = None) -> dict[str
             return Outcome("disagrees with the reference on some tokens", True, needed)
         return Outcome("", False, needed, median_seconds(lambda: program(inputs, dy)))
 
-    outcomes, limit = {}, float("inf")
-    for name, f in reversed(list(contest.candidates.items())):
-        try:
-            outcomes[name] = measure(f, limit)
-        except Exception as error:  # Compilers and drivers raise many kinds.
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            outcomes[name] = Outcome(f"did not compile or run ({cause})")
-        if len(outcomes) == 1 and not outcomes[name].fault:
-            limit = 2 * outcomes[name].temporary_bytes + 256 * _MIB
-    return {name: outcomes[name] for name in contest.candidates}
+    return measure
 
 
 def winner(outcomes: Mapping[str, Outcome]) -> str | None:
@@ -125,11 +136,13 @@ def _errors(got: list[Array], right: list[Array], checked: Any) -> tuple[Array, 
     is_finite = jnp.isfinite(got[0]).all()
     got, right = ([jnp.where(checked, y, 0), *grads] for y, *grads in (got, right))
     shares, loses_rows = [], jnp.bool(False)
+    # A gradient that should be 0 is judged on the scale of the output.
+    floor = 1e-6 * (right[0].astype(jnp.float32) ** 2).sum() + 1e-30
     for index, (ours, theirs) in enumerate(zip(got, right, strict=True)):
         ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
         errors, sizes = (((a * a).sum(-1)) for a in (ours - theirs, theirs))
-        shares.append((errors.sum() / sizes.sum().clip(1e-30)) ** 0.5)
+        shares.append((errors.sum() / sizes.sum().clip(floor)) ** 0.5)
         if index < 2:  # The output and the first gradient have a row for each token.
-            usual = sizes.sum() / (sizes > 0).sum().clip(1)
+            usual = sizes.sum().clip(floor) / (sizes > 0).sum().clip(1)
             loses_rows |= (errors > ROW_TOLERANCE**2 * jnp.maximum(sizes, usual)).any()
     return jnp.where(is_finite, jnp.stack(shares).max(), jnp.nan), loses_rows

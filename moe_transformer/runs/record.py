@@ -38,7 +38,7 @@ class Record(pydantic.BaseModel, frozen=True):
     origin: dict[str, Any] = {}
     """Its weights' source, if not the seed: `imported`, `upcycled`, `averaged`, `forked`."""
     kernels: dict[str, str] = {}
-    """On accelerators, the kernel that was measured to be best for each case."""
+    """On accelerators, the kernel that was measured to be best for each case, and any faults."""
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))

@@ -16,6 +16,7 @@ from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
+from moe_transformer.kernels.choices import remember_faults
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import body, choose_kernels
@@ -154,6 +155,7 @@ def load_unstacked(
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
     with cluster.together():
         require_memory(f"the weights of {run_dir}", places := layout(model, devices))
+    remember_faults(record.kernels)
     with jax.set_mesh(devices):
         choose_kernels(model, config.model.dtype)
     read = functools.partial(restore_for_use, run_dir, config=config, layout=places)

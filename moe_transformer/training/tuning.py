@@ -9,9 +9,11 @@ from jax.sharding import Mesh
 
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError
+from moe_transformer.kernels import choices
 from moe_transformer.kernels.contest import Contest, Outcome, hold, winner
 
 _log = logging.getLogger(__name__)
+HANG_HINT = ". If it hangs, set moe.exchange=padded"
 
 
 def tune(
@@ -20,24 +22,35 @@ def tune(
     mesh: Mesh,
     options: Mapping[str, Any],
 ) -> dict[str, str]:
-    """The winner of each case. A recorded one stands while it is a candidate. All must call it."""
+    """The winner of each case, and the faults to remember. Every process must call it."""
     cluster.require_same({case: list(contest.candidates) for case, contest in contests.items()})
-    chosen = {}
+    chosen, kind = {}, mesh.devices.flat[0].device_kind
     for case, contest in contests.items():
-        if len(contest.candidates) == 1 or recorded.get(case) in contest.candidates:
-            chosen[case] = min(contest.candidates, key=lambda name: name != recorded.get(case))
-            _log.info(f"{case}: {chosen[case]}{', as recorded' * (len(contest.candidates) > 1)}")
+        *_, portable = names = list(contest.candidates)
+        if len(names) == 1:
+            _log.info(f"{case}: {portable}")
             continue
-        hint = ". If it hangs, set moe.exchange=padded" * contest.on_mesh
-        _log.info(f"measuring {case}{hint}")
+        _log.info(f"measuring {case}{HANG_HINT * contest.on_mesh}")
+        # The hosts, the drivers or the libraries may have changed since it won.
+        if (before := recorded.get(case, "")) in names:
+            pair = contest._replace(
+                candidates={n: contest.candidates[n] for n in (before, portable)}
+            )
+            if not hold_everywhere(pair, mesh, options)[before].fault:
+                _log.info(f"  {before} stays, as recorded")
+                chosen[case] = before
+                continue
         outcomes = hold_everywhere(contest, mesh, options)
-        if not (best := winner(outcomes)):
+        chosen[case] = best = winner(outcomes) or portable
+        if outcomes[best].is_wrong:
             faults = "".join(f"\n  {name} {outcome}" for name, outcome in outcomes.items())
             raise TrainingError(f"no kernel works for {case}:{faults}\nPlease report `moe bench`.")
         for name, outcome in outcomes.items():
             level = logging.WARNING if outcome.is_wrong else logging.INFO
             _log.log(level, f"  {name} {'wins' if name == best else 'loses'}: it {outcome}")
-        chosen[case] = best
+            if outcome.is_wrong or (outcome.fault and contest.on_mesh):
+                chosen[choices.fault_key(name, kind)] = outcome.fault
+    choices.remember_faults({**recorded, **chosen})
     return chosen
 
 

@@ -1,7 +1,9 @@
 import json
 
+import jax
 import pytest
 
+from moe_transformer.experiments.bench import measuring
 from moe_transformer.kernels.moe import backends
 from moe_transformer.kernels.moe.portable import portable_ffn
 from tests.tiny import TINY
@@ -28,3 +30,15 @@ def test_a_kernel_that_is_wrong_only_in_decoding_fails_it(moe, monkeypatch):
     monkeypatch.setitem(backends.BACKENDS, "tpu", backends.Backend(wrong))
     code, out, _ = moe(*COMMAND, "--mesh=data=1")
     assert code == 1 and out.count("WRONG: it disagrees with the reference by 1.0%") == 1
+
+
+def test_a_named_kernel_is_checked_and_a_failed_step_still_gives_a_report(moe, monkeypatch):
+    def fails(_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(measuring, "_time_training", fails)
+    # With a window of 1, the gradients of queries and keys are 0.
+    more = "moe.backend=static", "model.layers=local[window=1],moe"
+    code, out, _ = moe(*COMMAND, *(f"--set={setting}" for setting in more), "--mesh=data=1")
+    assert code == 1 and "training failed" in out and "WRONG" not in out
+    assert "static          right" in out

@@ -4,10 +4,9 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.kernels import expert_ffn, self_test
-from moe_transformer.kernels.moe import backends, tpu
+from moe_transformer.kernels.moe import backends, selection, tpu
 from moe_transformer.kernels.moe.backends import Backend, choose_backend
 from moe_transformer.kernels.moe.portable import portable_ffn
-from moe_transformer.kernels.moe.selection import tested_backend
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.sharding import Device
@@ -82,14 +81,14 @@ def accelerator(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_right_kernel_passes_its_self_test(accelerator, dtype):
     accelerator(portable_ffn)
-    assert tested_backend("auto", "relu", shapes(32, dtype=dtype)) == "tpu"
+    assert selection.tested_backend("auto", "relu", shapes(32, dtype=dtype)) == "tpu"
 
 
 @pytest.mark.parametrize("kernel", [wrong_gradient, returns_nan, loses_a_row, cannot_decode])
 def test_a_wrong_kernel_fails_it_even_inside_a_trace(accelerator, kernel):
     accelerator(kernel)
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
-        jax.eval_shape(lambda: tested_backend("tpu", "silu", shapes(32, dtype="float32")))
+        jax.eval_shape(lambda: selection.tested_backend("tpu", "silu", shapes(32, dtype="float32")))
 
 
 def test_training_falls_back_loudly_unless_the_kernel_was_named(

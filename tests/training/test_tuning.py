@@ -9,6 +9,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.distributed.gpu_flags import compiler_options
+from moe_transformer.kernels import choices
 from moe_transformer.kernels.moe import all_to_all, backends
 from moe_transformer.kernels.moe.backends import Backend
 from moe_transformer.kernels.moe.portable import portable_ffn
@@ -44,14 +45,14 @@ def hungry(x, ids, *rest):
 @pytest.fixture
 def train(tmp_path, corpus, monkeypatch, caplog):
     monkeypatch.setattr(run_setup, "_measures_kernels", lambda _: True)
+    monkeypatch.setattr(choices, "_faults", {})
     caplog.set_level("INFO", "moe_transformer")
 
     def run(steps, settings=None, mesh="data=1"):
         config = tiny({"model.layers": "moe"} | (settings or {}))
         moe.train(config, tmp_path, problem="text_file", data=corpus, steps=steps, mesh=mesh)
-        return {
-            case.partition(":")[0]: name for case, name in read_record(tmp_path).kernels.items()
-        }
+        kernels = read_record(tmp_path).kernels.items()
+        return {case.partition(":")[0]: name for case, name in kernels if ":" in case}
 
     return run
 
@@ -63,14 +64,15 @@ def test_the_fastest_right_kernel_wins_and_a_resumed_run_keeps_it(train, monkeyp
         monkeypatch.setitem(backends.BACKENDS, name, Backend(run))
     assert train(1) == {"experts": "gpu"}
     assert "tpu loses: it disagrees with the reference by 100" in caplog.text
+    assert "disagrees" in choices.known_fault("tpu") and not choices.known_fault("tokamax")
     assert "tokamax loses: it needs" in caplog.text and "cpu loses: it takes 1" in caplog.text
 
     monkeypatch.setitem(backends.BACKENDS, "native", Backend(portable_ffn))
     monkeypatch.setitem(backends.BACKENDS, "gpu", Backend(delayed(0.01, calls)))
     assert train(3) == {"experts": "gpu"} and calls.count(0.01) >= 2
-    assert "gpu, as recorded" in caplog.text
+    assert "gpu stays, as recorded" in caplog.text
 
-    monkeypatch.setitem(backends.BACKENDS, "gpu", Backend(None, lambda *_: "it is gone"))
+    monkeypatch.setitem(backends.BACKENDS, "gpu", Backend(lambda *_: 1 / 0))
     assert train(4) == {"experts": "native"}
 
 

@@ -19,7 +19,7 @@ from moe_transformer.errors import UserError
 from moe_transformer.experiments.bench.contests import collective_contests, native_contests
 from moe_transformer.experiments.bench.report import BenchReport, KernelResult
 from moe_transformer.kernels import choices
-from moe_transformer.kernels.contest import Contest, median_seconds, winner
+from moe_transformer.kernels.contest import Contest, cause, median_seconds, winner
 from moe_transformer.kernels.native import ffi
 from moe_transformer.models import Batch
 from moe_transformer.models.model import body, resolve
@@ -29,7 +29,7 @@ from moe_transformer.sharding import make_mesh, mesh_text
 from moe_transformer.tasks import Task
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.trainer import Trainer
-from moe_transformer.training.tuning import hold_everywhere
+from moe_transformer.training.tuning import HANG_HINT, hold_everywhere
 
 _log = logging.getLogger(__name__)
 DECODE_BATCHES, PROMPT_TOKENS, NEW_TOKENS = (1, 16), 16, 48
@@ -65,8 +65,13 @@ def bench(config: Experiment | None = None, mesh: str | None = None) -> BenchRep
     trainer = Trainer(config, config.data.expected_vocab_size(), devices, will_run=True)
     kernels = list(_kernel_results(trainer))
     _log.info("timing a training step, and decoding")
-    state, training = _time_training(trainer)
-    return BenchReport(_machine(trainer), kernels, training, _time_decoding(trainer, state))
+    training, decoding, failure = dict[str, Any](), dict[int, float](), ""
+    try:
+        state, training = _time_training(trainer)
+        decoding = _time_decoding(trainer, state)
+    except jax.errors.JaxRuntimeError as error:  # The report is needed most of all now.
+        failure = f"{'decoding' if training else 'training'} failed ({cause(error)})"
+    return BenchReport(_machine(trainer), kernels, training, decoding, failure)
 
 
 def _kernel_results(trainer: Trainer) -> Iterator[KernelResult]:
@@ -75,7 +80,7 @@ def _kernel_results(trainer: Trainer) -> Iterator[KernelResult]:
     contests |= {} if ffi.obstacle(trainer.device) else native_contests()
     contests |= collective_contests(trainer.mesh) if trainer.mesh.size > 1 else {}
     for case, contest in contests.items():
-        _log.info(f"checking {case}")
+        _log.info(f"checking {case}{HANG_HINT * case.startswith('exchange')}")
         outcomes, dense = hold_everywhere(contest, trainer.mesh, trainer.compiler_options), None
         if contest.yardstick:
             [twin] = hold_everywhere(

@@ -37,21 +37,24 @@ class BenchReport:
     """`seconds` and `loss` of a step, `tokens_per_second` and, if the peak is known, `mfu`."""
     decoding: dict[int, float]
     """Tokens a second, by batch size."""
+    failure: str = ""
+    """What kept training or decoding from being timed."""
 
     @property
     def ok(self) -> bool:
         """No result is wrong, and each case has a kernel that works."""
         served = {result.case for result in self.kernels if not result.fault}
         is_right = all(result.case in served and not result.is_wrong for result in self.kernels)
-        return is_right and math.isfinite(self.training["loss"])
+        return is_right and not self.failure and math.isfinite(self.training["loss"])
 
     def __str__(self) -> str:
         lines = [f"{name:20}{value}" for name, value in self.machine.items()]
         for case, results in itertools.groupby(self.kernels, lambda result: result.case):
             lines += ["", case, *(f"  {result}" for result in results)]
-        step = self.training
-        lines += ["", f"{'training':20}{step['tokens_per_second']:,.0f} tokens/s"]
-        lines[-1] += f", {1e3 * step['seconds']:,.1f} ms a step, loss {step['loss']:.3f}"
-        lines[-1] += f", MFU {step['mfu']:.1%}" if "mfu" in step else ""
+        if step := self.training:
+            lines += ["", f"{'training':20}{step['tokens_per_second']:,.0f} tokens/s"]
+            lines[-1] += f", {1e3 * step['seconds']:,.1f} ms a step, loss {step['loss']:.3f}"
+            lines[-1] += f", MFU {step['mfu']:.1%}" if "mfu" in step else ""
         lines += (f"{f'decoding, batch {n}':20}{r:,.0f} tokens/s" for n, r in self.decoding.items())
-        return "\n".join([*lines, "", "All results are right." if self.ok else "A CHECK FAILED."])
+        verdict = "All results are right." if self.ok else f"A CHECK FAILED. {self.failure}"
+        return "\n".join([*lines, "", verdict.strip()])

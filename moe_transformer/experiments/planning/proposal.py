@@ -34,10 +34,13 @@ def proposals(
             f"{train.batch_size}. Use a batch of a multiple of {topology.devices}."
         )
 
-    def rank(setup: Setup) -> tuple[float, float]:
+    def rank(setup: Setup) -> tuple[float, bool, float]:
         excess = max(sum(estimator.memory(setup).values()) - (1 - ERROR) * capacity, 0)
         rate = _EFFICIENCY * trainer.peak_flops * topology.devices
-        return math.ceil(50 * excess / capacity), estimator.cost(setup, rate)
+        slow = sharding.across_islands(setup.mesh, topology.devices // topology.island)
+        # Along `context`, attention is not fused, and on a GPU it waits for the host.
+        is_last_resort = slow["expert"] * slow["tensor"] * setup.mesh["context"] > 1
+        return math.ceil(50 * excess / capacity), is_last_resort, estimator.cost(setup, rate)
 
     return sorted(setups, key=rank)
 

@@ -115,7 +115,7 @@ def available(spec: Spec, device: sharding.Device, *, allow_mask: bool = False) 
     # cuDNN builds its kernels through the driver, so a GPU that is only compiled for has none.
     if not (device.kind.startswith("NVIDIA") and device.is_attached and spec.dtype == jnp.bfloat16):
         return None
-    most = 256 if re.search(r"NVIDIA G?[HB]\d", device.kind) else 128
+    most = 256 if re.search(r"NVIDIA G?H\d", device.kind) else 128
     if max(spec.key_size + _channels(_rounded(spec.length, LANES)), spec.value_size) <= most:
         return cudnn
     return cudnn_masked if allow_mask and max(spec.key_size, spec.value_size) <= most else None

@@ -31,14 +31,17 @@ def selected_kernel(q: Array, k: Array, v: Array, band: Band, *, insist: bool) -
     if mesh.size > 1 and not mesh.are_all_axes_manual:
         shape = NamedSharding(mesh, sharding.spec(fused.AXES, shape, mesh)).shard_shape(shape)
     rows, length, kv_heads = shape
-    heads, kernel = kv_heads * q.shape[2] // k.shape[2], fused.available(spec, device)
+    heads, kernel = (
+        kv_heads * q.shape[2] // k.shape[2],
+        fused.available(spec, device, allow_mask=insist),
+    )
     case = (
         f"attention: {q.dtype} {[rows, length, heads, spec.key_size]}, values "
         f"{[kv_heads, spec.value_size]}, {'causal' if band.causal else 'unmasked'}"
         f"{f' window {band.window}' * bool(band.window)}, on {device.kind}"
     )
     contest = functools.partial(attention_contest, kernel, spec, rows, heads, kv_heads)
-    if not insist and (measured := choices.chosen(case, contest)):
+    if (measured := choices.chosen(case, contest)) and not insist:
         return None if measured == PLAIN else kernel
     return tested_kernel(spec, insist=insist)
 
@@ -49,12 +52,17 @@ def tested_kernel(spec: Spec, *, insist: bool) -> Kernel | None:
     if not kernel and insist:
         raise UserError(
             "attention.mode=fused needs a TPU, or an NVIDIA GPU with model.dtype=bfloat16 and "
-            "heads of up to 128 channels, or 256 from Hopper on. Use auto."
+            "heads of up to 128 channels, or 256 on Hopper. Use auto."
         )
     band = spec.band._replace(window=spec.band.window and min(spec.band.window, fused.LANES))
     small = spec._replace(length=2 * fused.LANES, band=band)
-    if not (kernel and (fault := self_test(_fault, kernel, small))):
+    if not kernel:
+        return None
+    known = choices.known_fault(kernel.__name__) * (not insist)
+    if not (fault := known or self_test(_fault, kernel, small)):
         return kernel
+    if insist and kernel is fused.cudnn and not self_test(_fault, fused.cudnn_masked, small):
+        return fused.cudnn_masked
     if insist:
         raise TrainingError(f"the fused attention kernel {fault}. Set attention.mode=auto.")
     warn_once(f"THE FUSED ATTENTION KERNEL FAILED ITS SELF-TEST, and is not used: it {fault}.")

@@ -17,21 +17,29 @@ from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
 def selected_peers(name: str, peers: Peers, tokens: PartitionSpec, x: Array, k: int) -> Peers:
     """For activations `x` [B, L, D] that are sharded as `tokens`. `name` is `moe.exchange`."""
     mesh, device = jax.sharding.get_abstract_mesh(), sharding.target_device()
-    if name == "auto":
-        case = (
-            f"exchange: {x.dtype} {list(x.shape)}, {k} choices, {peers.experts_each} experts each, "
-            f"slack {peers.slack}, on {sharding.mesh_text(mesh.shape)} of {device.kind}"
-        )
-        contest = functools.partial(_contest, peers, tokens, x.shape, x.dtype, k)
+    case = (
+        f"exchange: {x.dtype} {list(x.shape)}, {k} choices, {peers.experts_each} experts each, "
+        f"slack {peers.slack}, on {sharding.mesh_text(mesh.shape)} of {device.kind}"
+    )
+    names = ["ragged", "padded"] if name == "auto" else [name]
+    contest = functools.partial(_contest, names, peers, tokens, x.shape, x.dtype, k)
+    if (measured := choices.chosen(case, contest)) in names:
+        name = str(measured)
+    elif name == "auto":
         # GPUs need peer access or symmetric memory, and v5e slices above 16 chips refuse it.
         is_refused = device.kind in ("TPU v5 lite", "TPU v5e") and mesh.size > 16
-        untested = "padded" if device.platform == "gpu" or is_refused else "ragged"
-        name = choices.chosen(case, contest) or untested
+        is_doubtful = device.platform == "gpu" or is_refused or choices.known_fault("ragged")
+        name = "padded" if is_doubtful else "ragged"
     return peers._replace(ragged=name == "ragged")
 
 
 def _contest(
-    peers: Peers, tokens: PartitionSpec, shape: tuple[int, ...], dtype: Any, k: int
+    names: list[str],
+    peers: Peers,
+    tokens: PartitionSpec,
+    shape: tuple[int, ...],
+    dtype: Any,
+    k: int,
 ) -> Contest:
     """Expert e multiplies by e + 1, so a token that goes astray shows."""
     mesh = jax.sharding.get_abstract_mesh()
@@ -56,6 +64,6 @@ def _contest(
     specs: Any = {"in_specs": tokens, "out_specs": tokens, "check_vma": False}
     runs: Any = {
         name: jax.shard_map(functools.partial(exchanged, name == "ragged"), **specs)
-        for name in ("ragged", "padded")
+        for name in names
     }
     return Contest(runs, scaled, inputs, on_mesh=True)

@@ -32,19 +32,16 @@ _REFERENCE_SIZE = 2**25  # Of one of its arrays, which have a row for each exper
 
 def selected_backend(name: str, activation: str, shapes: Shapes, k: int) -> str:
     """What `name` means for the target device, at these shapes."""
-    if name == "auto":
-        (x_TxD, w), device = shapes, target_device()
-        sizes = "x".join(str(m.shape[2]) for m in (w.in_ExDxF, *w.hidden_ExFxF))
-        case = (
-            f"experts: {x_TxD.dtype} {list(x_TxD.shape)}, {k} of {w.num_experts} "
-            f"{'gated ' * (len(w.first) - 1)}{activation} {w.in_ExDxF.dtype} experts of {sizes}, "
-            f"on {device.kind}"
-        )
-        names = candidates(Spec(ACTIVATIONS[activation]), shapes, device)
-        contest = functools.partial(expert_contest, names, activation, shapes, k)
-        if measured := choices.chosen(case, contest):
-            return measured
-    return tested_backend(name, activation, shapes)
+    (x_TxD, w), device = shapes, target_device()
+    sizes = "x".join(str(m.shape[2]) for m in (w.in_ExDxF, *w.hidden_ExFxF))
+    case = (
+        f"experts: {x_TxD.dtype} {list(x_TxD.shape)}, {k} of {w.num_experts} "
+        f"{'gated ' * (len(w.first) - 1)}{activation} {w.in_ExDxF.dtype} experts of {sizes}, "
+        f"on {device.kind}"
+    )
+    names = candidates(Spec(ACTIVATIONS[activation]), shapes, device) if name == "auto" else [name]
+    measured = choices.chosen(case, functools.partial(expert_contest, names, activation, shapes, k))
+    return measured if measured in names else tested_backend(name, activation, shapes)
 
 
 def tested_backend(name: str, activation: str, shapes: Shapes) -> str:
@@ -53,7 +50,10 @@ def tested_backend(name: str, activation: str, shapes: Shapes) -> str:
     chosen = choose_backend(name, Spec(ACTIVATIONS[activation]), shapes, device)
     _, hidden, width = shapes.w.out_ExFxD.shape
     case = shapes.x_TxD.dtype, width, min(hidden, MAX_HIDDEN), len(shapes.w.first), activation
-    if not (BACKENDS[chosen].needs_self_test and (fault := self_test(_fault, chosen, *case))):
+    if not BACKENDS[chosen].needs_self_test:
+        return chosen
+    fault = choices.known_fault(chosen) * (name == "auto") or self_test(_fault, chosen, *case)
+    if not fault:
         return chosen
     portable = portable_backend(device)
     if name == chosen:
