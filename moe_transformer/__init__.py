@@ -12,6 +12,7 @@ from moe_transformer.registry import load_user_dir, register
 
 if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
+    from moe_transformer.data.preparing import prepare
     from moe_transformer.decoding import ensemble, generate, route, score
     from moe_transformer.experiments import check, compare, report, sweep
     from moe_transformer.interop import export_hf, import_hf, upcycle
@@ -35,6 +36,7 @@ __all__ = [
     "import_hf",
     "load",
     "load_user_dir",
+    "prepare",
     "register",
     "report",
     "route",
@@ -53,6 +55,7 @@ _HOMES = {
     "Experiment": "config",
     "Section": "config",
     "hparams": "config",
+    "prepare": "data.preparing",
     "ensemble": "decoding",
     "generate": "decoding",
     "score": "decoding",

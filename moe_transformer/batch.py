@@ -18,5 +18,7 @@ class Batch(TypedDict, total=False):
     """What an encoder reads: `[B, S]` ids, or an image for each row."""
     input_positions: Any
     input_segments: Any
+    sources: Any
+    """In a blend, `[B, P]`: 1 for the source of each row."""
     task: Task
     """Where a model has several."""

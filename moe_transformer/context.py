@@ -46,6 +46,8 @@ class Context:
     """[B, L]: the input ids."""
     tasks: Array | None = None
     """[B, L]: which task or target language each token serves."""
+    sources: Array | None = None
+    """[B, P]: in training on a blend, 1 for the source of each row."""
     image_shape: tuple[int, ...] | None = _static(None)
     """The shape of the image that a document flattens. A first side of -1 is any."""
     coordinates: Array | None = None

@@ -109,6 +109,12 @@ def has_plug_ins() -> bool:
     return has_others or any(name.startswith(_USER_PACKAGE) for name in list(sys.modules))
 
 
+def user_dirs() -> list[str]:
+    """Those that have been loaded."""
+    tops = (m for name, m in list(sys.modules.items()) if name.startswith(_USER_PACKAGE))
+    return [module.__path__[0] for module in tops if "." not in module.__name__]
+
+
 def load_user_dir(path: str | Path) -> None:
     """Imports a folder of plug-ins: as a package if it has `__init__.py`, else each file in it."""
     folder = Path(path).resolve()

@@ -9,5 +9,6 @@ from . import (  # noqa: F401 (importing registers them)
     text_classification,
     text_file,
     tfds,
+    tokens,
     unscramble,
 )

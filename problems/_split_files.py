@@ -2,15 +2,15 @@
 
 import fnmatch
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from moe_transformer import UserError
-from moe_transformer.data import DataConfig
+from moe_transformer.data import DataConfig, path_exists, split_pattern
 
 from . import _release_1
+from ._dataset_card import declared_splits
 from ._split_names import HOW, Named, name_splits
 
 _log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ _LICENCE_OR_README = re.compile(
 )
 _VOCABULARY = re.compile(r"(?<![a-z])vocab(?![a-z])|^(vocabulary|merges|dict)[.]", re.I)
 _ARCHIVE = re.compile(r"\.(tar|tar\.\w+|tgz|zip|7z|rar)$", re.I)
+_MAPPED = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")  # What `datasets.map` leaves beside its data.
 _PROCESSED = re.compile(
     r"[._-](bpe|spm?|tok|detok|lc|tc|true|lower|clean|norm)(?:[.]?\d+k?)?(?=[._-]|$)", re.I
 )
@@ -29,31 +30,53 @@ IsData = Callable[[Path], bool]
 
 
 def data_path(path: Path | None, problem: str, wanted: str) -> Path:
-    """`--data`, once it is known to be a file or a folder."""
+    """`--data`, once it is known to be a file, a folder or a pattern in a folder."""
     if path is None:
         raise UserError(f"{problem} needs --data: {wanted}.")
-    if not path.exists():
+    if not path_exists(root := split_pattern(path)[0]):
         raise UserError(f"--data {path} does not exist. Check the path.")
-    if not (path.is_dir() or path.is_file()):
+    if not (root.is_dir() or root.is_file()):
         raise UserError(f"--data {path} can be read only once. Save it to a file first.")
     return path
 
 
 def suffix(file: Path) -> str:
-    """In lower case, and the one before .gz."""
-    return Path(file.name.lower().removesuffix(".gz")).suffix
+    """In lower case, and the one before .gz or .zst."""
+    return Path(unpacked(file.name.lower())).suffix
+
+
+def unpacked(name: str) -> str:
+    return re.sub(r"\.(gz|zstd?)$", "", name)
+
+
+def relative(file: Path, folder: Path) -> str:
+    return "/".join(file.parts[len(folder.parts) :]) or file.name
 
 
 def is_paperwork(file: Path) -> bool:
-    return bool(_LICENCE_OR_README.search(file.name) or _ARCHIVE.search(file.name))
+    return bool(
+        _LICENCE_OR_README.search(file.name)
+        or _ARCHIVE.search(file.name)
+        or _MAPPED.match(file.name)
+    )
 
 
 def split_files(
-    path: Path, data: DataConfig, is_data: IsData, wanted: str
+    path: Path, data: DataConfig, is_data: IsData, wanted: str, *, quietly: bool = False
 ) -> dict[str, list[Path]]:
-    """Each split's files, which it reports. A single file is "train", whatever its name."""
+    """Each split's files, which it reports. A single file is "train", whatever its name.
+
+    `quietly`, it does not name the files that it skips.
+    """
     if not data.legacy_reading and _ARCHIVE.search(path.name) and path.is_file():
         raise UserError(f"{path} is an archive. Unpack it, and give the folder as --data.")
+    folder, pattern = split_pattern(path)
+    if pattern:
+        if any(getattr(data, f"{split}_files") for split in ("train", "validation", "test")):
+            raise UserError(f"--data {path} is a pattern, and data.*_files need a folder.")
+        if not (files := _matching(folder, pattern, is_data)):
+            raise UserError(f"--data {path} does not exist, and as a pattern it matches no data.")
+        return announced(folder, by_split(splits_named(folder, files, data)))
     if splits := named_files(path, data, is_data):
         return announced(path, splits)
     if not path.is_dir():
@@ -62,11 +85,16 @@ def split_files(
     def is_text(file: Path) -> bool:
         return is_data(file) and (data.legacy_reading or not is_paperwork(file))
 
+    named = {relative(file, path): file for file in visible_files(path) if is_text(file)}
+    if not data.legacy_reading and (declared := declared_splits(path, named)):
+        files = declared.pop("", [])
+        return announced(path, declared or by_split(splits_named(path, files, data)))
+
     # Files that are all named like a vocabulary are the data.
-    has_others = any(is_text(f) and not _VOCABULARY.search(f.name) for f in visible_files(path))
+    has_others = any(not _VOCABULARY.search(file.name) for file in named.values())
     skips = has_others and not data.legacy_reading
     files = data_files(
-        path, lambda f: is_text(f) and not (skips and _VOCABULARY.search(f.name)), wanted
+        path, lambda f: is_text(f) and not (skips and _VOCABULARY.search(f.name)), wanted, quietly
     )
     splits = by_split(splits_named(path, files, data))
     for some in () if data.legacy_reading else splits.values():
@@ -100,18 +128,28 @@ def _matching(folder: Path, pattern: str, is_data: IsData) -> list[Path]:
     if (folder / pattern).exists():
         found = [folder / pattern]
     else:
-        depth, everything = len(Path(pattern).parts), visible_files(folder)
-        tops = dict.fromkeys(Path(*file.relative_to(folder).parts[:depth]) for file in everything)
-        found = [folder / top for top in tops if fnmatch.fnmatchcase(str(top), str(Path(pattern)))]
+        found = list(dict.fromkeys(_glob(folder, Path(pattern).parts)))
     inside = (filter(is_data, visible_files(p)) if p.is_dir() else [p] for p in found)
     return [file for files in inside for file in files]
+
+
+def _glob(folder: Path, names: tuple[str, ...]) -> Iterator[Path]:
+    """It lists only the folders that can match, as a bucket may be huge. ** is any depth."""
+    if not names:
+        yield folder
+    elif folder.is_dir():
+        if names[0] == "**" and names[1:]:
+            yield from _glob(folder, names[1:])
+        for path in _listed(folder):
+            if fnmatch.fnmatchcase(path.name, names[0]):
+                yield from _glob(path, names if names[0] == "**" and names[1:] else names[1:])
 
 
 def splits_named(
     folder: Path, files: list[Path], data: DataConfig, *, by_folders: bool = False
 ) -> dict[Path, Named]:
     """`by_folders`, a file's own name says nothing, and its folder may be a class."""
-    paths = {file: file.relative_to(folder).parts[: -1 if by_folders else None] for file in files}
+    paths = {file: file.parts[len(folder.parts) : -1 if by_folders else None] for file in files}
     name = _release_1.name_splits if data.legacy_reading else name_splits
     found = name(dict.fromkeys(paths.values()), ends_in_class=by_folders)
     return {file: found[path] for file, path in paths.items()}
@@ -142,7 +180,7 @@ def announced(path: Path, splits: dict[str, list[Path]]) -> dict[str, list[Path]
     return splits
 
 
-def data_files(folder: Path, is_data: IsData, wanted: str) -> list[Path]:
+def data_files(folder: Path, is_data: IsData, wanted: str, quietly: bool = False) -> list[Path]:
     """In name order. The others are named in a notice."""
     files: list[Path] = []
     skipped: list[Path] = []
@@ -151,10 +189,11 @@ def data_files(folder: Path, is_data: IsData, wanted: str) -> list[Path]:
     names = _some(folder, skipped)
     if not files:
         raise UserError(f"{folder} has no {wanted}. It has: {names or 'nothing'}.")
-    if skipped:
+    if skipped and not quietly:
         _log.warning("Skipping what is not named like data in %s: %s.", folder, names)
-    packed = {file.with_name(f"{file.name}.gz") for file in files}.intersection(files)
-    for file in sorted(packed):
+    copies = {file.with_name(file.name + end) for file in files for end in (".gz", ".zst")}
+    packed = copies.intersection(files)
+    for file in sorted(packed, key=str):
         _log.warning("Skipping %s, and reading the unpacked file beside it.", file)
     return [file for file in files if file not in packed]
 
@@ -163,7 +202,7 @@ def _require_one_version(files: list[Path]) -> None:
     """Such as train.bpe.en beside train.en."""
     first: dict[Path, Path] = {}
     for file in files:
-        plain = file.with_name(_PROCESSED.sub("", file.name.removesuffix(".gz")))
+        plain = file.with_name(_PROCESSED.sub("", unpacked(file.name)))
         if (other := first.setdefault(plain, file)) != file and _marks(other) != _marks(file):
             raise UserError(f"{other} and {file} look like two versions of one text. {HOW}")
 
@@ -173,16 +212,19 @@ def _marks(file: Path) -> list[str]:
 
 
 def _some(folder: Path, files: list[Path]) -> str:
-    names = ", ".join(os.path.relpath(file, folder) for file in files[:5])
+    names = ", ".join(relative(file, folder) for file in files[:5])
     return names + (f" and {len(files) - 5:,} more" if len(files) > 5 else "")
 
 
 def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if folder.resolve() in above:
         raise UserError(f"{folder} links to a folder that it is in. Remove the link.")
-    try:
-        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise UserError(f"{folder} cannot be read: {error.strerror}.") from None
-    for path in paths:
+    for path in _listed(folder):
         yield from visible_files(path, (*above, folder.resolve())) if path.is_dir() else [path]
+
+
+def _listed(folder: Path) -> list[Path]:
+    try:
+        return sorted((p for p in folder.iterdir() if p.name[0] != "."), key=lambda p: p.name)
+    except OSError as error:
+        raise UserError(f"{folder} cannot be read: {error.strerror or error}.") from None

@@ -18,7 +18,7 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(("testing", "test", "t10k"), "test"),
 }
 _FILLER = {"set", "data", "dataset", "split", "part", "of", "images", "labels", "idx", "ubyte"}
-_SUFFIXES = re.compile(r"(?<=.)(\.[a-z]\w*)?(\.gz)?$", re.I)
+_SUFFIXES = re.compile(r"(?<=.)(\.[a-z]\w*)?(\.gz|\.zstd?)?$", re.I)
 Parts = tuple[str, ...]
 
 

@@ -1,20 +1,20 @@
-"""Reads the rows of a CSV, TSV or JSON Lines file."""
+"""Reads the rows of a CSV, TSV, JSON Lines, Parquet or Arrow file."""
 
 import csv
 import functools
 import itertools
 import json
-import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_transformer import UserError
 from moe_transformer.data import read_lines
 
+from . import _columnar
 from ._json_lines import is_json_lines, read_objects
-from ._split_files import suffix
+from ._split_files import relative, suffix
 from ._split_names import SPLIT_OF_WORD, words
 
 _MAX_CELL_CHARACTERS = 2**24
@@ -40,7 +40,9 @@ class Row(NamedTuple):
     def text(self, key: str, setting: str) -> str:
         text = self.value(key, setting)
         if not isinstance(text, str):
-            raise UserError(f'{self.where}: "{key}" is {json.dumps(text)[:40]}, not a string.')
+            raise UserError(
+                f'{self.where}: "{key}" is {json.dumps(text, default=repr)[:40]}, not a string.'
+            )
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -59,15 +61,34 @@ class Row(NamedTuple):
         )
 
 
-def is_table(file: Path, folder: Path) -> bool:
+def is_table(file: Path, folder: Path, legacy: bool) -> bool:
     """A .json file must name a split: most that lie beside data only describe it."""
     if suffix(file) == ".json":
-        return not SPLIT_OF_WORD.keys().isdisjoint(words(os.path.relpath(file, folder)))
-    return suffix(file) in (".csv", ".tsv", ".jsonl", ".ndjson")
+        return not SPLIT_OF_WORD.keys().isdisjoint(words(relative(file, folder)))
+    return suffix(file) in (".csv", ".tsv", ".jsonl", ".ndjson") or (
+        is_columnar(file) and not legacy
+    )
 
 
-def read_rows(file: Path, legacy: bool, has_header: bool = True) -> Iterator[Row]:
-    """The rows that are not blank. With no header, the columns are named 1, 2 and so on."""
+def is_columnar(file: Path) -> bool:
+    return file.suffix.lower() in _columnar.SUFFIXES
+
+
+def names_its_fields(file: Path) -> bool:
+    """Whether it needs no header."""
+    return is_json_lines(file) or is_columnar(file)
+
+
+def read_rows(
+    file: Path, legacy: bool, has_header: bool = True, wanted: Collection[str] = ()
+) -> Iterator[Row]:
+    """The rows that are not blank. With no header, the columns are named 1, 2 and so on.
+
+    Fields that are not `wanted` may be left out.
+    """
+    if is_columnar(file):
+        yield from itertools.starmap(Row, _columnar.read_records(file, wanted))
+        return
     if is_json_lines(file):
         yield from itertools.starmap(Row, read_objects(file, legacy))
         return

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import logging
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +11,11 @@ from typing import Self
 import pydantic
 
 from moe_transformer import Experiment, Section, UserError, register
-from moe_transformer.data import DataConfig, ExampleProblem, read_lines
+from moe_transformer.data import DataConfig, ExampleProblem, read_lines, split_pattern
 
 from ._blanks import Blanks
-from ._json_lines import is_json_lines
-from ._split_files import data_path, split_files, visible_files
-from ._tables import is_table, read_rows
+from ._split_files import data_path, relative, split_files, unpacked, visible_files
+from ._tables import is_table, names_its_fields, read_rows
 
 _log = logging.getLogger(__name__)
 
@@ -64,6 +62,10 @@ class ParallelText(ExampleProblem):
     def splits(self) -> tuple[str, ...]:
         return tuple(self._parts)
 
+    def files_read(self) -> list[Path]:
+        arguments = (a for parts in self._parts.values() for part in parts for a in part.args)
+        return [a for a in arguments if not isinstance(a, tuple | bool)]
+
     def examples(self, split: str) -> Iterator[_Pair]:
         for part in self._parts[split]:
             yield from self._blanks.counted(part(), part.args[0])
@@ -75,12 +77,14 @@ class ParallelText(ExampleProblem):
         data = self.config[DataConfig]
         legacy = data.legacy_reading
         candidates = self.config[ParallelTextConfig].candidates()
-        sides = _Sides.choose(path, candidates)
+        sides = _Sides.choose(root := split_pattern(path)[0], candidates)
         wanted = f"tables, and no files named for {' and '.join(sides.words)}. Name yours by {_HOW}"
-        splits = split_files(path, data, lambda f: is_table(f, path) or sides.has(f), wanted)
+        splits = split_files(
+            path, data, lambda f: is_table(f, root, legacy) or sides.has(f), wanted
+        )
         parts = {}
         for split, files in splits.items():
-            tables = [file for file in files if file == path or is_table(file, path)]
+            tables = [file for file in files if file == path or is_table(file, root, legacy)]
             aligned = sides.paired([file for file in files if file not in tables])
             parts[split] = [
                 *(
@@ -134,7 +138,7 @@ class _Sides:
 
     def _side(self, file: Path) -> tuple[int, str]:
         """0 or 1, and the name that it shares with its partner: "" if it is on neither side."""
-        name = os.path.relpath(file, self._folder).lower().removesuffix(".gz")
+        name = unpacked(relative(file, self._folder).lower())
         if not (found := [match for match in self._pattern.finditer(name) if match[1]]):
             return 0, ""
         start, stop = found[-1].span()
@@ -164,12 +168,12 @@ def _columns(file: Path, candidates: tuple[_Pair, ...], legacy: bool) -> _Pair:
     """The names or numbers of a table's source and target columns."""
     if not (first := next(read_rows(file, legacy, has_header=False), None)) or len(candidates) == 1:
         return candidates[0]
-    cells = first.fields if is_json_lines(file) else first.fields.values()
+    cells = first.fields if names_its_fields(file) else first.fields.values()
     names = {name.strip().lower() for name in cells}
-    for words in candidates:
+    for words in (*candidates, *((f"translation.{a}", f"translation.{b}") for a, b in candidates)):
         if names.issuperset(words):
             return words
-    if is_json_lines(file) or len(first.fields) != 2:
+    if names_its_fields(file) or len(first.fields) != 2:
         raise UserError(
             f"{first.where} has {len(first.fields)} field(s), and none of the usual names. Choose "
             f"two by {_HOW}, with numbers from 1 for a table that has no header. A TSV has tabs "
@@ -180,6 +184,8 @@ def _columns(file: Path, candidates: tuple[_Pair, ...], legacy: bool) -> _Pair:
 
 
 def _table(file: Path, columns: _Pair, legacy: bool) -> Iterator[_Pair]:
-    for row in read_rows(file, legacy, has_header=not all(map(str.isdecimal, columns))):
+    for row in read_rows(
+        file, legacy, has_header=not all(map(str.isdecimal, columns)), wanted=columns
+    ):
         source, target = map(row.text, columns, _SETTINGS)
         yield source, target

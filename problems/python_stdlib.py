@@ -31,6 +31,10 @@ class PythonStdlib(TextProblem):
             )
         return ("train", "validation")
 
+    def files_read(self) -> list[Path]:
+        root = Path(sysconfig.get_path("stdlib"))
+        return [root / name for name in sorted(_source_files(root))]
+
     def documents(self, split: str) -> Iterator[Iterator[str]]:
         root = Path(sysconfig.get_path("stdlib"))
         for name in sorted(_source_files(root)):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moe_transformer import Experiment, Section, UserError, register
-from moe_transformer.data import DataConfig
+from moe_transformer.data import DataConfig, split_pattern
 
 from ._blanks import Blanks
 from ._classification import Classification, class_name
@@ -40,6 +40,9 @@ class TextClassification(Classification):
     def splits(self) -> tuple[str, ...]:
         return tuple(self._files)
 
+    def files_read(self) -> list[Path]:
+        return [file for files in self._files.values() for file in files]
+
     def labelled(self, split: str) -> Iterator[tuple[str, str]]:
         for file in self._files[split]:
             yield from self._blanks.counted(self._read(file, split), file)
@@ -50,7 +53,7 @@ class TextClassification(Classification):
         has_header = not (text_key.isdecimal() and (label_key or "1").isdecimal())
         legacy, is_guessed = self.config[DataConfig].legacy_reading, not label_key
         labels: list[str] = []
-        for row in read_rows(file, legacy, has_header):
+        for row in read_rows(file, legacy, has_header, (text_key, label_key or "label")):
             text = row.text(text_key, "data.text_key")
             label_key = label_key or _usual_label_key(row, text_key)
             if label_key.casefold() == text_key.casefold():
@@ -72,11 +75,12 @@ class TextClassification(Classification):
     def _files(self) -> dict[str, list[Path]]:
         wanted = "a CSV or JSON Lines file, or a folder of them"
         path = data_path(self.path, "text_classification", wanted)
+        root = split_pattern(path)[0]
         return split_files(
             path,
             self.config[DataConfig],
-            lambda file: is_table(file, path),
-            ".csv, .tsv or .jsonl files",
+            lambda file: is_table(file, root, self.config[DataConfig].legacy_reading),
+            ".csv, .tsv, .jsonl, .parquet or .arrow files",
         )
 
 
@@ -94,6 +98,6 @@ def _label(row: Row, key: str) -> str:
     if isinstance(value, str) and value.strip():
         return class_name(row.text(key, _SETTING))
     raise UserError(
-        f'{row.where}: "{key}" is {json.dumps(value)[:40]}, not one class. Give it a name or a '
-        "whole number, or leave the row out."
+        f'{row.where}: "{key}" is {json.dumps(value, default=repr)[:40]}, not one class. '
+        "Give it a name or a whole number, or leave the row out."
     )

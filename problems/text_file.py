@@ -1,5 +1,6 @@
 """Language modelling on the user's own files."""
 
+import collections
 import functools
 import itertools
 import logging
@@ -7,45 +8,64 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moe_transformer import UserError, register
-from moe_transformer.data import DataConfig, TextProblem, read_text
+from moe_transformer.data import DataConfig, DocumentGroup, TextProblem, read_text
 
-from ._json_lines import is_json_lines
 from ._split_files import data_path, is_paperwork, split_files, suffix, visible_files
-from ._tables import read_rows
+from ._tables import names_its_fields, read_rows
 
 _log = logging.getLogger(__name__)
 
 _Document = Iterable[str]
-_SUFFIXES = (".txt", ".jsonl", ".gz", ".ndjson"), (".tokens",), (".raw",)
-"""A folder is read by the first group that it has files of."""
+_KINDS = (".txt", ".jsonl", ".gz", ".ndjson", ".zst", ".zstd"), (".parquet",), (".arrow",)
+"""A folder is read by the kind of which it has the most bytes."""
+_LAST_RESORTS = (".tokens",), (".raw",)
 _TABLES = ".csv", ".tsv"
 
 
 @register.problem
 class TextFile(TextProblem):
-    """Text, JSON Lines or a table from --data: a file, or a folder of train, valid and test."""
+    """Text, JSON Lines, Parquet or a table from --data: a file, a folder of splits, or a glob."""
 
     def splits(self) -> tuple[str, ...]:
         return (*self._files, "validation") if self._holds_out else tuple(self._files)
 
     def documents(self, split: str) -> Iterator[_Document]:
         if split == "test" or not self._holds_out:
-            return self._read(split)
+            return self._read(self._files[split])
         cut, total = self._hold_out
         start, stop = (0, cut) if split == "train" else (cut, total)
         if self._counts_rows:
-            return itertools.islice(self._read("train"), start, stop)
-        return _character_slice(self._read("train"), start, stop)
+            return itertools.islice(self._read(self._files["train"]), start, stop)
+        return _character_slice(self._read(self._files["train"]), start, stop)
+
+    def files_read(self) -> list[Path]:
+        return [file for files in self._files.values() for file in files]
+
+    def document_groups(self) -> Iterator[DocumentGroup]:
+        """A group for each file. Nothing is held out, which would take a pass over them all."""
+        if type(self).documents is not TextFile.documents:
+            yield from super().document_groups()
+            return
+        for split, files in self._files.items():
+            for file in files:
+                yield DocumentGroup(split, functools.partial(self._read, [file]), file)
 
     @functools.cached_property
     def _files(self) -> dict[str, list[Path]]:
-        path = data_path(self.path, "text_file", "a text or JSON Lines file, or a folder of them")
-        kinds = ", ".join(itertools.chain(*_SUFFIXES))
+        path = data_path(
+            self.path, "text_file", "a text, JSON Lines or Parquet file, or a folder of them"
+        )
+        kinds = ", ".join(itertools.chain(*_KINDS, *_LAST_RESORTS))
         wanted = f"{kinds} files. Name yours by data.train_files, or as --data"
-        files = itertools.filterfalse(is_paperwork, visible_files(path) if path.is_dir() else [])
-        present = {file.suffix.lower() for file in files}
-        known: tuple[str, ...] = next(filter(present.intersection, _SUFFIXES), ())
-        known = _SUFFIXES[0][:3] if self._data.legacy_reading else known
+        if (path / "manifest.json").is_file() and (path / "tokenizer").is_dir():
+            raise UserError(f"{path} holds tokens from `moe prepare`. Use --problem tokens.")
+        sizes: collections.Counter[str] = collections.Counter()
+        for file in visible_files(path) if path.is_dir() else []:
+            if not is_paperwork(file):
+                sizes[file.suffix.lower()] += 1 + (file.exists() and file.stat().st_size)
+        known: tuple[str, ...] = max(_KINDS, key=lambda kind: sum(sizes[s] for s in kind))
+        known = next(filter(set(sizes).intersection, (known, *_LAST_RESORTS)), sum(_KINDS, ()))
+        known = _KINDS[0][:3] if self._data.legacy_reading else known
         return split_files(path, self._data, lambda file: file.suffix.lower() in known, wanted)
 
     @property
@@ -53,7 +73,7 @@ class TextFile(TextProblem):
         return self.config[DataConfig]
 
     def _has_rows(self, file: Path) -> bool:
-        return is_json_lines(file) or (suffix(file) in _TABLES and not self._data.legacy_reading)
+        return names_its_fields(file) or (suffix(file) in _TABLES and not self._data.legacy_reading)
 
     @property
     def _holds_out(self) -> bool:
@@ -66,11 +86,12 @@ class TextFile(TextProblem):
     @functools.cached_property
     def _hold_out(self) -> tuple[int, int]:
         """Where the validation split starts and ends in the training files."""
-        documents = self._read("train")
-        if self._counts_rows:
-            unit, total = "row", sum(1 for _ in documents)
-        else:
-            unit, total = "character", sum(len(piece) for pieces in documents for piece in pieces)
+        unit, documents = (
+            "row" if self._counts_rows else "character",
+            self._read(self._files["train"]),
+        )
+        sizes = (1 if self._counts_rows else sum(map(len, pieces)) for pieces in documents)
+        total = self.remembered("training size", lambda: sum(sizes))
         if total < 2:
             raise UserError(
                 f"{self.path} has one {unit}, too few for a training and a validation split. "
@@ -79,11 +100,11 @@ class TextFile(TextProblem):
         _log.info("The last 10%% of the %ss in %s are the validation split.", unit, self.path)
         return total * 9 // 10, total
 
-    def _read(self, split: str) -> Iterator[_Document]:
+    def _read(self, files: list[Path]) -> Iterator[_Document]:
         key, legacy = self._data.text_key, self._data.legacy_reading
-        for file in self._files[split]:
+        for file in files:
             if self._has_rows(file):
-                rows = read_rows(file, legacy, has_header=not key.isdecimal())
+                rows = read_rows(file, legacy, has_header=not key.isdecimal(), wanted=[key])
                 texts = (row.text(key, "data.text_key") for row in rows)
                 yield from ([text] for text in _not_empty(filter(None, texts), file))
             else:

@@ -3,6 +3,7 @@
 It prints the time and the peak of the memory that is not a mapped file. Linux only.
 """
 
+import contextlib
 import json
 import os
 import random
@@ -27,17 +28,24 @@ def text(size: int, end: str = "\n") -> str:
 
 
 def measure(*arguments: str) -> tuple[float, float]:
+    return under_caps([sys.executable, "-m", "moe_transformer", *arguments])
+
+
+def under_caps(command: list[str]) -> tuple[float, float]:
+    """Its seconds, and the most MiB that it and its children held."""
     start, peak = time.perf_counter(), 0
-    command = [sys.executable, "-m", "moe_transformer", *arguments]
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            memory = process.memory_info()
-            peak = max(peak, memory.rss - memory.shared)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                peak = max(
+                    peak, sum(m.rss - m.shared for m in map(psutil.Process.memory_info, family))
+                )
             if peak > MAX_BYTES or time.perf_counter() - start > MAX_SECONDS:
                 process.kill()
-            time.sleep(0.02)
+            time.sleep(0.05)
     if process.returncode:
-        sys.exit(f"error: moe {' '.join(arguments)} failed, or passed a cap.")
+        sys.exit(f"error: {' '.join(command)} failed, or passed a cap.")
     return time.perf_counter() - start, peak / 2**20
 
 

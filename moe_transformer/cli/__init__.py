@@ -18,6 +18,7 @@ from moe_transformer.cli import (
     import_hf,
     listing,
     plan,
+    prepare,
     report,
     score,
     show,
@@ -42,6 +43,7 @@ _app.command("show")(show.command)
 _app.command("check")(check.command)
 _app.command("bench")(bench.command)
 _app.command("plan")(plan.command)
+_app.command("prepare")(prepare.command)
 _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)

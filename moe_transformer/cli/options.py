@@ -21,7 +21,9 @@ UserDir = Annotated[
 # Not a Path, which would turn gs:// into gs:/.
 RunDir = Annotated[str, typer.Option(metavar="DIR", help="The run directory: local, or gs://.")]
 Problem = Annotated[str | None, typer.Option(metavar="NAME", help="See `moe list problems`.")]
-Data = Annotated[Path | None, typer.Option(metavar="PATH", help="The problem's file or folder.")]
+Data = Annotated[
+    str | None, typer.Option(metavar="PATH", help="The problem's file, folder, glob or URL.")
+]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable."),

@@ -26,6 +26,7 @@ def command(
     Without --problem, classes and image sizes are the body's usual ones.
     """
     from moe_transformer import config as configs
+    from moe_transformer.data.locations import locate
     from moe_transformer.models import abstract_model, model_size
     from moe_transformer.models.model import require_fit, resolve
     from moe_transformer.parameters import arrays
@@ -35,7 +36,7 @@ def command(
     vocab_size, tasks = config.data.expected_vocab_size(), ()
     if problem:
         config = resolve(config, register.problem[problem].sections)
-        source = register.problem[problem](config, data)
+        source = register.problem[problem](config, data and locate(data))
         require_fit(config, tasks := source.tasks(), problem)
         vocab_size = source.prepare().tokenizer.vocab_size if data else vocab_size
     elif data:

@@ -38,6 +38,9 @@ def command(
     cluster.join(coordinator, processes, process_id)
 
     from moe_transformer import config as configs
+    from moe_transformer.data.locations import locate
+    from moe_transformer.data.vocabulary import with_own_tokenizer
+    from moe_transformer.registry import register
     from moe_transformer.runs.paths import run_path
     from moe_transformer.runs.record import read_record
     from moe_transformer.training import train
@@ -49,6 +52,10 @@ def command(
     base = configs.hparams(hparams) if hparams else configs.Experiment(read_record(folder).config)
     changes = configs.parse_assignments(settings or ())
     config = base.override(changes if seed is None else {**changes, "train.seed": seed})
+    if problem and "data.tokenizer" in changes and not is_run(folder):
+        with_own_tokenizer(
+            config, register.problem[problem](config, data and locate(data)), insist=True
+        )
     train(
         config,
         folder,

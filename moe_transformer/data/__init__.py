@@ -1,34 +1,48 @@
 """Problems, tokenizers and batches, as NumPy arrays. docs/data.md is the manual."""
 
-from moe_transformer.data import hugging_face, subwords  # noqa: F401 (they register tokenizers)
-from moe_transformer.data.examples import ExampleProblem
+from moe_transformer.data import subwords  # noqa: F401 (it registers a tokenizer)
+from moe_transformer.data.blend import BlendProblem
+from moe_transformer.data.examples import ExampleProblem, MaskedProblem
+from moe_transformer.data.hugging_face import character_tokenizer
 from moe_transformer.data.images import read_image, write_png
+from moe_transformer.data.locations import locate, path_exists, split_pattern
 from moe_transformer.data.mixture import MixtureProblem
 from moe_transformer.data.packing import shuffled
-from moe_transformer.data.problem import Counts, DataConfig, Dataset, Problem
+from moe_transformer.data.problem import Counts, DataConfig, Dataset, DocumentGroup, Problem
 from moe_transformer.data.reading import read_lines, read_text
 from moe_transformer.data.sources import Source
 from moe_transformer.data.text import TextProblem
+from moe_transformer.data.token_files import TokenFile
 from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.tokens import TokenProblem
 from moe_transformer.tasks import Image, Label, Task, Text
 
 __all__ = [
+    "BlendProblem",
     "Counts",
     "DataConfig",
     "Dataset",
+    "DocumentGroup",
     "ExampleProblem",
     "Image",
     "Label",
+    "MaskedProblem",
     "MixtureProblem",
     "Problem",
     "Source",
     "Task",
     "Text",
     "TextProblem",
+    "TokenFile",
+    "TokenProblem",
     "Tokenizer",
+    "character_tokenizer",
+    "locate",
+    "path_exists",
     "read_image",
     "read_lines",
     "read_text",
     "shuffled",
+    "split_pattern",
     "write_png",
 ]

@@ -110,6 +110,9 @@ class HuggingFaceTokenizer(Tokenizer):
         to_utf8(text)
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
 
+    def _encode_texts(self, texts: list[str]) -> Sequence[Any]:
+        return [own.ids for own in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         """The ids of the whole text, from windows that overlap.
 
@@ -144,6 +147,15 @@ class HuggingFaceTokenizer(Tokenizer):
             else:
                 mended += run
         return self._backend.decode(mended, skip_special_tokens=False)
+
+
+def character_tokenizer(characters: Sequence[str]) -> Tokenizer:
+    """These have the ids from 0, and the end token follows. It leaves out any other character."""
+    import tokenizers
+
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, []))
+    made.decoder = tokenizers.decoders.Fuse()
+    return HuggingFaceTokenizer.from_backend(made, END)
 
 
 def encode_as_release_1(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[np.ndarray]:

@@ -2,25 +2,22 @@
 
 import abc
 import dataclasses
-import functools
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from moe_transformer.data.problem import SPLITS, Batch, Counts, DataConfig, Dataset, Problem
+from moe_transformer.data.parts import DatasetOfParts, ProblemOfParts
+from moe_transformer.data.problem import Batch, Dataset, Problem
 from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
-from moe_transformer.data.vocabulary import learn
 from moe_transformer.errors import UserError, suggest
-from moe_transformer.registry import NAME
 from moe_transformer.tasks import Task
 
 _CYCLE = 10_000
 """The steps after which the order of the parts repeats."""
 
 
-class MixtureProblem(Problem):
+class MixtureProblem(ProblemOfParts):
     """A problem that gives only its parts. They share one tokenizer."""
 
     @abc.abstractmethod
@@ -44,44 +41,26 @@ class MixtureProblem(Problem):
             datasets.append(problem.prepare(tokenizer or ByteTokenizer(), [known[name]]))
         weights = [weight for _, weight in self._parts.values()]
         mixture = _Mixture(self.name, datasets, weights, self.config.train.batch_size)
-        mixture.tokenizer = tokenizer or learn(self.config[DataConfig], mixture)
-        for dataset in datasets:  # None has tokenised anything yet.
-            dataset.tokenizer = mixture.tokenizer
-        return mixture
+        return self._share_tokenizer(mixture, tokenizer)
 
-    @functools.cached_property
-    def _parts(self) -> Mapping[str, tuple[Problem, float]]:
-        if not (parts := self.parts()):
-            raise UserError(f"{self.name} has no parts.")
-        total = sum(weight for _, weight in parts.values())
-        for name, (problem, weight) in parts.items():
-            if not (isinstance(name, str) and NAME.fullmatch(name)):
-                raise UserError(
-                    f"{name!r} cannot name a part: use a letter, then letters, digits and _."
-                )
-            if isinstance(problem, MixtureProblem):
-                raise UserError(f"the part {name} is a mixture too. List its parts instead.")
-            if not 0 < total / _CYCLE <= weight < np.inf:
+    def _check_weights(self, weights: Mapping[str, float]) -> None:
+        for name, weight in weights.items():
+            if not 0 < sum(weights.values()) / _CYCLE <= weight < np.inf:
                 raise UserError(
                     f"the weight of {name} is {weight}: use 1/{_CYCLE:,} of all, or more."
                 )
-        return parts
 
 
-class _Mixture(Dataset):
+class _Mixture(DatasetOfParts):
     def __init__(
         self, name: str, parts: list[Dataset], weights: Sequence[float], batch_size: int
     ) -> None:
-        self.name, self._parts, self._batch_size = name, parts, batch_size
-        self.tasks = tuple(part.tasks[0] for part in parts)
-        self.splits = tuple(s for s in SPLITS if any(s in part.splits for part in parts))
+        super().__init__(name, {part.tasks[0].name: part for part in parts})
+        self.tasks, self._batch_size = tuple(part.tasks[0] for part in parts), batch_size
         self._shares_P = np.array(weights) / sum(weights)
         # A part's n-th turn comes at the time (n + 1/2) / share.
         times_PxN = (np.arange(_CYCLE) + 0.5) / self._shares_P[:, None]
         self._turns_N = np.argsort(times_PxN, None, kind="stable")[:_CYCLE] // _CYCLE
-
-    def parts(self) -> Sequence[Dataset]:
-        return self._parts
 
     def fingerprint(self) -> dict[str, str]:
         lines: dict[str, list[str]] = {split: [] for split in self.splits}
@@ -89,9 +68,6 @@ class _Mixture(Dataset):
             for split, line in part.fingerprint().items():
                 lines[split].append(f"{task.name}{f' at {share:.6g}' * (split == 'train')}: {line}")
         return {split: "; ".join(parts) for split, parts in lines.items()}
-
-    def sample(self) -> Iterator[str]:
-        return itertools.chain.from_iterable(part.sample() for part in self._parts)
 
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
         """The rows are those of one step."""
@@ -109,12 +85,6 @@ class _Mixture(Dataset):
             part.epochs(self._steps_of(turn, steps) * self._batch_size, seq_len)
             for turn, part in enumerate(self._parts)
         )
-
-    def eval_batches(self, split: str, batch_size: int, seq_len: int) -> Iterator[Batch]:
-        raise TypeError("a mixture is evaluated by its parts")
-
-    def counts(self, split: str, seq_len: int) -> Counts:
-        raise TypeError("a mixture is evaluated by its parts")
 
     def _steps_of(self, turn: int, steps: int) -> int:
         """How many of the first `steps` were that part's."""

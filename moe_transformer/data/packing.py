@@ -2,21 +2,42 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from moe_transformer.data.cache import Cached
 from moe_transformer.data.problem import Batch
 from moe_transformer.data.tokenizer import Tokenizer
 
 
-def rows_per_epoch(stream_N: Cached, seq_len: int) -> int:
+class Stream(Protocol):
+    """Ids that start with the end token. One within a document is stored as `vocab_size`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> np.ndarray: ...
+
+
+class Counted(Iterator[Batch]):
+    """Batches whose number `operator.length_hint` gives, for progress."""
+
+    def __init__(self, batches: Iterator[Batch], count: int) -> None:
+        self._batches, self._count = batches, count
+
+    def __next__(self) -> Batch:
+        self._count -= 1
+        return next(self._batches)
+
+    def __length_hint__(self) -> int:
+        return max(self._count, 0)
+
+
+def rows_per_epoch(stream_N: Stream, seq_len: int) -> int:
     return -(-(len(stream_N) - 1) // seq_len)
 
 
 def shuffled_rows(
-    stream_N: Cached, tokenizer: Tokenizer, examples: range, seq_len: int, seed: int
+    stream_N: Stream, tokenizer: Tokenizer, examples: range, seq_len: int, seed: int
 ) -> Batch:
     """Each epoch turns the stream, as a ring, by a new amount, cuts it and shuffles the rows."""
     rows = rows_per_epoch(stream_N, seq_len)
@@ -38,23 +59,28 @@ def _slots_and_keys(places: range, size: int, seed: int) -> tuple[np.ndarray, np
 
 
 def ordered_rows(
-    stream_N: Cached, tokenizer: Tokenizer, batch_size: int, seq_len: int
+    stream_N: Stream, tokenizer: Tokenizer, batch_size: int, seq_len: int
 ) -> Iterator[Batch]:
-    for first in range(0, rows_per_epoch(stream_N, seq_len), batch_size):
-        row_B = np.arange(first, first + batch_size, dtype=np.int64)
-        yield _cut(stream_N, tokenizer, row_B, np.zeros_like(row_B), seq_len)
+    firsts = range(0, rows_per_epoch(stream_N, seq_len), batch_size)
+    rows = (np.arange(first, first + batch_size, dtype=np.int64) for first in firsts)
+    return Counted((_cut(stream_N, tokenizer, r, 0 * r, seq_len) for r in rows), len(firsts))
 
 
 def _cut(
-    stream_N: Cached, tokenizer: Tokenizer, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
+    stream_N: Stream, tokenizer: Tokenizer, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
 ) -> Batch:
-    targets = len(stream_N) - 1
+    targets, end_id = len(stream_N) - 1, tokenizer.end_id
     column_L = np.arange(seq_len, dtype=np.int32)
-    index_BxL = row_B[:, None] * seq_len + column_L
-    real_BxL = index_BxL < targets
-    # The stream begins and ends with `end_id`, so the ring closes between two documents.
-    index_BxL = (index_BxL + turn_B[:, None]) % targets
-    end_id, tokens_BxL, targets_BxL = tokenizer.end_id, stream_N[index_BxL], stream_N[index_BxL + 1]
+    sizes_B = np.clip(targets - row_B * seq_len, 0, seq_len)
+    tokens_BxL, targets_BxL = np.zeros((2, len(row_B), seq_len), np.int32)
+    for b, start in enumerate(((row_B * seq_len + turn_B) % targets).tolist()):
+        # The stream begins with `end_id`, so the ring closes at the start of a document.
+        before = min(size := int(sizes_B[b]), targets - start)
+        for at, first, count in ((0, start, before), (before, 0, size - before)):
+            if count:
+                ids = stream_N[first : first + count + 1]
+                tokens_BxL[b, at : at + count], targets_BxL[b, at : at + count] = ids[:-1], ids[1:]
+    real_BxL = column_L < sizes_B[:, None]
     starts_BxL = (tokens_BxL == end_id) | (column_L == 0)
     if tokenizer.start_ids:
         tokens_BxL = np.where(tokens_BxL == end_id, tokenizer.start_ids[0], tokens_BxL)
@@ -63,7 +89,7 @@ def _cut(
     arrays = {
         "tokens": np.where(tokens_BxL == tokenizer.vocab_size, end_id, tokens_BxL),
         "targets": np.where(targets_BxL == tokenizer.vocab_size, end_id, targets_BxL),
-        "segments": np.cumsum(starts_BxL, axis=1),
+        "segments": np.cumsum(starts_BxL, axis=1, dtype=np.int32),
         "positions": column_L - np.maximum.accumulate(starts_BxL * column_L, axis=1),
     }
     batch: Any = {name: (x_BxL * real_BxL).astype(np.int32) for name, x_BxL in arrays.items()}

@@ -1,14 +1,20 @@
 """What training and evaluation ask of any kind of data."""
 
 import abc
-from collections.abc import Iterator, Sequence
+import inspect
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
+import pydantic
 
 from moe_transformer.batch import Batch
-from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
+from moe_transformer.config import METHOD, Count, Experiment, Section
+from moe_transformer.data.cache import Cached
+from moe_transformer.data.locations import locate, stamps
+from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.registry import register
@@ -17,16 +23,29 @@ from moe_transformer.tasks import Task
 SPLITS = ("train", "validation", "test")
 
 
+_T = TypeVar("_T")
+Document = str | Iterable[str]
+
+
+def _known_tokenizer(name: str) -> str:
+    if not name.startswith(PUBLISHED):
+        register.tokenizer[name]
+    elif name == PUBLISHED:
+        raise ValueError("name one after hf:, as in hf:openai-community/gpt2.")
+    return name
+
+
 @register.section("data")
 class DataConfig(Section):
     """How text is read and turned into tokens."""
 
-    tokenizer: Annotated[str, name_in(register.tokenizer)] = "bytes"
-    """`bytes`; or `sentencepiece` or `huggingface`, which a new run learns from its data."""
+    tokenizer: Annotated[str, pydantic.AfterValidator(_known_tokenizer)] = "bytes"
+    """`bytes`; `hf:NAME_OR_FOLDER`, a published one; or `sentencepiece` or `huggingface`, which a
+    new run learns from its data."""
     vocab_size: Count = 8192
     """The most tokens that a learned vocabulary may have. `bytes` ignores it."""
     text_key: str = "text"
-    """The field of a JSON Lines row that holds its text."""
+    """The field of a row, or the column of a table, that holds its text."""
     train_files: str | None = None
     """Files, folders or patterns such as `a/*.txt` in `--data`, separated by commas. If any split
     is named so, no other file is read, and names are not searched for splits."""
@@ -35,10 +54,12 @@ class DataConfig(Section):
     test_files: str | None = None
     """The same for the test split."""
     legacy_reading: Annotated[bool, METHOD] = False
-    """Reads files by the rules of release 1, with their mistakes. Its runs do, to resume."""
+    """Reads files and orders examples as release 1 did, mistakes too. Its runs do, to resume."""
 
     def expected_vocab_size(self) -> int:
         """Without reading any data, so a learned vocabulary counts as `vocab_size`."""
+        if self.tokenizer.startswith(PUBLISHED):
+            return published_tokenizer(self.tokenizer).vocab_size
         tokenizer = register.tokenizer[self.tokenizer]
         return self.vocab_size if tokenizer.learns else tokenizer().vocab_size
 
@@ -50,6 +71,27 @@ class Counts(NamedTuple):
     words: int
     overlong: int = 0
     """The examples that it leaves out."""
+
+    @classmethod
+    def of_tokens(cls, tokenizer: Tokenizer, pieces: Iterable[np.ndarray]) -> "Counts":
+        """From the text that consecutive pieces of ids spell."""
+        size = words = 0
+        for ids in pieces:
+            for part in np.split(ids, np.flatnonzero(ids == tokenizer.end_id) + 1):
+                text = tokenizer.continuing.decode(part)
+                size += len(text.encode())
+                is_ended = part[-1:].tolist() == [tokenizer.end_id] and not text.endswith("\n")
+                words += len(text.split()) + text.count("\n") + is_ended
+        return cls(size, words)
+
+
+class DocumentGroup(NamedTuple):
+    """Documents of one split, which `moe prepare` can read apart from the rest."""
+
+    split: str
+    documents: Callable[[], Iterable[Document]]
+    file: Path | None = None
+    """Where they are, so that an edit is noticed."""
 
 
 class Dataset(abc.ABC):
@@ -94,8 +136,15 @@ class Dataset(abc.ABC):
         return (self.tokenizer.decode(targets) for _, targets in self.pairs(split, seq_len))
 
     def parts(self) -> Sequence["Dataset"]:
-        """One for each task."""
+        """Those that are evaluated apart: one for each task, or for each source of a blend."""
         return [self]
+
+    def parts_by_name(self) -> Mapping[str, "Dataset"]:
+        return {part.tasks[0].name: part for part in self.parts()}
+
+    def source_metrics(self, examples: range, seq_len: int) -> Mapping[str, Mapping[str, float]]:
+        """If batches have `sources`: in their order, each one's figures for these rows."""
+        return {}
 
     def require_split(self, split: str) -> None:
         if split not in self.splits:
@@ -112,7 +161,7 @@ class Problem(abc.ABC):
 
     def __init__(self, config: Experiment, path: Path | None = None) -> None:
         self.config = config
-        self.path = None if path is None else Path(path)
+        self.path = None if path is None else locate(path)
 
     @property
     def name(self) -> str:
@@ -126,6 +175,40 @@ class Problem(abc.ABC):
         self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
     ) -> Dataset:
         """The data under a run's `tokenizer` and `tasks`, or else under new ones."""
+
+    def own_tokenizer(self) -> tuple[str, Tokenizer] | None:
+        """If the data is already tokens: their tokenizer, after its name for `data.tokenizer`."""
+        return None
+
+    def document_groups(self) -> Iterable[DocumentGroup]:
+        raise UserError(f"moe prepare takes plain text, and {self.name} is not that.")
+
+    def files_read(self) -> Sequence[Path] | None:
+        """Every file that the data comes from. While they are unchanged, a start reads none.
+
+        A subclass may read more, so it does not inherit this.
+        """
+        return None
+
+    def remembered(self, what: str, compute: Callable[[], _T]) -> _T:
+        """A JSON value that follows from the `files_read`, computed again only if they change."""
+        if "files_read" not in vars(type(self)) or not (files := self.files_read()):
+            return compute()
+        before = stamps(files)
+
+        def build() -> Iterator[bytes]:
+            yield json.dumps(compute()).encode()
+            if stamps(files) != before:
+                raise UserError(f"{self.name} changed while it was being read. Start again.")
+
+        code = inspect.getfile(type(self).files_read)
+        key = what, type(self).__name__, Path(code).exists() and stamps([Path(code)]), before
+        return json.loads(Cached("facts", (*key, self.reading_settings()), build)[:].tobytes())
+
+    def reading_settings(self) -> str:
+        """Those that can change its examples."""
+        data = self.config[DataConfig].model_dump(exclude={"tokenizer", "vocab_size"})
+        return repr((data, [self.config[section] for section in self.sections]))
 
     def fitting(self, tasks: Sequence[Task] | None) -> Sequence[Task]:
         """The one of a run's `tasks` that this problem serves. With none, its own."""

@@ -1,4 +1,4 @@
-"""The one place where bytes become text: UTF-8, with or without a BOM, any line ending, gzip."""
+"""Where bytes become text: UTF-8, with or without a BOM, any line ending, gzip, zstd."""
 
 import contextlib
 import gzip
@@ -10,10 +10,32 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from moe_transformer.data.locations import describe
 from moe_transformer.errors import UserError
 
 _PIECE_CHARACTERS = 2**16
 _MAX_LINE_CHARACTERS = 2**24
+_TABLE = "Text is read from it under --problem text_file, if its name ends in"
+_UNPACK = "Unpack it, or compress it with gzip or zstd."
+_TOKENS = "Tokens are read by --problem tokens."
+_SIGNATURES = {
+    rb"PAR1": f"a Parquet file. {_TABLE} .parquet.",
+    rb"ARROW1|\xff\xff\xff\xff": f"an Arrow file. {_TABLE} .arrow.",
+    rb"\x1f\x8b": "compressed with gzip. Its name needs to end in .gz, once for each time.",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd. Its name needs to end in .zst.",
+    rb"\xfd7zXZ": f"compressed with xz. {_UNPACK}",
+    rb"BZh[1-9]1AY": f"compressed with bzip2. {_UNPACK}",
+    rb"\x04\x22\x4d\x18": f"compressed with LZ4. {_UNPACK}",
+    rb"PK\x03\x04": "a zip archive, or an Office document. Unpack it, or save it as text.",
+    rb"(?s:.{257})ustar": "a tar archive. Unpack it.",
+    rb"MMIDIDX": f"the index of Megatron's tokens. {_TOKENS}",
+    rb"\x93NUMPY": "a NumPy array, not text.",
+    rb"\x89HDF": "an HDF5 file, not text.",
+    rb"SQLite format": "an SQLite database. Export its text as JSON Lines.",
+    rb"\x80[\x02-\x05]": "a Python pickle, not text.",
+    rb"%PDF-": "a PDF. Extract its text first.",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image, not text.",
+}
 
 
 def read_text(source: Path | BinaryIO) -> Iterator[str]:
@@ -52,33 +74,42 @@ def _read(
     next_piece: Callable[[io.TextIOWrapper], str],
     newline: str | None = None,
 ) -> Iterator[str]:
-    name, line = _name(source), 1
+    name, line, head = _name(source), 1, ""
+    packing = "zstd" if _suffix(source) in (".zst", ".zstd") else "gzip"
     try:
         with _open(source, newline) as file:
             while piece := next_piece(file):
-                _require_utf8(piece, name, line)
+                head += piece[: max(512 - len(head), 0)]
+                _require_utf8(piece, name, line, head)
                 line += piece.count("\n")
                 yield piece
+    except UserError:
+        raise
     except FileNotFoundError:
         raise UserError(f"{name} does not exist. Check the path.") from None
-    except EOFError:
-        raise UserError(f"{name} is a truncated gzip file. Copy or download it again.") from None
-    except (gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(
-            f"{name} is not a valid gzip file ({error}). "
-            "Copy it again or, if it is plain text, take .gz off its name."
-        ) from None
-    except OSError as error:
-        raise UserError(f"{name} cannot be read: {error.strerror or error}.") from None
+    except Exception as error:  # Each decompressor and each server's client has its own kinds.
+        if isinstance(error, EOFError) or "Truncated compressed" in str(error):
+            message = f"is a truncated {packing} file. Copy or download it again."
+        elif isinstance(error, gzip.BadGzipFile | zlib.error) or "ZSTD" in str(error):
+            message = (
+                f"is not a valid {packing} file ({error}). Copy it again or, if it is plain text, "
+                f"take {_suffix(source)} off its name."
+            )
+        else:
+            message = f"cannot be read: {describe(error)}."
+        raise UserError(f"{name} {message}") from None
 
 
 @contextlib.contextmanager
-def _open(source: Path | BinaryIO, newline: str | None) -> Iterator[io.TextIOWrapper]:
+def _open(source: Any, newline: str | None) -> Iterator[io.TextIOWrapper]:
     with contextlib.ExitStack() as stack:
-        binary: Any = source
-        if isinstance(source, Path):
-            opener: Any = gzip.open if source.suffix.lower() == ".gz" else open
-            binary = stack.enter_context(opener(source, "rb"))
+        binary = stack.enter_context(source.open("rb")) if _is_path(source) else source
+        if _suffix(source) == ".gz":
+            binary = stack.enter_context(gzip.open(binary))
+        elif _suffix(source) in (".zst", ".zstd"):
+            import pyarrow  # The zstandard package takes a truncated file for a short one.
+
+            binary = stack.enter_context(pyarrow.CompressedInputStream(binary, "zstd"))
         # A strict decoder reads ahead, so it could not say which line a bad byte is on.
         file = io.TextIOWrapper(
             binary, encoding="utf-8-sig", errors="surrogateescape", newline=newline
@@ -90,20 +121,35 @@ def _open(source: Path | BinaryIO, newline: str | None) -> Iterator[io.TextIOWra
                 file.detach()  # Or else the wrapper would close the caller's stream.
 
 
-def _require_utf8(piece: str, name: str, line: int) -> None:
-    fix = "Save it as UTF-8, not as UTF-16 or a Windows code page; compressed text needs .gz."
+def _require_utf8(piece: str, name: str, line: int, head: str) -> None:
+    def refuse(fault: str) -> UserError:
+        start = head.encode(errors="surrogateescape")
+        for signature, kind in _SIGNATURES.items():
+            if re.match(signature, start):
+                return UserError(f"{name} is {kind}")
+        hint = f" If it holds ids: {_TOKENS.lower()}" * name.endswith((".bin", ".ds", ".tokens"))
+        return UserError(f"{fault}. Save it as UTF-8, not as UTF-16 or a Windows code page.{hint}")
+
     try:
         piece.encode()
     except UnicodeEncodeError as error:
         line += piece.count("\n", 0, error.start)
         byte = ord(piece[error.start]) - 0xDC00
-        raise UserError(f"{name}, line {line} is not UTF-8 (byte {byte:#x}). {fix}") from None
+        raise refuse(f"{name}, line {line} is not UTF-8 (byte {byte:#x})") from None
     # UTF-16 without a BOM is valid UTF-8 in which every other character is NUL.
     if line == 1 and piece.count("\0") > max(1, len(piece) // 3):
-        raise UserError(f"{name} is not UTF-8 text: it is full of NUL bytes. {fix}")
+        raise refuse(f"{name} is not UTF-8 text: it is full of NUL bytes")
 
 
-def _name(source: Path | BinaryIO) -> str:
-    if isinstance(source, Path):
+def _is_path(source: Any) -> bool:
+    return hasattr(source, "iterdir")
+
+
+def _suffix(source: Any) -> str:
+    return source.suffix.lower() if _is_path(source) else ""
+
+
+def _name(source: Any) -> str:
+    if _is_path(source):
         return str(source)
     return str(getattr(source, "name", "the input")).replace("<stdin>", "standard input")

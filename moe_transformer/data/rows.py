@@ -23,10 +23,23 @@ class Piece(NamedTuple):
     """What an encoder reads. An image is one slot."""
     tokens: np.ndarray
     targets: np.ndarray
-    """Those of the last tokens, or for an aligned example the first."""
+    """Those of the last tokens, or for an aligned example the first. The loss mask is >= 0."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.inputs), len(self.tokens)
 
 
 Row = Sequence[Piece]
+
+
+def masked(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Both in one array: an id that the loss leaves out, as it must the first, is ~id."""
+    return np.where(np.asarray(mask, bool) & (np.arange(len(ids)) > 0), ids, ~ids).astype(np.int32)
+
+
+def is_masked(targets: np.ndarray) -> bool:
+    return targets.ndim == 1 and targets.size > 0 and targets[0] < 0
 
 
 def encode(value: Any, modality: Modality | None, tokenizer: Tokenizer, where: str) -> np.ndarray:
@@ -63,6 +76,8 @@ class Rows:
 
     def piece(self, inputs: np.ndarray, targets: np.ndarray = NOTHING) -> Piece:
         """Of encoded values. With the first few targets, or none, its tokens are a prompt."""
+        if is_masked(targets):
+            return Piece(NOTHING, np.maximum(targets, ~targets)[:-1], targets[1:])
         if self.task.inputs == Text():
             inputs = np.concatenate([inputs, self._end])
         if isinstance(self.task.targets, Label):
@@ -95,7 +110,7 @@ class Rows:
         """None for an example that is too long. A document with no input is cut instead."""
         self.require_aligned(inputs, targets, where)
         piece = self.piece(inputs, targets)
-        if self.task.inputs:
+        if self.task.inputs or is_masked(targets):
             return [piece] if self.fits(piece) else []
         cuts = (slice(i, i + self.length) for i in range(0, len(piece.tokens), self.length))
         # With no start token, the end token guesses the first one, in a segment of its own.
@@ -104,15 +119,18 @@ class Rows:
         return first + [Piece(NOTHING, piece.tokens[cut], piece.targets[cut]) for cut in cuts]
 
     def pack(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
-        """Longest first, each into the first row that has room."""
-        rows: list[list[Piece]] = []
-        inputs_R, tokens_R = (np.full(len(pieces), n) for n in (self.input_length, self.length))
-        for piece in sorted(pieces, key=lambda p: -len(p.inputs) - len(p.tokens)):
-            inputs, tokens, some = len(piece.inputs), len(piece.tokens), slice(len(rows) + 1)
+        return [[pieces[i] for i in row] for row in self.first_fit([p.size for p in pieces])]
+
+    def first_fit(self, sizes: Sequence[tuple[int, int]]) -> list[list[int]]:
+        """The one packer: longest first, each into the first row with room. It gives indices."""
+        rows: list[list[int]] = []
+        inputs_R, tokens_R = (np.full(len(sizes), n) for n in (self.input_length, self.length))
+        for index in sorted(range(len(sizes)), key=lambda i: -sum(sizes[i])):
+            (inputs, tokens), some = sizes[index], slice(len(rows) + 1)
             at = ((inputs_R[some] >= inputs) & (tokens_R[some] >= tokens)).argmax()
             if at == len(rows):
                 rows.append([])
-            rows[at].append(piece)
+            rows[at].append(index)
             inputs_R[at] -= inputs
             tokens_R[at] -= tokens
         return rows
@@ -135,8 +153,8 @@ class Rows:
                 batch["segments"][b, start:stop] = segment
                 batch["positions"][b, start:stop] = np.arange(len(tokens))
                 first = start if self.wiring == "aligned" else stop - len(targets)
-                batch["targets"][b, first : first + len(targets)] = targets
-                batch["weights"][b, first : first + len(targets)] = 1
+                batch["targets"][b, first : first + len(targets)] = np.maximum(targets, 0)
+                batch["weights"][b, first : first + len(targets)] = targets >= 0
                 if self.input_length:
                     at = b, slice(input_stop, input_stop := input_stop + len(inputs))
                     batch["inputs"][at], batch["input_segments"][at] = inputs, segment

@@ -71,7 +71,9 @@ class Spooled(Source):
         name: str,
         examples: Callable[[], Iterable[Example]],
         modalities: tuple[Modality | None, Modality],
+        remembered: Callable[[Callable[[], Any]], Any] = lambda compute: compute(),
     ) -> None:
+        self._remembered = remembered
         self._name, self._examples, self._modalities = name, examples, modalities
 
     def __len__(self) -> int:
@@ -88,10 +90,14 @@ class Spooled(Source):
 
     @functools.cached_property
     def summary(self) -> Summary:
-        found: list[Summary] = []
-        for _ in self._fields(found):
-            pass
-        return found[0]
+        def read() -> Any:
+            found: list[Summary] = []
+            for _ in self._fields(found):
+                pass
+            return found[0]._replace(names=[*map(sorted, found[0].names)])  # type: ignore[arg-type]
+
+        digest, examples, (inputs, targets), shapes = self._remembered(read)
+        return Summary(digest, examples, (set(inputs), set(targets)), tuple(map(tuple, shapes)))
 
     @functools.cached_property
     def _stored(self) -> Cached:

@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +77,11 @@ class SentencePieceTokenizer(Tokenizer):
         for part in rest:
             ids += self._mark_ids + self._processor.encode(part)
         return np.array(ids, np.int32)
+
+    def _encode_texts(self, texts: list[str]) -> Sequence[Any]:
+        if any(_SPACE_MARK in text for text in texts):
+            return super()._encode_texts(texts)
+        return self._processor.encode(texts, num_threads=1)
 
     def decode(self, ids: Iterable[int]) -> str:
         return spell(ids, self._spellings)

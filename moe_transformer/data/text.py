@@ -5,9 +5,16 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from moe_transformer.data import packing
-from moe_transformer.data.cache import Cached
-from moe_transformer.data.corpus import Corpus, Document
-from moe_transformer.data.problem import Batch, Counts, DataConfig, Dataset, Problem
+from moe_transformer.data.corpus import Corpus
+from moe_transformer.data.problem import (
+    Batch,
+    Counts,
+    DataConfig,
+    Dataset,
+    Document,
+    DocumentGroup,
+    Problem,
+)
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
 from moe_transformer.tasks import Task
@@ -24,12 +31,20 @@ class TextProblem(Problem):
     def documents(self, split: str) -> Iterable[Document]:
         """The same documents at every call: each a str, or an iterable of str to stream it."""
 
+    def document_groups(self) -> Iterable[DocumentGroup]:
+        for split in self.checked_splits(self.splits()):
+            yield DocumentGroup(split, functools.partial(self.documents, split))
+
     def prepare(
         self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
     ) -> Dataset:
         corpora = {
-            s: Corpus(f"the {s} split of {self.name}", functools.partial(self.documents, s))
-            for s in self.checked_splits(self.splits())
+            split: Corpus(
+                f"the {split} split of {self.name}",
+                functools.partial(self.documents, split),
+                functools.partial(self.remembered, f"{split} text"),
+            )
+            for split in self.checked_splits(self.splits())
         }
         legacy = self.config[DataConfig].legacy_reading
         dataset = _TextDataset(self.name, corpora, self.fitting(tasks)[0], legacy)
@@ -37,37 +52,48 @@ class TextProblem(Problem):
         return dataset
 
 
-class _TextDataset(Dataset):
-    def __init__(self, name: str, corpora: dict[str, Corpus], task: Task, legacy: bool) -> None:
-        self.name, self.splits, self.tasks = name, tuple(corpora), (task,)
-        self._corpora, self._legacy = corpora, legacy
-        self._streams: dict[str, Cached] = {}
+class StreamDataset(Dataset):
+    """Each split is one stream of tokens, which is cut into rows."""
 
-    def sample(self) -> Iterator[str]:
-        return self._corpus("train").sample()
+    def __init__(self, name: str, splits: Iterable[str], task: Task) -> None:
+        self.name, self.splits, self.tasks = name, tuple(splits), (task,)
+        self._streams: dict[str, packing.Stream] = {}
 
-    def fingerprint(self) -> dict[str, str]:
-        return {split: str(corpus.summary) for split, corpus in self._corpora.items()}
+    @abc.abstractmethod
+    def open_stream(self, split: str) -> packing.Stream:
+        """Called at the first use, as a mixture sets `tokenizer` after `prepare`."""
+
+    def stream(self, split: str) -> packing.Stream:
+        self.require_split(split)
+        if split not in self._streams:
+            self._streams[split] = self.open_stream(split)
+        return self._streams[split]
 
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
-        stream_N = self._stream("train")
-        return packing.shuffled_rows(stream_N, self.tokenizer, examples, seq_len, seed)
+        return packing.shuffled_rows(self.stream("train"), self.tokenizer, examples, seq_len, seed)
 
     def epochs(self, examples: int, seq_len: int) -> float:
-        return examples / packing.rows_per_epoch(self._stream("train"), seq_len)
+        return examples / packing.rows_per_epoch(self.stream("train"), seq_len)
 
     def eval_batches(self, split: str, batch_size: int, seq_len: int) -> Iterator[Batch]:
-        return packing.ordered_rows(self._stream(split), self.tokenizer, batch_size, seq_len)
+        return packing.ordered_rows(self.stream(split), self.tokenizer, batch_size, seq_len)
+
+
+class _TextDataset(StreamDataset):
+    def __init__(self, name: str, corpora: dict[str, Corpus], task: Task, legacy: bool) -> None:
+        super().__init__(name, corpora, task)
+        self._corpora, self._legacy = corpora, legacy
+
+    def sample(self) -> Iterator[str]:
+        self.require_split("train")
+        return self._corpora["train"].sample()
+
+    def fingerprint(self) -> dict[str, str]:
+        return {split: corpus.facts.fingerprint for split, corpus in self._corpora.items()}
 
     def counts(self, split: str, seq_len: int) -> Counts:
-        summary = self._corpus(split).summary
-        return Counts(summary.bytes, summary.words)
-
-    def _corpus(self, split: str) -> Corpus:
         self.require_split(split)
-        return self._corpora[split]
+        return Counts(*self._corpora[split].facts[1:])
 
-    def _stream(self, split: str) -> Cached:
-        if split not in self._streams:
-            self._streams[split] = self._corpus(split).tokens(self.tokenizer, self._legacy)
-        return self._streams[split]
+    def open_stream(self, split: str) -> packing.Stream:
+        return self._corpora[split].tokens(self.tokenizer, self._legacy)

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -58,6 +58,10 @@ class Tokenizer(abc.ABC):
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
         """The ids of one document, which comes in blocks that end before a space if they can."""
         return map(self.encode, blocks)
+
+    def _encode_texts(self, texts: list[str]) -> Sequence[Any]:
+        """`encode` for each. Several threads call it at once, so it should release the GIL."""
+        return [*map(self.encode, texts)]
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:

@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Iterator
 
+from moe_transformer.config import Experiment
 from moe_transformer.data.cache import Cached
-from moe_transformer.data.problem import DataConfig, Dataset
+from moe_transformer.data.problem import DataConfig, Dataset, Problem
+from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.errors import UserError
 from moe_transformer.registry import register
 
 _log = logging.getLogger(__name__)
@@ -13,6 +16,8 @@ _log = logging.getLogger(__name__)
 
 def learn(config: DataConfig, dataset: Dataset) -> Tokenizer:
     """From the sample of a data set, which needs no tokenizer yet."""
+    if config.tokenizer.startswith(PUBLISHED):
+        return published_tokenizer(config.tokenizer)
     kind = register.tokenizer[config.tokenizer]
     if not kind.learns:
         return kind()
@@ -31,3 +36,20 @@ def learn(config: DataConfig, dataset: Dataset) -> Tokenizer:
             tokenizer.vocab_size,
         )
     return tokenizer
+
+
+def with_own_tokenizer(config: Experiment, source: Problem, *, insist: bool = False) -> Experiment:
+    """Data that is already tokens overrules a set's tokenizer, unless the caller `insist`s on it.
+
+    A published one stays, as it may be the same under another name. It is checked with the data.
+    """
+    given = config[DataConfig].tokenizer
+    if given.startswith(PUBLISHED) or not (own := source.own_tokenizer()):
+        return config
+    name, tokenizer = own
+    if insist and name != given:
+        raise UserError(
+            f"{source.name} was tokenised by {name}, and not by data.tokenizer={given}. "
+            "Leave that setting out."
+        )
+    return config.override({"data.tokenizer": name, "data.vocab_size": tokenizer.vocab_size})

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from jax import Array
 
 from moe_transformer import sharding
 from moe_transformer.data import Counts, Dataset
+from moe_transformer.data.locations import locate
 from moe_transformer.data.rows import NOTHING
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.options import Options
@@ -27,6 +29,7 @@ from moe_transformer.runs import Run
 from moe_transformer.runs.record import read_record, stored_data
 from moe_transformer.runs.run import as_run
 from moe_transformer.tasks import Image, Task, Text
+from moe_transformer.ticker import Ticker
 
 _log = logging.getLogger(__name__)
 Scores = dict[str, float]
@@ -61,7 +64,7 @@ def open_data(run: Run, split: str, problem: str | None, data: str | Path | None
     if not (name := problem or record.problem):
         raise UserError(f"{run.directory} has no data of its own yet. Give --problem and --data.")
     is_own = data is None and problem in (None, record.problem)
-    path = stored_data(record) if is_own else Path(data) if data else None
+    path = stored_data(record) if is_own else locate(data) if data else None
     with cluster.together():
         source = register.problem[name](run.config, path)
         dataset = source.prepare(run.tokenizer, run._model.tasks)
@@ -80,15 +83,17 @@ def open_data(run: Run, split: str, problem: str | None, data: str | Path | None
 
 def validate(run: Run, dataset: Dataset, stops: Callable[[], bool]) -> Scores:
     """What needs no decoding. Once `stops` is true it hurries to an end, and its result is void."""
-    return _by_part(dataset, "validation", lambda part: _likelihood(run, part, "validation", stops))
+    most = run.config.train.eval_batches
+    return _by_part(dataset, "validation", lambda p: _likelihood(run, p, "validation", stops, most))
 
 
 def _by_part(dataset: Dataset, split: str, measure: Callable[[Dataset], Scores]) -> Scores:
     if dataset.parts() == [dataset]:
         return measure(dataset)
-    if absent := [p.tasks[0].name for p in dataset.parts() if split not in p.splits]:
+    named = dataset.parts_by_name()
+    if absent := [name for name, p in named.items() if split not in p.splits]:
         _log.warning("left out, as they have no %s split: %s.", split, ", ".join(absent))
-    parts = {p.tasks[0].name: measure(p) for p in dataset.parts() if split in p.splits}
+    parts = {name: measure(p) for name, p in named.items() if split in p.splits}
     scores = {f"{name}/{key}": value for name, part in parts.items() for key, value in part.items()}
     return {"loss": float(np.mean([part["loss"] for part in parts.values()])), **scores}
 
@@ -100,17 +105,29 @@ def _rows(run: Run) -> int:
 
 
 def _likelihood(
-    run: Run, part: Dataset, split: str, stops: Callable[[], bool] = lambda: False
+    run: Run,
+    part: Dataset,
+    split: str,
+    stops: Callable[[], bool] = lambda: False,
+    most: int | None = None,
 ) -> Scores:
     task, seq_len = part.tasks[0], run.config.train.seq_len
     with cluster.together():
-        counts, batches = part.counts(split, seq_len), part.eval_batches(split, _rows(run), seq_len)
-    totals = np.zeros(3)  # float64: a float32 sum stops counting at 2**24.
+        batches = part.eval_batches(split, _rows(run), seq_len)
+        counts = None if most else part.counts(split, seq_len)
+    totals, seen = np.zeros(3), []  # float64: a float32 sum stops counting at 2**24.
+    ticker, expected = Ticker("evaluating"), min(operator.length_hint(batches), most or math.inf)
     with jax.set_mesh(run.mesh):
-        for batch in batches:
+        for number, batch in enumerate(itertools.islice(batches, most), 1):
             if stops():
                 return {"loss": math.nan}
             totals += jax.device_get(batch_totals(run._model, {**batch, "task": task}))
+            seen += [batch["targets"][batch["weights"] > 0]] if most else []
+            ticker.tick(round(totals[2]), "targets", expected and number / expected)
+    if is_whole := next(batches, None) is None:
+        counts = counts or part.counts(split, seq_len)
+    else:
+        counts = Counts.of_tokens(run.tokenizer, seen if task.targets == Text() else ())
     nats, correct, tokens = totals.tolist()
     if counts.overlong:
         message = (
@@ -125,7 +142,9 @@ def _likelihood(
         raise TrainingError(f"the evaluation loss is {nats}.")
     scores = {"loss": nats / max(tokens, 1), **_in_own_units(task, nats, max(tokens, 1), counts)}
     scores |= {"accuracy": correct / max(tokens, 1), "tokens": round(tokens)}
-    has_limit = task.inputs and Text() in (task.inputs, task.targets)
+    has_limit = (
+        task.inputs and Text() in (task.inputs, task.targets) and is_whole
+    ) or counts.overlong
     return scores | ({"overlong": counts.overlong} if has_limit else {})
 
 

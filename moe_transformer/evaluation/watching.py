@@ -10,6 +10,7 @@ from time import sleep
 from typing import Any
 
 from moe_transformer.config import flatten
+from moe_transformer.data.locations import absolute_text, locate
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 from moe_transformer.evaluation.scores import Scores, evaluate
@@ -43,6 +44,8 @@ def watch(
     read_record(run_dir := run_path(run_dir))
     usual = evaluate.__kwdefaults__ or {}
     asked = {key: value for key, value in options.items() if value != usual.get(key)}
+    if asked.get("data"):
+        asked["data"] = locate(asked["data"])
     asked |= {key: str(value) for key, value in flatten(settings or {}, keep_empty=True).items()}
     folder = run_dir / EVALUATIONS_FOLDER / _name(split, asked)
     folder.mkdir(parents=True, exist_ok=True)
@@ -74,5 +77,5 @@ def _name(split: str, asked: Mapping[str, Any]) -> str:
     """Other options are another evaluation."""
     if not split.isidentifier():
         raise UserError(f"--split {split} is not the name of a split.")
-    text = json.dumps(asked, sort_keys=True, default=lambda path: str(Path(path).resolve()))
+    text = json.dumps(asked, sort_keys=True, default=lambda path: absolute_text(locate(path)))
     return f"{split}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

@@ -10,9 +10,10 @@ import numpy as np
 
 from moe_transformer.config import Experiment
 from moe_transformer.data import Tokenizer
+from moe_transformer.data.hub import CONFIG_FILE
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.interop.describing import REFUSAL, describe
-from moe_transformer.interop.files import CONFIG_FILE, DTYPES, write_json, write_tensors
+from moe_transformer.interop.files import DTYPES, write_json, write_tensors
 from moe_transformer.interop.importing import KEPT_FIELDS
 from moe_transformer.interop.tensors import tensor_views
 from moe_transformer.interop.vocabularies import as_hugging_face

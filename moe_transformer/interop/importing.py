@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.data.hub import CONFIG_FILE
+from moe_transformer.data.published import TOKENIZER_FILES, read_tokenizer
 from moe_transformer.errors import UserError
-from moe_transformer.interop.files import CONFIG_FILE, INDEX_FILE, STORED_DTYPES, Repository
+from moe_transformer.interop.files import INDEX_FILE, STORED_DTYPES, Repository
 from moe_transformer.interop.hf_config import experiment, read_shape
 from moe_transformer.interop.tensors import EMBEDDING, UNEMBEDDING, tensor_views
-from moe_transformer.interop.vocabularies import TOKENIZER_FILES, read_tokenizer
 from moe_transformer.interop.weights import TRAINED_K, keep_normalising, require_memory
 from moe_transformer.models import abstract_model
 from moe_transformer.models.model import resolve
@@ -40,7 +41,7 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
         model = abstract_model(config, shape.vocab_size)
     except UserError as error:
         raise UserError(f"{CONFIG_FILE} of {repository.name}: {error}") from None
-    tokenizer = read_tokenizer(repository, shape)
+    tokenizer = read_tokenizer(repository, shape.vocab_size, shape.eos_token_id)
     require_memory(layout := placeholders(model))
     weights = {path: np.zeros(array.shape, array.dtype) for path, array in layout.items()}
     with repository.open_tensors() as holders:

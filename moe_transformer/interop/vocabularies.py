@@ -1,4 +1,4 @@
-"""A Hugging Face model's tokenizer as ours, and ours as one that transformers can load."""
+"""Our tokenizers, as ones that transformers can load."""
 
 from typing import Any
 
@@ -7,53 +7,13 @@ from moe_transformer.data.hugging_face import (
     END,
     SPEC_FILE,
     HuggingFaceTokenizer,
-    backend,
     byte_level,
 )
 from moe_transformer.data.subwords import SentencePieceTokenizer
 from moe_transformer.data.tokenizer import ByteTokenizer, identity
 from moe_transformer.errors import UserError
-from moe_transformer.interop.files import Repository
-from moe_transformer.interop.hf_config import Shape
 
-GENERATION_FILE = "generation_config.json"
-_SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json"
-TOKENIZER_FILES = (SPEC_FILE, *_SETTINGS_FILES, "chat_template.jinja", GENERATION_FILE)
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
-
-
-def read_tokenizer(source: Repository, shape: Shape) -> HuggingFaceTokenizer:
-    if not source.has(SPEC_FILE):
-        raise UserError(
-            f"{source.name} has no {SPEC_FILE}. Load its tokenizer in transformers, and call "
-            "save_pretrained on that folder."
-        )
-    files = {name: source.read_text(name) for name in TOKENIZER_FILES if source.has(name)}
-    vocabulary = backend(files[SPEC_FILE]).get_vocab()
-    if (needed := max(vocabulary.values(), default=0) + 1) > shape.vocab_size:
-        raise UserError(
-            f"{SPEC_FILE} of {source.name} has {needed:,} ids, and the model has only "
-            f"vocab_size={shape.vocab_size}."
-        )
-
-    def field(file: str, key: str) -> Any:
-        return source.read_json(file).get(key) if file in files else None
-
-    def ids(value: Any) -> list[int]:
-        values = value if isinstance(value, list) else [value]
-        return [i for i in values if isinstance(i, int) and 0 <= i < shape.vocab_size]
-
-    tokens = [field(file, "eos_token") for file in _SETTINGS_FILES]
-    spellings = (token.get("content") if isinstance(token, dict) else token for token in tokens)
-    own = ids([vocabulary.get(str(spelling)) for spelling in spellings if spelling])[:1]
-    stop_ids = ids(field(GENERATION_FILE, "eos_token_id")) or ids(shape.eos_token_id) or own
-    if not stop_ids:
-        raise UserError(
-            f"{source.name} has no token to end a document with. Set eos_token_id in its "
-            f"config.json, to an id below {shape.vocab_size}."
-        )
-    stop_ids.sort(key=lambda i: i not in own)
-    return HuggingFaceTokenizer(HuggingFaceTokenizer.pack(files, shape.vocab_size, stop_ids))
 
 
 def as_hugging_face(tokenizer: Tokenizer) -> HuggingFaceTokenizer:

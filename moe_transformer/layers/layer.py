@@ -12,6 +12,8 @@ from jax import Array
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 
+BY_SOURCE = " by source"
+"""Ends the name of a statistic whose first axis is over the sources of a blend."""
 State = Any
 """A layer's memory of earlier tokens: a pytree of arrays whose first axis is the batch."""
 

@@ -109,7 +109,8 @@ class Model(nnx.Module):
     def context(self, batch: Batch, key: Array | None, **fields: Any) -> Context:
         """That of the batch's tokens, but for `fields`."""
         given: Any = batch
-        fields = {name: given.get(name) for name in ("positions", "segments", "tokens")} | fields
+        names = "positions", "segments", "tokens", "sources"
+        fields = {name: given.get(name) for name in names} | fields
         number = self.tasks.index(batch.get("task", self.tasks[0]))
         tasks_BxL = jax.numpy.full(fields["positions"].shape, number)
         fields |= {"tasks": tasks_BxL, **self._context_fields()}

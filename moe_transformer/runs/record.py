@@ -11,6 +11,7 @@ import pydantic
 
 from moe_transformer.config import Experiment, flatten
 from moe_transformer.data.cache import write_atomically
+from moe_transformer.data.locations import is_there, locate
 from moe_transformer.errors import UserError
 from moe_transformer.runs.paths import absolute
 from moe_transformer.tasks import Task
@@ -28,7 +29,7 @@ class Record(pydantic.BaseModel, frozen=True):
     problem: str | None
     """None in an imported run that has not trained yet."""
     data: str | None
-    """The absolute `--data` path that the run last trained on."""
+    """The absolute `--data` path or URL that the run last trained on."""
     fingerprint: dict[str, str]
     tasks: list[dict[str, Any]]
     """What the model was built for: each task's name, modalities, classes and image shapes."""
@@ -92,9 +93,9 @@ def read_record(run_dir: Path) -> Record:
 
 
 def stored_data(record: Record) -> Path | None:
-    if record.data and not Path(record.data).exists():
+    if record.data and not is_there(locate(record.data)):
         raise UserError(f"the run's data is no longer at {record.data}. Give its place as --data.")
-    return Path(record.data) if record.data else None
+    return locate(record.data) if record.data else None
 
 
 def environment() -> dict[str, Any]:

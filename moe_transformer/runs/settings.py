@@ -14,7 +14,7 @@ Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 RUN_TIME = re.compile(
     r"train\.(seed|steps|schedule|learning_rate|warmup_steps|(final|decay)_fraction|milestone\w+"
     r"|weight_decay|z_loss|label_smoothing|\w+_every|keep_\w+|patience|best_metric|max_bad_steps)"
-    r"|train\.peak_flops|(moe|expert_attention)\.losses\..*|grouped\.loss_weight"
+    r"|train\.(peak_flops|eval_batches)|(moe|expert_attention)\.losses\..*|grouped\.loss_weight"
 )
 """The settings that no built-in part writes into a step's program."""
 
@@ -89,6 +89,8 @@ class TrainConfig(Section):
     """Steps between rows of metrics.jsonl."""
     eval_every: NonNegativeInt = 0
     """Steps between evaluations. The last step always evaluates, and with 0 no other does."""
+    eval_batches: Count | None = None
+    """The most batches, of each part, in an evaluation during training. By default all."""
     checkpoint_every: Count = 500
     """Steps between checkpoints. Every stop saves too."""
     keep_checkpoints: Count = 3

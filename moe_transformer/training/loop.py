@@ -12,6 +12,7 @@ import numpy as np
 
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
+from moe_transformer.data.locations import locate
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.scores import batch_totals, validate
@@ -64,7 +65,7 @@ def train(
     require_mode(wandb)
     if steps is not None and steps < 1:
         raise UserError(f"--steps {steps}: the first step is 1.")
-    run_dir, path = run_path(run_dir), None if data is None else Path(data)
+    run_dir, path = run_path(run_dir), None if data is None else locate(data)
     with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
         try:
             loop = _Loop(
@@ -259,14 +260,17 @@ class _Loop:
         spent, owners = self.meter.read(), self.trainer.loss_weights.values()
         unweighted = {name for own in owners for name, weight in own.items() if not weight}
         stats, parts = jax.device_get((stats, parts))
-        row = summarise(stats, parts, unweighted)
+        self.batches.rest()
+        rows = range((self.step - 1) * self.train.batch_size, self.step * self.train.batch_size)
+        sources = self.dataset.source_metrics(rows, self.train.seq_len)
+        row = summarise(stats, parts, sources, unweighted)
         for kind, each in (
             ("weight", self.weight_norms()),
             ("grad", stats.means[LAYER_GRAD_NORMS]),
         ):
             named = self.trainer.pure.norms.named(each)
             row |= {f"train/{layer}/{kind}_norm": norm for layer, norm in named.items()}
-        epochs = self.dataset.epochs(self.step * self.train.batch_size, self.train.seq_len)
+        epochs = self.dataset.epochs(rows.stop, self.train.seq_len)
         self.run_log.write({"step": self.step, "epochs": epochs, **spent, **row})
 
     def save(self, checked: bool = False, logs: bool = True) -> None:

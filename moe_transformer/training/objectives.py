@@ -6,6 +6,7 @@ from moe_transformer.batch import Batch
 from moe_transformer.config import Experiment
 from moe_transformer.evaluation.losses import softmax, token_losses
 from moe_transformer.layers import Stats
+from moe_transformer.layers.layer import BY_SOURCE
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.models import Model
 from moe_transformer.registry import register
@@ -26,7 +27,9 @@ def likelihood(config: Experiment, model: Model, batch: Batch, key: Array) -> tu
     nats_BxL, terms = model.from_logits(each, x_BxLxD, batch)
     shares_BxL = batch["weights"] / batch["weights"].sum().clip(1e-30)
     losses = {name: (shares_BxL * term_BxL).sum() for name, term_BxL in terms.items()}
-    return (shares_BxL * nats_BxL).sum(), stats | Stats(losses)
+    sums = {"nats": shares_BxL * nats_BxL, "targets": shares_BxL} if "sources" in batch else {}
+    means = {n + BY_SOURCE: (a.sum(1)[:, None] * batch["sources"]).sum(0) for n, a in sums.items()}
+    return (shares_BxL * nats_BxL).sum(), stats | Stats(losses, means)
 
 
 def output_loss_weights(config: Experiment) -> LossWeights:

@@ -11,6 +11,9 @@ from jax.sharding import Mesh
 
 from moe_transformer.config import Experiment, flatten, is_method
 from moe_transformer.data import Dataset, Tokenizer
+from moe_transformer.data.blend import weights_until
+from moe_transformer.data.locations import absolute_text
+from moe_transformer.data.vocabulary import with_own_tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
@@ -97,6 +100,8 @@ def _lead(
             raise UserError(f"{run_dir} has no data of its own yet. Give --problem and --data.")
         if has_trained and stored.config["data"].get("legacy_reading"):
             config = config.override({"data.legacy_reading": True})
+        if TOKENIZER_SETTINGS.intersection(Experiment(stored.config).differences(config)):
+            config = with_own_tokenizer(config, register.problem[problem](config, data))
         _compare_settings(run_dir, stored, config, problem, has_trained)
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
     elif stored and stored.origin:
@@ -109,6 +114,10 @@ def _lead(
     problem = problem or DEFAULT_PROBLEM
     config = resolve(config, register.problem[problem].sections)
     source = register.problem[problem](config, data)
+    if not stored and (own := with_own_tokenizer(config, source)) is not config:
+        source = register.problem[problem](config := own, data)
+        _log.info(f"the tokenizer is that of {source.name}: {config.data.tokenizer}")
+        tokenizer = source.own_tokenizer()[1]
     tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
     require_fit(config, tasks, problem)
     for task, side in itertools.product(tasks, ("inputs", "targets")):
@@ -129,7 +138,7 @@ def _lead(
     trainer = Trainer(config, vocab_size, mesh, will_run=True, model=model)
     record = Record(
         problem=problem,
-        data=str(data.resolve()) if data else None,
+        data=absolute_text(data) if data else None,
         fingerprint=dataset.fingerprint(),
         tasks=[task.to_dict() for task in tasks],
         config=config.to_dict(),
@@ -144,7 +153,7 @@ def _lead(
     if stored and steps and not has_trained and config.rules.warm_start:
         _log.warning("rules.warm_start has no effect: this run has weights of its own.")
     if stored and has_trained:
-        _compare_data(run_dir, stored.fingerprint, record.fingerprint)
+        _compare_data(run_dir, stored.fingerprint, record.fingerprint, steps[-1])
     elif not stored:
         dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
         record.write(run_dir)
@@ -202,8 +211,14 @@ def _may_change(key: str) -> bool:
     return key not in FIXED and (key.startswith(("train.", "rules.")) or is_method(key))
 
 
-def _compare_data(run_dir: Path, stored: Mapping[str, str], now: Mapping[str, str]) -> None:
-    pairs = {split: (stored.get(split), now.get(split)) for split in ("train", "validation")}
+def _compare_data(
+    run_dir: Path, stored: Mapping[str, str], now: Mapping[str, str], done: int
+) -> None:
+    """A blend's weights may change for the steps that are still to come."""
+    pairs = {
+        split: [own.get(split) and weights_until(own[split], done) for own in (stored, now)]
+        for split in ("train", "validation")
+    }
     _refuse(run_dir, "data", {split: (a, b) for split, (a, b) in pairs.items() if a != b})
 
 

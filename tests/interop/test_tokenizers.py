@@ -6,10 +6,11 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.data import Task, Text, TextProblem, Tokenizer, hugging_face
+from moe_transformer.data.published import read_tokenizer
 from moe_transformer.data.rows import NOTHING, Rows
 from moe_transformer.decoding import outputs
 from moe_transformer.interop.files import Repository
-from moe_transformer.interop.vocabularies import as_hugging_face, read_tokenizer
+from moe_transformer.interop.vocabularies import as_hugging_face
 from tests.data.test_tokenizers import CODE, learn
 from tests.interop.stored import TEXT, copy_of, edit_json
 from tests.tiny import tiny
@@ -88,9 +89,12 @@ def test_the_end_token_is_found_where_transformers_looks(tmp_path, generation, c
     folder = copy_of("olmoe", tmp_path / "model")
     edit_json(folder / "generation_config.json", {"eos_token_id": generation})
     shape = SimpleNamespace(vocab_size=44, eos_token_id=config)
-    assert read_tokenizer(Repository(folder), shape).stop_ids == stop_ids
+    assert (
+        read_tokenizer(Repository(folder), shape.vocab_size, shape.eos_token_id).stop_ids
+        == stop_ids
+    )
     with pytest.raises(moe.UserError, match="has 41 ids, and the model has only vocab_size=40"):
-        read_tokenizer(Repository(folder), SimpleNamespace(vocab_size=40))
+        read_tokenizer(Repository(folder), 40, None)
 
 
 def test_a_stored_truncation_cuts_no_text(plain):

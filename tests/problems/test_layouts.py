@@ -22,7 +22,10 @@ def splits_of(folder, names, config=None):
     """Each file holds its own name."""
     write(folder, {n: json.dumps({"text": n}) if "json" in n else n for n in names})
     problem = register.problem["text_file"](Experiment(config), folder)
-    return {split: ["".join(text) for text in problem._read(split)] for split in problem._files}
+    return {
+        split: ["".join(text) for text in problem._read(own)]
+        for split, own in problem._files.items()
+    }
 
 
 @pytest.mark.parametrize(

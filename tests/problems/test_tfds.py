@@ -154,7 +154,7 @@ def test_a_billion_examples_give_a_batch_after_few_are_read(folder, monkeypatch)
             return {"text": b"%d " % index * 20}
 
     monkeypatch.setattr(LocalPets, "as_data_source", lambda *_, **__: Huge())
-    monkeypatch.setattr("moe_transformer.data.examples.SAMPLE_BYTES", 10_000)
+    monkeypatch.setattr("moe_transformer.data.example_dataset.SAMPLE_BYTES", 10_000)
     dataset = pets(folder, splits={"validation": "test"}).prepare()
     assert "1,000,000,000" in dataset.fingerprint()["train"]
     assert dataset.train_batch(range(4), 64, seed=0)["weights"].any()

@@ -8,7 +8,7 @@ from moe_transformer.config import flatten
 from moe_transformer.data.cache import write_atomically
 from moe_transformer.evaluation.scores import open_data
 from moe_transformer.experiments.reports.history import history
-from moe_transformer.experiments.reports.routing_analysis import analyse_routing
+from moe_transformer.experiments.reports.routing_analysis import analyse_routing, by_domain
 from moe_transformer.models import model_size
 from moe_transformer.runs import Run
 from moe_transformer.runs.paths import run_path
@@ -29,7 +29,10 @@ def report(
     """
     run = as_run(run)
     path = run_path(out) if out else run.directory / "report.html"
-    parts = [part for part in open_data(run, split, problem, data).parts() if split in part.splits]
+    named = open_data(run, split, problem, data).parts_by_name()
+    parts = [
+        analyse_routing(run, p, split) | {"name": n} for n, p in named.items() if split in p.splits
+    ]
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     page = templates.get_template("page.html").render(
@@ -38,7 +41,8 @@ def report(
         size=model_size(run.model, run.config.train.seq_len),
         settings=flatten(run.config.to_dict()),
         history=history(run.directory, run.step),
-        parts=[analyse_routing(run, part, split) for part in parts],
+        parts=parts,
+        domains=by_domain(parts),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, [page.encode(errors="replace")])

@@ -48,7 +48,6 @@ def analyse_routing(run: Run, part: Dataset, split: str) -> dict[str, Any]:
     sizes = {name: routers.get(name, own.expert_ids.max() + 1) for name, own in found.items()}
     pairs = {name: experts.together(own, sizes[name]) for name, own in found.items()}
     return {
-        "name": part.tasks[0].name,
         "layers": {name: _layer(run, own, sizes[name]) for name, own in found.items()},
         "changes": _changes(run, batches, found) if found else None,
         "together": pictures.matrices(
@@ -56,6 +55,15 @@ def analyse_routing(run: Run, part: Dataset, split: str) -> dict[str, Any]:
         ),
         "attention": _attention(run, jax.tree.map(lambda a: a[:pieces], batches[0])),
     }
+
+
+def by_domain(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """For each layer that several parts use, each one's load on the experts."""
+    loads: dict[str, dict[str, list[float]]] = {}
+    for part in parts:
+        for name, layer in part["layers"].items():
+            loads.setdefault(name, {})[part["name"]] = [share for share, _ in layer["experts"]]
+    return {name: own for name, own in loads.items() if len(own) > 1}
 
 
 def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:

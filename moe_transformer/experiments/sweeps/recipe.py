@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_transformer.config import Experiment, flatten, hparams
+from moe_transformer.data.locations import locate
 from moe_transformer.errors import UserError
 from moe_transformer.training.run_setup import DEFAULT_PROBLEM
 
@@ -28,4 +29,4 @@ def recipe(values: Mapping[str, Any]) -> Recipe:
         raise UserError("the sweep names no hparam set. Give --hparams.")
     problem, data = settings.pop("problem", DEFAULT_PROBLEM), settings.pop("data_path", None)
     config = hparams(str(name)).override(settings)
-    return Recipe(config, str(problem), Path(str(data)) if data else None)
+    return Recipe(config, str(problem), locate(data) if data else None)

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer.config import Experiment
+from moe_transformer.data.locations import absolute_text, locate
 from moe_transformer.data.tokenizer import ByteTokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.sweeps.ledger import Trial
 from moe_transformer.experiments.sweeps.recipe import Recipe
 from moe_transformer.registry import register
 from moe_transformer.runs.record import RECORD_FILE, Record, read_record
-
-_ABOUT_TOKENS = {"tokenizer", "vocab_size"}
 
 
 def records(out: Path, trials: Iterable[Trial]) -> Iterator[Record]:
@@ -39,12 +38,11 @@ def require_same_data(out: Path, trials: Iterable[Trial], wanted: Recipe | None 
 
 
 def _recipe(record: Record) -> Recipe:
-    data = Path(record.data) if record.data else None
+    data = locate(record.data) if record.data else None
     return Recipe(Experiment(record.config), str(record.problem), data)
 
 
 def _source(recipe: Recipe) -> str:
     config, problem, data = recipe
-    sections = [config[section] for section in register.problem[problem].sections]
-    reading = config.data.model_dump(exclude=_ABOUT_TOKENS)
-    return repr((problem, data and data.resolve(), reading, sections))
+    reading = register.problem[problem](config, data).reading_settings()
+    return repr((problem, data and absolute_text(data), reading))

@@ -74,7 +74,7 @@ def _probes(parameter: Parameter) -> Iterator[Any]:
 def _require_metric(definition: Definition, config: Experiment, data: Dataset) -> None:
     """A layer's own statistics, such as train/decoder/moe_0/drop_rate, are taken on trust."""
     name, splits = definition.metric.name, data.splits
-    parts = [] if data.parts() == [data] else [f"{task.name}/" for task in data.tasks]
+    parts = [] if data.parts() == [data] else [f"{part}/" for part in data.parts_by_name()]
     scores = ["eval/loss", *(f"eval/{part}{score}" for part in parts or [""] for score in _SCORES)]
     is_score, is_deep = name in scores, name.startswith("train/") and name.count("/") > 1
     if not (is_score or is_deep or name in _OTHERS):

@@ -11,6 +11,7 @@ from typing import Any
 
 import filelock
 
+from moe_transformer.data.locations import absolute_text, is_there, locate
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.experiments.sweeps.definition import Definition, read_definition
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, Trial, editing, read_ledger
@@ -78,7 +79,7 @@ def pinned(
     given = {
         "hparams": hparams,
         "problem": problem,
-        "data_path": data and str(Path(data).resolve()),
+        "data_path": data and absolute_text(locate(data)),
     }
     return {key: value for key, value in given.items() if value} | dict(
         sorted((settings or {}).items())
@@ -186,7 +187,7 @@ class _Worker:
             )
         try:
             require_same_data(self.out, trials)
-            if (data := trial.values.get("data_path")) and not Path(data).exists():
+            if (data := trial.values.get("data_path")) and not is_there(locate(data)):
                 return error
         except UserError as changed:
             return changed

@@ -12,7 +12,7 @@ from jax import Array
 
 from moe_transformer.config import Count, Experiment, Section, name_in, section_name
 from moe_transformer.context import Context
-from moe_transformer.layers.layer import Stats
+from moe_transformer.layers.layer import BY_SOURCE, Stats
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.registry import register
 from moe_transformer.routing import Router, Routing, balance
@@ -55,13 +55,17 @@ class RoutedConfig(Section):
 
 def routing_stats(weights: LossWeights, routing: Routing, context: Context) -> Stats:
     entropy_BxL = jax.scipy.special.entr(routing.probabilities).sum(-1)
+    counts = {"experts": routing.counts(context.valid)}
+    if context.sources is not None:
+        own_PxBxL = (context.sources.T > 0)[..., None] & context.valid
+        counts[f"experts{BY_SOURCE}"] = jax.vmap(routing.counts)(own_PxBxL)
     return Stats(
         losses={
             name: scale * register.balance_loss[name](routing, context)
             for name, scale in weights.read(context).items()
         },
         means={"router_entropy": token_mean(entropy_BxL, context)},
-        counts={"experts": routing.counts(context.valid)},
+        counts=counts,
     )
 
 

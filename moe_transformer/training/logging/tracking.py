@@ -52,9 +52,10 @@ class Tracker:
         if not (self._mode and cluster.from_leader(self._is_working)):
             return
         with self._guarded():
-            for part in (part for part in dataset.parts() if "validation" in part.splits):
-                key = "samples" if part is dataset else f"samples/{part.tasks[0].name}"
-                self.log({"step": run.step, key: _Samples(samples(run, part))})
+            for name, part in dataset.parts_by_name().items():
+                key = "samples" if part is dataset else f"samples/{name}"
+                if "validation" in part.splits:
+                    self.log({"step": run.step, key: _Samples(samples(run, part))})
 
     def close(self, failed: bool) -> None:
         if self._client:

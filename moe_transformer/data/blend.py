@@ -1,0 +1,142 @@
+"""Several sources of one task, mixed by weight within every batch."""
+
+import abc
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from moe_transformer.data.parts import DatasetOfParts, ProblemOfParts
+from moe_transformer.data.problem import Batch, Dataset, Problem
+from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
+from moe_transformer.errors import UserError
+from moe_transformer.tasks import Task
+
+Weight = float | Mapping[int, float]
+_UNITS = 2**20
+"""Shares are whole numbers of 1 / this, so that no rounding decides a row."""
+
+
+class BlendProblem(ProblemOfParts):
+    """A problem that gives only its sources. They share one tokenizer and one task."""
+
+    @abc.abstractmethod
+    def parts(self) -> Mapping[str, tuple[Problem, Weight]]:
+        """By name, each problem and its weight, which sets its share of the rows.
+
+        `{0: 0.9, 8000: 0.5}` is 0.9 at first, and 0.5 after 8,000 steps. Before its first, it is 0.
+        """
+
+    def tasks(self) -> tuple[Task, ...]:
+        (first, task), *others = ((name, own.tasks()[0]) for name, (own, _) in self._parts.items())
+        for name, other in others:
+            if other != task:
+                raise UserError(
+                    f"a blend has one task, and {first} ({task.kinds}) and {name} ({other.kinds}) "
+                    "differ. Use --problem mixture."
+                )
+        return (task,)
+
+    def prepare(
+        self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
+    ) -> Dataset:
+        own = self.fitting(tasks)
+        parts = {
+            n: p.prepare(tokenizer or ByteTokenizer(), own) for n, (p, _) in self._parts.items()
+        }
+        phases = _phases({name: weight for name, (_, weight) in self._parts.items()})
+        blend = _Blend(self.name, parts, phases, self.config.train.batch_size)
+        return self._share_tokenizer(blend, tokenizer)
+
+    def _check_weights(self, weights: Mapping[str, Weight]) -> None:
+        _phases(weights)
+
+
+def weights_until(fingerprint: str, done: int) -> str:
+    """A fingerprint without the weights of a blend that apply only after `done` steps."""
+    phase = re.compile(r" \| after (\d+) steps: [\d. ]*\d")
+    return phase.sub(lambda found: found[0] * (int(found[1]) < done), fingerprint)
+
+
+def _phases(weights: Mapping[str, Weight]) -> dict[int, list[int]]:
+    """From each step at which they change: the sources' shares, in units."""
+    each = {n: dict(w) if isinstance(w, Mapping) else {0: w} for n, w in weights.items()}
+    phases: dict[int, list[int]] = {}
+    now = dict.fromkeys(each, 0.0)
+    for step in sorted({0}.union(*each.values())):
+        now |= {name: own[step] for name, own in each.items() if step in own}
+        for name, weight in now.items():
+            if step < 0 or not 0 <= weight < math.inf:
+                raise UserError(f"the weight of {name} is {weight} at step {step}: use 0 or more.")
+        if not (total := sum(now.values())):
+            raise UserError(f"after {step} steps, every weight of the blend is 0.")
+        units = [max(round(_UNITS * weight / total), int(weight > 0)) for weight in now.values()]
+        if [units] != list(phases.values())[-1:]:
+            phases[step] = units
+    return phases
+
+
+def _apportioned(rows_N: np.ndarray, units: list[int]) -> np.ndarray:
+    """[N, P]: how many of so many first rows are each source's. No count ever falls.
+
+    Each source takes its share of what the smaller ones left, so the small ones are the most even.
+    """
+    counts_NxP, left = np.zeros((len(rows_N), len(units)), np.int64), sum(units)
+    for part in np.argsort(units, kind="stable"):
+        counts_NxP[:, part] = (rows_N * units[part] + left // 2) // left
+        rows_N, left = rows_N - counts_NxP[:, part], left - units[part]
+    return counts_NxP
+
+
+class _Blend(DatasetOfParts):
+    def __init__(
+        self, name: str, parts: dict[str, Dataset], phases: dict[int, list[int]], batch_size: int
+    ) -> None:
+        super().__init__(name, parts)
+        self.tasks, self._phases, self._batch_size = self._parts[0].tasks, phases, batch_size
+
+    def fingerprint(self) -> dict[str, str]:
+        each = {name: part.fingerprint() for name, part in self._named.items()}
+        lines = {
+            s: "; ".join(f"{n}: {f[s]}" for n, f in each.items() if s in f) for s in self.splits
+        }
+        for step, units in self._phases.items() if "train" in lines else ():
+            lines["train"] += (
+                f" | after {step} steps: {' '.join(f'{u / _UNITS:.7f}' for u in units)}"
+            )
+        return lines
+
+    def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
+        """It also has `sources`, [B, P], which is 1 for each row's source."""
+        if examples.step != 1:
+            rows = [self.train_batch(range(r, r + 1), seq_len, seed) for r in examples]
+            return _joined(rows, np.arange(len(rows)))
+        before_NxP = self._taken(np.arange(examples.start, examples.stop + 1))
+        sources_BxP = np.diff(before_NxP, axis=0)
+        spans = zip(self._parts, before_NxP[0].tolist(), before_NxP[-1].tolist(), strict=True)
+        batches = [part.train_batch(range(a, b), seq_len, seed) for part, a, b in spans if a < b]
+        places_B = np.argsort(np.argsort(sources_BxP.argmax(1), kind="stable"))
+        return _joined(batches, places_B) | {"sources": sources_BxP.astype(np.float32)}
+
+    def epochs(self, examples: int, seq_len: int) -> float:
+        """Of the source that has made the most."""
+        return max(own["epochs"] for own in self.source_metrics(range(examples), seq_len).values())
+
+    def source_metrics(self, examples: range, seq_len: int) -> dict[str, dict[str, float]]:
+        before, after = self._taken(np.array([examples.start, examples.stop])).tolist()
+        return {
+            name: {"share": (b - a) / max(len(examples), 1), "epochs": part.epochs(b, seq_len)}
+            for (name, part), a, b in zip(self._named.items(), before, after, strict=True)
+        }
+
+    def _taken(self, rows_N: np.ndarray) -> np.ndarray:
+        """[N, P]: of so many first rows of the run, each source's."""
+        starts = [step * self._batch_size for step in self._phases]
+        spans = zip(starts, [*starts[1:], 2**62], self._phases.values(), strict=True)
+        return np.sum([_apportioned(rows_N.clip(a, b) - a, units) for a, b, units in spans], 0)
+
+
+def _joined(batches: list[Any], places_B: np.ndarray) -> Any:
+    return {key: np.concatenate([own[key] for own in batches])[places_B] for key in batches[0]}

@@ -1,0 +1,232 @@
+"""The batches of an `ExampleProblem`."""
+
+import array
+import functools
+import itertools
+import logging
+import marshal
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from moe_transformer.data import orders
+from moe_transformer.data.cache import Cached
+from moe_transformer.data.corpus import SAMPLE_BYTES, cut
+from moe_transformer.data.packing import shuffled
+from moe_transformer.data.problem import Batch, Counts, DataConfig, Dataset
+from moe_transformer.data.rows import Piece, Rows, is_masked
+from moe_transformer.data.sources import Example, Source
+from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer, identity
+from moe_transformer.data.vocabulary import learn
+from moe_transformer.errors import UserError
+from moe_transformer.tasks import Image, Modality, Task, Text
+from moe_transformer.ticker import Ticker
+
+if TYPE_CHECKING:
+    from moe_transformer.data.examples import ExampleProblem
+
+_log = logging.getLogger(__name__)
+
+# These decide the data order, so they must not change.
+_SURVEY_EXAMPLES, _SURVEY_ROWS = 2**15, 256
+_MOST_EXAMPLES, _MOST_SIZE = 2**20, 2**28  # Of a set that is packed whole: characters or pixels.
+
+Encoded = tuple[np.ndarray, np.ndarray]
+
+
+class ExampleDataset(Dataset):
+    def __init__(
+        self,
+        problem: "ExampleProblem",
+        sources: dict[str, Source],
+        task: Task,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self._problem, self._sources, self._task = problem, sources, task
+        self.name, self.splits, self.tasks = problem.name, tuple(sources), (task,)
+        self.metrics = problem.metrics
+        self._order = functools.cache(self._choose_order)
+        self.counts = functools.cache(self.counts)  # type: ignore[method-assign]
+        if tokenizer is None and Text() not in (task.inputs, task.targets):
+            tokenizer = ByteTokenizer()
+        self.tokenizer = tokenizer or learn(problem.config[DataConfig], self)
+
+    def fingerprint(self) -> dict[str, str]:
+        return {split: source.fingerprint() for split, source in self._sources.items()}
+
+    def sample(self) -> Iterator[str]:
+        for _, example, _ in self._sampled():
+            for value, modality in zip(example, self._modalities, strict=True):
+                yield from cut([value]) if modality == Text() else ()
+
+    def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
+        return self._rows(seq_len).collate(self._order(seq_len).rows(examples, seed))
+
+    def epochs(self, examples: int, seq_len: int) -> float:
+        return self._order(seq_len).epochs(examples)
+
+    def eval_batches(self, split: str, batch_size: int, seq_len: int) -> Iterator[Batch]:
+        self.require_split(split)
+        layout = self._rows(seq_len)
+        pieces = (p for _, _, pieces in self._in_order(split, layout) for p in pieces)
+        rows = (
+            row for some in _chunks(pieces, orders.PACKED_TOGETHER) for row in layout.pack(some)
+        )
+        padded = (some + [[]] * (batch_size - len(some)) for some in _chunks(rows, batch_size))
+        return map(layout.collate, padded)
+
+    def pairs(self, split: str, seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return ((x, y) for x, y, pieces in self._in_order(split, self._rows(seq_len)) if pieces)
+
+    def references(self, split: str, seq_len: int) -> Iterator[str]:
+        for index, (_, targets, pieces) in enumerate(self._in_order(split, self._rows(seq_len))):
+            text = self._source(split)[index][1] if self._task.targets == Text() else ""
+            is_changed = text and (self._varies or is_masked(targets))
+            if is_changed and not np.array_equal(self.tokenizer.encode(text), targets):
+                text = self.tokenizer.decode(targets[targets >= 0])
+            if pieces:
+                yield text
+
+    def counts(self, split: str, seq_len: int) -> Counts:
+        kept = size = words = 0
+        # Release 1 counted what the tokenizer gave back, and its runs' curves go on in that unit.
+        is_old = self._problem.config[DataConfig].legacy_reading and self._task.targets == Text()
+        for text in (super().references if is_old else self.references)(split, seq_len):
+            kept += 1
+            if self._task.targets == Text():
+                size += len(text.encode())
+                words += len(text.split()) + text.removesuffix("\n").count("\n") + 1
+        return Counts(size, words, overlong=len(self._source(split)) - kept)
+
+    @property
+    def _modalities(self) -> tuple[Modality | None, Modality]:
+        return self._task.inputs, self._task.targets
+
+    @property
+    def _varies(self) -> bool:
+        """Whether the problem has a `rearrange` of its own."""
+        return getattr(self._problem.rearrange, "__qualname__", "") != "ExampleProblem.rearrange"
+
+    def _source(self, split: str) -> Source:
+        self.require_split(split)
+        return self._sources[split]
+
+    def _rows(self, seq_len: int) -> Rows:
+        end_id, start_ids = self.tokenizer.end_id, self.tokenizer.start_ids
+        return Rows(self._problem.config, self._task, end_id, seq_len, start_ids)
+
+    def _where(self, split: str, index: int) -> str:
+        return f"example {index + 1:,} of the {split} split of {self.name}"
+
+    def _encoded(self, split: str, index: int) -> Encoded:
+        sides = zip(self._source(split)[index], self._modalities, strict=True)
+        where = self._where(split, index)
+        inputs, targets = (self._problem._encode(*side, self.tokenizer, where) for side in sides)
+        return inputs, targets
+
+    def _laid_out(
+        self, split: str, index: int, seed: int, layout: Rows, encoded: Encoded | None = None
+    ) -> tuple[np.ndarray, np.ndarray, list[Piece]]:
+        arrays = encoded or self._encoded(split, index)
+        inputs, targets = self._problem.rearrange(*arrays, seed % 2**32)
+        return inputs, targets, layout.pieces(inputs, targets, self._where(split, index))
+
+    def _in_order(self, split: str, layout: Rows) -> Iterator[tuple[Any, Any, list[Piece]]]:
+        return (self._laid_out(split, i, i, layout) for i in range(len(self._source(split))))
+
+    def _sampled(self) -> Iterator[tuple[int, Example, int]]:
+        """Training examples in a fixed random order, with their sizes: enough to judge all by."""
+        source, total = self._source("train"), 0
+        for index in shuffled(range(min(len(source), _SURVEY_EXAMPLES)), len(source), 0).tolist():
+            example = source[index]
+            size = sum(len(v) if isinstance(v, str) else np.size(v) for v in example)
+            yield index, example, size
+            if (total := total + size) > SAMPLE_BYTES:
+                return
+
+    def _choose_order(self, seq_len: int) -> orders.Order:
+        layout, count, config = (
+            self._rows(seq_len),
+            len(self._source("train")),
+            self._problem.config,
+        )
+        is_legacy = config[DataConfig].legacy_reading
+
+        def examples(encoded: Callable[[int], Encoded | None] = lambda _: None) -> orders.Examples:
+            def pieces(index: int, seed: int) -> list[Piece]:
+                return self._laid_out("train", index, seed, layout, encoded(index))[2]
+
+            key = (*self._key(), seq_len, layout.wiring, layout.input_length, layout.length)
+            return orders.Examples(count, pieces, layout, key)
+
+        if Text() not in self._modalities and not is_legacy and layout.input_length <= 1:
+            return orders.OnePerRow(examples())
+        density, mean_size = self._survey(layout, seq_len)
+        if is_legacy:
+            return orders.Release1(examples(), density)
+        if count > _MOST_EXAMPLES or count * mean_size > _MOST_SIZE:
+            return orders.Lanes(examples(), density, config.train.batch_size)
+        has_images = any(isinstance(modality, Image) for modality in self._modalities)
+        return orders.PackedOnce(
+            examples() if has_images else examples(self._stored()), self._varies
+        )
+
+    def _key(self) -> tuple[Any, ...]:
+        """What the training examples' ids and lengths follow from."""
+        problem, task = self._problem, self._task
+        hooks: Any = (getattr(problem, name, None) for name in ("rearrange", "tokenize"))
+        code = [marshal.dumps(hook.__code__, 2) for hook in hooks if hasattr(hook, "__code__")]
+        data = (
+            self._source("train").fingerprint(),
+            problem.reading_settings(),
+            task.inputs,
+            task.targets,
+        )
+        return *data, type(problem).__name__, code, identity(self.tokenizer), self.tokenizer.end_id
+
+    def _stored(self) -> Callable[[int], Encoded]:
+        """The training examples' ids, cached: all of them, and then where each side starts."""
+        count = len(self._source("train"))
+
+        def build() -> Iterator[bytes]:
+            edges, ticker = array.array("q", [0]), Ticker(f"tokenising {self.name}")
+            for index in range(count):
+                for ids in self._encoded("train", index):
+                    edges.append(edges[-1] + len(ids))
+                    yield np.asarray(ids, np.int32).tobytes()
+                ticker.tick(index, "examples", index / count)
+            yield edges.tobytes()
+
+        stored = Cached("ids", self._key(), build, np.int32)
+
+        def read(index: int) -> Encoded:
+            at = len(stored) - 2 * (2 * (count - index) + 1)
+            start, middle, stop = np.frombuffer(stored[at : at + 6].tobytes(), np.int64).tolist()
+            ids = stored[start:stop].copy()  # A problem may rearrange them in place.
+            return ids[: middle - start], ids[middle - start :]
+
+        return read
+
+    def _survey(self, layout: Rows, seq_len: int) -> tuple[orders.Density, float]:
+        """Also gives the examples' mean size."""
+        sizes = {index: size for index, _, size in self._sampled()}
+        sample = [self._laid_out("train", index, index, layout)[2] for index in sizes]
+        if overlong := sample.count([]):
+            sampled = "sampled " * (len(sample) < len(self._source("train")))
+            message = (
+                f"{overlong:,} of {len(sample):,} {sampled}training examples of {self.name} are "
+                f"longer than train.seq_len={seq_len}"
+            )
+            if overlong == len(sample):
+                raise UserError(f"{message}. Raise it.")
+            _log.warning("%s, and are left out.", message)
+        some = sample[: orders.PACKED_TOGETHER]
+        rows_each = max(len(layout.pack([*itertools.chain(*some)])), 1) / len(some)
+        examples = max(round(_SURVEY_ROWS / rows_each), 1)
+        density = orders.Density(examples, round(examples * rows_each))
+        return density, sum(sizes.values()) / len(sizes)
+
+
+def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    return iter(lambda: list(itertools.islice(items, size)), [])

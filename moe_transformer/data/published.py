@@ -1,0 +1,73 @@
+"""A published tokenizer, from the Hugging Face Hub or a folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from moe_transformer.data.hub import CONFIG_FILE, ModelFolder
+from moe_transformer.data.hugging_face import SPEC_FILE, HuggingFaceTokenizer, backend
+from moe_transformer.data.tokenizer import Tokenizer, identity
+from moe_transformer.errors import UserError
+
+PUBLISHED = "hf:"
+GENERATION_FILE = "generation_config.json"
+_SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json"
+TOKENIZER_FILES = (SPEC_FILE, *_SETTINGS_FILES, "chat_template.jinja", GENERATION_FILE)
+_USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
+
+
+def published_tokenizer(name: str) -> HuggingFaceTokenizer:
+    """`hf:` and then a name on the Hub, a folder, or its tokenizer.json."""
+    place = Path(text := name.removeprefix(PUBLISHED)).expanduser()
+    source = ModelFolder(place.parent if place.name == SPEC_FILE and place.is_file() else text)
+    source.fetch([*TOKENIZER_FILES, CONFIG_FILE])
+    config = source.read_json(CONFIG_FILE) if source.has(CONFIG_FILE) else {}
+    return read_tokenizer(source, None, config.get("eos_token_id"))
+
+
+def read_tokenizer(
+    source: ModelFolder, vocab_size: int | None, eos_token_id: Any
+) -> HuggingFaceTokenizer:
+    """Given a model's `vocab_size`, it has that size. Without a model, it guesses its end token."""
+    if not source.has(SPEC_FILE):
+        raise UserError(
+            f"{source.name} has no {SPEC_FILE}. Load its tokenizer in transformers, and call "
+            "save_pretrained on that folder."
+        )
+    files = {name: source.read_text(name) for name in TOKENIZER_FILES if source.has(name)}
+    vocabulary = backend(files[SPEC_FILE]).get_vocab()
+    size = vocab_size or max(vocabulary.values(), default=0) + 1
+    if (needed := max(vocabulary.values(), default=0) + 1) > size:
+        raise UserError(
+            f"{SPEC_FILE} of {source.name} has {needed:,} ids, and the model has only "
+            f"vocab_size={size}."
+        )
+
+    def field(file: str, key: str) -> Any:
+        return source.read_json(file).get(key) if file in files else None
+
+    def ids(value: Any) -> list[int]:
+        values = value if isinstance(value, list) else [value]
+        return [i for i in values if isinstance(i, int) and 0 <= i < size]
+
+    tokens = [field(file, "eos_token") for file in _SETTINGS_FILES]
+    spellings = (token.get("content") if isinstance(token, dict) else token for token in tokens)
+    own = ids([vocabulary.get(str(spelling)) for spelling in spellings if spelling])[:1]
+    guessed = [] if vocab_size else ids([*map(vocabulary.get, _USUAL_ENDS)])[:1]
+    stop_ids = ids(field(GENERATION_FILE, "eos_token_id")) or ids(eos_token_id) or own or guessed
+    if not stop_ids:
+        raise UserError(
+            f"{source.name} has no token to end a document with. Set eos_token_id in its "
+            f"{CONFIG_FILE}, to an id below {size}."
+        )
+    stop_ids.sort(key=lambda i: i not in own)
+    return HuggingFaceTokenizer(HuggingFaceTokenizer.pack(files, size, stop_ids))
+
+
+def encode_alike(a: Tokenizer, b: Tokenizer) -> bool:
+    """Whether a text has the same ids under both. Chat templates and padded sizes may differ."""
+    if not (isinstance(a, HuggingFaceTokenizer) and isinstance(b, HuggingFaceTokenizer)):
+        return identity(a) == identity(b)
+    # Written out again by the library, as its versions spell the same thing differently.
+    first, second = (json.loads(backend(own.files[SPEC_FILE]).to_str()) for own in (a, b))
+    return all(first[part] == second[part] for part in ("model", "normalizer", "pre_tokenizer"))

@@ -1,0 +1,155 @@
+"""Language modelling on text that is already tokens."""
+
+import abc
+import functools
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+
+from moe_transformer.data.locations import is_remote
+from moe_transformer.data.manifest import MANIFEST_FILE, PROGRESS_FOLDER, Manifest
+from moe_transformer.data.problem import Counts, DataConfig, Dataset, Problem
+from moe_transformer.data.published import PUBLISHED, encode_alike, published_tokenizer
+from moe_transformer.data.text import StreamDataset
+from moe_transformer.data.token_files import TokenFile, Tokens, TokenStream
+from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.vocabulary import learn
+from moe_transformer.errors import UserError
+from moe_transformer.registry import register
+from moe_transformer.tasks import Task
+
+_log = logging.getLogger(__name__)
+_MOST_HELD_OUT = 2**22
+_COUNTED_TOKENS = 2**18
+
+
+class TokenProblem(Problem):
+    """It reads a folder from `moe prepare`, or else the files that a subclass finds."""
+
+    @abc.abstractmethod
+    def token_files(self) -> Mapping[str, Sequence[TokenFile]]:
+        """By split. Without a validation split, the end of the training split is held out."""
+
+    def tokenizer_hint(self) -> str | None:
+        """What the files say made them: a name on the Hugging Face Hub, or a path."""
+        return None
+
+    def own_tokenizer(self) -> tuple[str, Tokenizer] | None:
+        if not (self.path and (manifest := self._manifest)):
+            return None
+        return manifest.tokenizer, manifest.load_tokenizer(self.path)
+
+    def prepare(
+        self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
+    ) -> Dataset:
+        files = self._prepared_files() or self.token_files()
+        splits = {split: Tokens(files[split]) for split in self.checked_splits(list(files))}
+        for split, tokens in splits.items():
+            if len(tokens) < 2:
+                raise UserError(f"the {split} split of {self.name} has too few tokens.")
+        if "train" in splits and "validation" not in splits:
+            whole = splits["train"].span
+            held = min(-(-len(whole) // 10), _MOST_HELD_OUT)
+            _log.info(f"The last {held:,} tokens of {self.name} are the validation split.")
+            splits["train"] = Tokens(files["train"], whole[:-held])
+            splits["validation"] = Tokens(files["train"], whole[-held:])
+        dataset = _TokenDataset(self, splits, self.fitting(tasks)[0])
+        dataset.tokenizer = tokenizer or self._new_tokenizer(dataset)
+        return dataset
+
+    @functools.cached_property
+    def _manifest(self) -> Manifest | None:
+        if self.path and is_remote(self.path):
+            raise UserError(f"tokens are read at random, so {self.path} must be copied or mounted.")
+        marks = (PROGRESS_FOLDER, MANIFEST_FILE)
+        is_ours = self.path and any((self.path / mark).exists() for mark in marks)
+        return Manifest.read(self.path) if self.path and is_ours else None
+
+    def _prepared_files(self) -> dict[str, list[TokenFile]]:
+        files: dict[str, list[TokenFile]] = {}
+        if self.path and (manifest := self._manifest):
+            for shard in manifest.shards:
+                files.setdefault(shard.split, []).append(manifest.token_file(self.path, shard))
+                files[shard.split][-1].require_whole(self.path / MANIFEST_FILE)
+        return files
+
+    def _new_tokenizer(self, dataset: Dataset) -> Tokenizer:
+        config = self.config[DataConfig]
+        if not config.tokenizer.startswith(PUBLISHED):
+            if own := self.own_tokenizer():
+                return own[1]
+            if register.tokenizer[config.tokenizer].learns:
+                raise self._unnamed()
+        return learn(config, dataset)
+
+    def _unnamed(self) -> UserError:
+        return UserError(
+            f"{self.name} is already tokens, so no vocabulary can be learned from it. Name the "
+            f"tokenizer that made it: --set data.tokenizer=hf:{self.tokenizer_hint() or 'NAME'}"
+        )
+
+    def _require_tokenizer(self, tokenizer: Tokenizer, files: Sequence[TokenFile]) -> None:
+        """By the tokenizer that came with the files or that they name, and by their end tokens."""
+        name, own = self.config[DataConfig].tokenizer, self.own_tokenizer()
+        hint = None if own else self.tokenizer_hint()
+        if hint and PUBLISHED + hint != name:
+            try:
+                own = hint, published_tokenizer(PUBLISHED + hint)
+            except UserError:
+                _log.warning(f"{self.name} names the tokenizer {hint}, which cannot be had here.")
+        if own and not encode_alike(own[1], tokenizer):
+            raise UserError(
+                f"{self.name} was tokenised by {own[0]}, and this run's tokenizer is {name}, which "
+                "gives other ids. Use that one, or tokenise the text again."
+            )
+        ends = {int(f.read(at - 1, at)[0]) for f in files[:4] for at in f.document_ends if at}
+        ends |= {own[1].end_id} if own and self._manifest else set()
+        if len(ends) == 1 and ends != {tokenizer.end_id}:
+            raise UserError(
+                f"the documents of {self.name} end in the id {min(ends):,}, and the end token of "
+                f"{name} is {tokenizer.end_id:,}. Name the tokenizer that made them by "
+                "--set data.tokenizer=hf:NAME."
+            )
+        if len(ends) > 1:
+            _log.warning(f"the documents of {self.name} have no end token, so they run together.")
+
+
+class _TokenDataset(StreamDataset):
+    def __init__(self, problem: TokenProblem, splits: dict[str, Tokens], task: Task) -> None:
+        super().__init__(problem.name, splits, task)
+        self._problem, self._tokens = problem, splits
+        self.counts = functools.cache(self.counts)  # type: ignore[method-assign]
+
+    def sample(self) -> Iterator[str]:
+        raise self._problem._unnamed()
+
+    def fingerprint(self) -> dict[str, str]:
+        """Of files with no checksum of their own, a few places stand for all."""
+        lines = {}
+        for split, tokens in self._tokens.items():
+            digest = hashlib.sha256(repr(tokens.span).encode())
+            digest.update("".join(file.sha256 for file in tokens.files).encode())
+            for span in () if tokens.files[0].sha256 else tokens.probes(64, 2**12):
+                for *_, ids in tokens.pieces(*span):
+                    digest.update(ids.astype("<i8").tobytes())
+            lines[split] = f"{digest.hexdigest()[:16]} ({len(tokens):,} tokens)"
+        return lines
+
+    def open_stream(self, split: str) -> TokenStream:
+        tokens = self._tokens[split]
+        if not self._streams:
+            self._problem._require_tokenizer(self.tokenizer, tokens.files)
+        stream = TokenStream(tokens, self.tokenizer, self._problem.config[DataConfig].tokenizer)
+        for start, stop in tokens.probes(64, 2**16):  # So that a bad id shows now, if it can.
+            stream[start + 1 : stop + 1]
+        return stream
+
+    def counts(self, split: str, seq_len: int) -> Counts:
+        stream, manifest = self.stream(split), self._problem._manifest
+        shards = [shard for shard in manifest.shards if shard.split == split] if manifest else []
+        if sum(shard.tokens for shard in shards) == len(stream) - 1:
+            return Counts(
+                sum(shard.bytes for shard in shards), sum(shard.words for shard in shards)
+            )
+        pieces = (stream[i : i + _COUNTED_TOKENS] for i in range(1, len(stream), _COUNTED_TOKENS))
+        return Counts.of_tokens(self.tokenizer, pieces)
