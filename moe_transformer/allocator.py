@@ -15,6 +15,7 @@ _SETTINGS = {
     "MALLOC_MMAP_MAX_": (-4, 0),
     "MALLOC_TRIM_THRESHOLD_": (-1, -1),
 }
+_applied: set[str] = set()
 
 
 def keep_freed_memory() -> None:
@@ -27,6 +28,19 @@ def keep_freed_memory() -> None:
         for variable, setting in _SETTINGS.items():
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(*setting)
+                _applied.add(variable)
+
+
+def threads_share_an_arena() -> bool:
+    """If so, threads that make many small objects, as a tokenizer's do, are slower than one."""
+    return "MALLOC_ARENA_MAX" in _applied
+
+
+def give_threads_arenas() -> None:
+    """For a process that will run no model. glibc reads the limit when its first thread starts."""
+    if threads_share_an_arena():
+        ctypes.CDLL(None).mallopt(_SETTINGS["MALLOC_ARENA_MAX"][0], 2**10)
+        _applied.remove("MALLOC_ARENA_MAX")
 
 
 def _may_use_an_accelerator() -> bool:

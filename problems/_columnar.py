@@ -47,7 +47,7 @@ def _parquet(stream: Any, wanted: Collection[str]) -> Iterator[Any]:
     import pyarrow.parquet
 
     file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-    names = file.schema_arrow.empty_table().flatten().column_names
+    names = pyarrow.Table.from_batches([], file.schema_arrow).flatten().column_names
     for batch in file.iter_batches(_BATCH_ROWS, columns=_chosen(names, wanted), use_threads=False):
         yield pyarrow.Table.from_batches([batch])
 

@@ -1,12 +1,14 @@
 """Times the data path at a usual size and at ten times it, under bench_scale.py's caps.
 
-The text is Python's own library, repeated. datatrove is timed if it is installed.
+The text is Python's own library, repeated. datatrove is timed if it is installed, with no cap on
+its memory.
 """
 
 import argparse
 import importlib.util
 import itertools
 import json
+import math
 import os
 import shutil
 import sys
@@ -75,7 +77,9 @@ def compare_preparing(corpus: Path, spec: str) -> None:
         Path("peer.py").write_text(DATATROVE)
         # One task leaves the cores to the tokenizer's threads.
         peer = min(
-            under_caps([sys.executable, "peer.py", str(corpus), f"{corpus}.{n}", spec, str(n)])
+            under_caps(
+                [sys.executable, "peer.py", str(corpus), f"{corpus}.{n}", spec, str(n)], math.inf
+            )
             for n in {1, min(usable_cores(), FILES)}
         )
         theirs = sum(file.stat().st_size for file in Path(f"{corpus}.1").glob("*.ds")) // 2

@@ -31,7 +31,7 @@ def measure(*arguments: str) -> tuple[float, float]:
     return under_caps([sys.executable, "-m", "moe_transformer", *arguments])
 
 
-def under_caps(command: list[str]) -> tuple[float, float]:
+def under_caps(command: list[str], max_bytes: float = MAX_BYTES) -> tuple[float, float]:
     """Its seconds, and the most MiB that it and its children held."""
     start, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
@@ -41,7 +41,7 @@ def under_caps(command: list[str]) -> tuple[float, float]:
                 peak = max(
                     peak, sum(m.rss - m.shared for m in map(psutil.Process.memory_info, family))
                 )
-            if peak > MAX_BYTES or time.perf_counter() - start > MAX_SECONDS:
+            if peak > max_bytes or time.perf_counter() - start > MAX_SECONDS:
                 process.kill()
             time.sleep(0.05)
     if process.returncode:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from moe_transformer.allocator import give_threads_arenas
 from moe_transformer.cli import options
 
 
@@ -28,6 +29,7 @@ def command(
 
     The tokenizer is that of --hparams, or as in --set data.tokenizer=hf:openai-community/gpt2.
     """
+    give_threads_arenas()
     from moe_transformer import config as configs
     from moe_transformer import prepare
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moe_transformer.allocator import threads_share_an_arena
 from moe_transformer.data.hugging_face import HuggingFaceTokenizer, encode_as_release_1
 from moe_transformer.data.summary import END, Summary
 from moe_transformer.data.tokenizer import Tokenizer
@@ -50,6 +51,7 @@ def encoded(
         stops = np.cumsum([len(part) for part in parts])[ends]
         return Chunk(np.insert(ids, stops, tokenizer.end_id), ends[-1], size, words)
 
+    threads = 1 if threads_share_an_arena() else threads
     pending: collections.deque[Future[Chunk]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in _jobs(summary.adding(blocks), tokenizer, legacy):

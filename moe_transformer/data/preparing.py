@@ -61,8 +61,8 @@ def prepare(
     if todo:
         (out / MANIFEST_FILE).unlink(missing_ok=True)
         _log.info(f"tokenising {len(todo):,} of {len(groups):,} parts on {workers} cores")
-        # The library's own pool would take every core.
-        with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):
+        # The library's own pool would take every core. The arenas are for the worker processes.
+        with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false", MALLOC_ARENA_MAX="1024"):
             _work(problem, source, out, manifest, {n: writers[n] for n in todo}, workers)
     written = [writer.written() for writer in writers]
     if left := sum(not own.is_done for own in written):
