@@ -7,6 +7,7 @@ from . import (  # noqa: F401 (they register)
     classic_image,
     classic_lm,
     classic_transformer,
+    designs,
     hybrids,
     published,
     sweeps,

@@ -43,3 +43,12 @@ def attention_mix() -> dict[str, Any]:
 def learning_rate() -> dict[str, Any]:
     """Four rates, for a set and for its dense twin."""
     return _grid({"moe.dense_twin": [True, False], "train.learning_rate": [5e-3, 1e-2, 2e-2, 4e-2]})
+
+
+@register.sweep
+def architectures() -> dict[str, Any]:
+    """The laptop set, and three published designs of as many active parameters, at three seeds."""
+    names = [
+        f"{name}_laptop" for name in ("attention_lm_moe", "deepseek_v3", "qwen3_next", "gpt_oss")
+    ]
+    return _grid({"train.seed": [0, 1, 2], "hparams": names})

@@ -25,13 +25,13 @@ def project(
     Where a result decides a route, ask for `precision="highest"`: by default an accelerator rounds
     float32 operands, which is enough to change a choice.
     """
-    y = linear(x, _read(w), transposed=transposed, dtype=dtype, precision=precision)
+    y = linear(x, matrix_of(w), transposed=transposed, dtype=dtype, precision=precision)
     return y if bias is None else y + bias[...].astype(y.dtype)
 
 
 def project_grouped(x: Array, w_ExIxO: nnx.Param | Array, ids: Array) -> Array:
     """Each vector of `x` times the matrix that its id names, in the dtype of `x`. -1 gives 0."""
-    return grouped_linear(x, ids, _read(w_ExIxO).astype(x.dtype))
+    return grouped_linear(x, ids, matrix_of(w_ExIxO).astype(x.dtype))
 
 
 class Affine(nnx.Module):
@@ -45,5 +45,6 @@ class Affine(nnx.Module):
         return project(x, self.w, bias=self.b)
 
 
-def _read(w: nnx.Param | Array) -> Array:
+def matrix_of(w: nnx.Param | Array) -> Array:
+    """For a product that neither `project` nor `project_grouped` can take."""
     return w[...] if isinstance(w, nnx.Variable) else w

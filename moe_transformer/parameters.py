@@ -88,6 +88,11 @@ def is_param(node: Any) -> bool:
     return isinstance(node, nnx.Param)
 
 
+def is_matrix(path: str, ndim: int) -> bool:
+    """The experts' biases have two axes, and are vectors all the same."""
+    return ndim > 2 or (ndim == 2 and not path.endswith(("/b_in", "/b_gate", "/b_out")))
+
+
 def is_diet(_: Any, variable: nnx.Variable) -> bool:
     """An NNX filter."""
     return variable.get_metadata().get("diet", False)

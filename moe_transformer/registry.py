@@ -82,6 +82,7 @@ class register:
     schedule = Registry("schedule")
     tokenizer = Registry("tokenizer")
     metric = Registry("metric")
+    family = Registry("Hugging Face family")
     section = Registry("config section")
 
 
@@ -97,7 +98,7 @@ def _entry_points() -> importlib.metadata.EntryPoints:
 @functools.cache
 def _load_installed() -> None:
     """Runs at the first look-up, so that importing this file does not import JAX."""
-    for package in ("data", "models", "optim", "evaluation", "training"):
+    for package in ("data", "models", "optim", "evaluation", "training", "interop"):
         importlib.import_module(f"moe_transformer.{package}")
     for entry_point in _entry_points():
         entry_point.load()

@@ -31,6 +31,8 @@ KINDS = (
     "lsh[num_buckets=16]",
     "expert_attention[num_experts=16,k=2]",
     "grouped[num_groups=16]",
+    "mla[kv_rank=64]",
+    "gated_delta",
 )
 LENGTHS = (1024, 2048, 3200, 8192, 16384, 32000)
 LONG = 6000

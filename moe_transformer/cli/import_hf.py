@@ -17,7 +17,7 @@ def command(
     ] = None,
     user_dir: options.UserDir = None,
 ) -> None:
-    """Make a run of a Hugging Face Llama, Mixtral, OLMoE or Qwen3-MoE model."""
+    """Make a run of a Hugging Face model. `moe list families` has the kinds."""
     from moe_transformer import import_hf
 
     import_hf(source, run_dir, revision=revision)

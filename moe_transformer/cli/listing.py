@@ -15,6 +15,8 @@ _KINDS = {
     "models": register.model,
     "layers": register.layer,
     "routers": register.router,
+    "objectives": register.objective,
+    "families": register.family,
     "sweeps": register.sweep,
 }
 

@@ -1,25 +1,29 @@
 """`moe export-hf`."""
 
+import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from moe_transformer.config import Experiment
 from moe_transformer.data import Tokenizer
 from moe_transformer.data.hub import CONFIG_FILE
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.interop.describing import REFUSAL, describe
+from moe_transformer.interop.equivalents import Weights, exportable
 from moe_transformer.interop.files import DTYPES, write_json, write_tensors
 from moe_transformer.interop.importing import KEPT_FIELDS
-from moe_transformer.interop.tensors import tensor_views
+from moe_transformer.interop.room import require_room, total_bytes
+from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, Place, places
 from moe_transformer.interop.vocabularies import as_hugging_face
-from moe_transformer.interop.weights import TRAINED_K, Weights, read_weights
 from moe_transformer.models import abstract_model
+from moe_transformer.parameters import placeholders
+from moe_transformer.runs.checkpoints import StoredWeights
 from moe_transformer.runs.creation import new_folder, require_vacant
+from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.run import Run, Step, as_stored, read_run
 
 _log = logging.getLogger(__name__)
@@ -48,31 +52,36 @@ def export_hf(
     require_vacant(out := Path(out))
     run_dir, step, settings = as_stored(run_dir, step, settings)
     record, config, step, own = read_run(run_dir, step, settings)
-    model, tokenizer = (
-        abstract_model(config, own.vocab_size, record.model_tasks()),
-        as_hugging_face(own),
-    )
+    config, tasks = config.override({"train.objective": "likelihood"}), record.model_tasks()
+    model, tokenizer = abstract_model(config, own.vocab_size, tasks), as_hugging_face(own)
     if not model.causal:
         raise UserError(f"{REFUSAL} its {config.model.name} is not causal.")
     if config.model.parametrization != "standard":
         raise UserError(f"{REFUSAL} model.parametrization is {config.model.parametrization}.")
-    weights = read_weights(run_dir, step, config, model)
-    config = _plain_embeddings(config, weights)
+    weights = StoredWeights(run_dir, step, config, placeholders(model)).deferred()
+    config = exportable(config, weights)
     imported = record.origin.get("imported", {})
     known = {
         "vocab_size": tokenizer.vocab_size,
         "pad_token_id": None,
         "bos_token_id": next(iter(tokenizer.start_ids), None),
         "eos_token_id": tokenizer.end_id,
-        **{field: imported[field] for field in KEPT_FIELDS if field in imported},
+        **{field: imported[field] for field in (*KEPT_FIELDS, "model_type") if field in imported},
     }
     longest = max(known.get("max_position_embeddings") or 0, config.train.seq_len)
-    trained_ks = [float(k) for path, k in weights.items() if path.endswith(TRAINED_K)]
+    trained_ks = [float(k.read()) for path, k in weights.items() if path.endswith(TRAINED_K)]
     family, keys = describe(config, known | {"max_position_embeddings": longest}, trained_ks)
-    tensors = tensor_views(family, model, weights, tokenizer.vocab_size)
-    dtype = dtype or _lossless(tensors, imported.get("dtype", "float32"))
+    was = imported.get("tensors", {}) if imported.get("model_type") == family.model_type else {}
+    model = abstract_model(config, own.vocab_size, tasks)
+    wanted = places(family, model, tokenizer.vocab_size, lambda place: place.form.name in was)
+    usual = imported.get("dtype", "float32")
+    dtypes = {place.name: dtype or was.get(place.form.name, usual) for place in wanted}
+    if not (dtype or _is_lossless(wanted, weights, dtypes)):
+        dtypes = dict.fromkeys(dtypes, "float32")
+    tensors, dtype = _tensors(wanted, weights, dtypes), dtypes[EMBEDDING]
+    require_room(weights, {out: total_bytes(tensors)})
     with new_folder(out) as folder:
-        write_tensors(folder, tensors, dtype, shard_bytes)
+        write_tensors(folder, tensors, shard_bytes)
         for name, text in tokenizer.files.items():
             (folder / Path(name).name).write_bytes(text.encode())
         write_json(folder / CONFIG_FILE, keys | {"dtype": dtype, "torch_dtype": dtype})
@@ -93,17 +102,35 @@ def _prompt_format(tokenizer: Tokenizer) -> str:
     )
 
 
-def _plain_embeddings(config: Experiment, weights: Weights) -> Experiment:
-    """No family scales its embeddings, so the scale goes into a table of the inputs' own."""
-    if not config.model.scale_embeddings or "symbols/embedding" not in weights:
-        return config
-    table_VxD = weights["symbols/embedding"]
-    weights.setdefault("symbols/unembedding", table_VxD)
-    weights["symbols/embedding"] = table_VxD * np.float32(config.model.hidden_size**0.5)
-    return config.override({"model.scale_embeddings": False, "model.tie_embeddings": False})
+def _is_lossless(wanted: Sequence[Place], weights: Weights, dtypes: Mapping[str, str]) -> bool:
+    def is_exact(array: np.ndarray, dtype: str) -> bool:
+        with np.errstate(over="ignore"):
+            return all(
+                np.array_equal(a.astype(DTYPES[dtype]), a) for a in np.array_split(array, 16)
+            )
+
+    each = {path: dtypes[place.name] for place in wanted for path in place.parts if path in weights}
+    doubtful = (p for p, name in each.items() if name not in ("float32", weights[p].dtype.name))
+    return all(is_exact(weights[path].read(), each[path]) for path in doubtful)
 
 
-def _lossless(tensors: Mapping[str, np.ndarray], dtype: str) -> str:
-    with np.errstate(over="ignore"):
-        fits = all(np.array_equal(a.astype(DTYPES[dtype], copy=False), a) for a in tensors.values())
-    return dtype if fits else "float32"
+def _tensors(wanted: Sequence[Place], weights: Weights, dtypes: Mapping[str, str]) -> Weights:
+    held: dict[str, np.ndarray] = {}  # An array of experts serves a tensor for each.
+
+    def read(place: Place, dtype: np.dtype) -> np.ndarray:
+        tensor = np.zeros(place.shape, dtype)
+        for path in (path for path in place.parts if path in weights):
+            if path not in held:
+                held.clear()
+                held[path] = weights[path].read()
+            theirs, ours = place.views(tensor, path, held[path])
+            with np.errstate(over="ignore"):
+                theirs[...] = ours
+            del ours
+        return tensor
+
+    kinds = {place.name: np.dtype(DTYPES[dtypes[place.name]]) for place in wanted}
+    return {
+        p.name: Deferred(p.shape, kinds[p.name], functools.partial(read, p, kinds[p.name]))
+        for p in wanted
+    }

@@ -1,8 +1,9 @@
 """Reads and writes the safetensors of a Hugging Face model's folder."""
 
-import contextlib
+import functools
 import json
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,40 +12,66 @@ import numpy as np
 
 from moe_transformer.data.hub import ModelFolder
 from moe_transformer.errors import UserError
+from moe_transformer.runs.deferred import Deferred
+from moe_transformer.ticker import Ticker
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
-STORED_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_BY_CODE: dict[str, Any] = {"F32": np.float32, "BF16": ml_dtypes.bfloat16, "F16": np.float16}
+_BY_CODE |= {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "U8": np.uint8,
+}
+CODES = {np.dtype(kind): code for code, kind in _BY_CODE.items()}
 
 
 class Repository(ModelFolder):
     """With its tensors."""
 
-    @contextlib.contextmanager
-    def open_tensors(self) -> Iterator[dict[str, Any]]:
-        """For each tensor's name, the open safetensors file that has it."""
+    def tensors(self) -> dict[str, Deferred]:
+        self.fetch([WEIGHTS_FILE])
+        self.fetch(shards := self._shards())
+        found: dict[str, Deferred] = {}
+        for shard in shards:
+            if twice := found.keys() & (own := self._tensors_in(shard)):
+                raise UserError(f"two files of {self.name} have the tensor {min(twice)}.")
+            found |= own
+        return found
+
+    def bytes_to_fetch(self) -> int:
+        """As far as the index says."""
+        if self.is_local or not self.has(INDEX_FILE):
+            return 0
+        notes = self.read_json(INDEX_FILE).get("metadata")
+        total = notes.get("total_size") if isinstance(notes, dict) else None
+        there = sum((self.folder / n).stat().st_size for n in self._shards() if self.has(n))
+        return max(total - there, 0) if isinstance(total, int) else 0
+
+    def _tensors_in(self, shard: str) -> dict[str, Deferred]:
+        """The library checks the file. It would keep all that it reads mapped, and has no FP8."""
         import safetensors
 
-        self.fetch([WEIGHTS_FILE])
-        shards = self._shards()
-        self.fetch(shards)
-        with contextlib.ExitStack() as stack:
-            holders: dict[str, Any] = {}
-            for shard in shards:
-                if not self.has(shard):
-                    raise UserError(f"{self.name} has no {shard}, which {INDEX_FILE} names.")
-                try:
-                    file = stack.enter_context(safetensors.safe_open(self.folder / shard, "numpy"))
-                except safetensors.SafetensorError as error:
-                    raise UserError(
-                        f"{shard} of {self.name} is damaged, cut short, or only a Git LFS "
-                        f"pointer: {error}."
-                    ) from None
-                if twice := holders.keys() & file.keys():
-                    raise UserError(f"two files of {self.name} have the tensor {min(twice)}.")
-                holders |= dict.fromkeys(file.keys(), file)
-            yield holders
+        if not self.has(shard):
+            raise UserError(f"{self.name} has no {shard}, which {INDEX_FILE} names.")
+        try:
+            with safetensors.safe_open(path := self.folder / shard, "numpy") as checked:
+                names = checked.offset_keys()
+        except safetensors.SafetensorError as error:
+            raise UserError(
+                f"{shard} of {self.name} is damaged, cut short, or only a Git LFS pointer: {error}."
+            ) from None
+        with path.open("rb") as file:
+            header, found = json.loads(file.read(int.from_bytes(file.read(8), "little"))), {}
+            start = file.tell()
+        for name in names:
+            if (code := header[name]["dtype"]) not in _BY_CODE:
+                raise UserError(f"{name} of {self.name} is stored as {code}, which is not read.")
+            form = tuple(header[name]["shape"]), np.dtype(_BY_CODE[code])
+            offset = start + header[name]["data_offsets"][0]
+            found[name] = Deferred(*form, functools.partial(_read, path, offset, *form))
+        return found
 
     def _shards(self) -> list[str]:
         if self.has(WEIGHTS_FILE):  # As in transformers, it goes before an index.
@@ -67,30 +94,50 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n", "utf-8")
 
 
-def write_tensors(
-    folder: Path, tensors: Mapping[str, np.ndarray], dtype: str, shard_bytes: int
-) -> None:
-    """Converts a shard at a time, so that memory holds no second copy of the whole model."""
-    import huggingface_hub
-    import safetensors.numpy
+def _read(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.fromfile(path, dtype, math.prod(shape), offset=offset).reshape(shape)
 
-    kind = np.dtype(DTYPES[dtype])
+
+def is_finite(array: np.ndarray) -> bool:
+    flat = array.ravel("K")
+    return all(np.isfinite(flat[i : i + 2**22]).all() for i in range(0, flat.size, 2**22))
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Deferred], shard_bytes: int) -> None:
+    """One at a time, where the library would hold a whole shard."""
+    import huggingface_hub
+
     split = huggingface_hub.split_state_dict_into_shards_factory(
         dict(tensors),
-        get_storage_size=lambda array: array.size * kind.itemsize,
+        get_storage_size=lambda tensor: tensor.nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes,
     )
-    for file, names in split.filename_to_tensors.items():
-        with np.errstate(over="ignore"):
-            shard = {name: np.ascontiguousarray(tensors[name], kind) for name in names}
-        if bad := [name for name, array in shard.items() if not np.isfinite(array).all()]:
-            raise UserError(f"{bad[0]} is not finite in {dtype}.")
-        try:
-            safetensors.numpy.save_file(shard, folder / file, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise UserError(f"{file} cannot be written: {error}.") from None
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask.
+    ticker, done, total = Ticker("writing"), 0, sum(own.nbytes for own in tensors.values())
+    for shard, names in split.filename_to_tensors.items():
+        header, offsets = _header({name: tensors[name] for name in names})
+        with (folder / shard).open("wb") as file:
+            file.write(header)
+            for name in names:
+                if not is_finite(array := np.ascontiguousarray(tensors[name].read())):
+                    raise UserError(f"{name} is not finite in {array.dtype}.")
+                file.seek(len(header) + offsets[name])
+                file.write(array.ravel().view(np.uint8).data)
+                ticker.tick((done := done + array.nbytes) // 10**6, "MB", done / total)
+                del array
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / INDEX_FILE, index)
+
+
+def _header(tensors: Mapping[str, Deferred]) -> tuple[bytes, dict[str, int]]:
+    """And where each tensor starts after it. The widest numbers go first, so all are aligned."""
+    fields: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offsets, end = {}, 0
+    for name, own in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        offsets[name], end = end, end + own.nbytes
+        place = [offsets[name], end]
+        fields[name] = {"dtype": CODES[own.dtype], "shape": own.shape, "data_offsets": place}
+    text = json.dumps(fields).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, offsets

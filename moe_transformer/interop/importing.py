@@ -1,33 +1,39 @@
 """`moe import-hf`."""
 
+import collections
+import functools
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from moe_transformer.data.hub import CONFIG_FILE
 from moe_transformer.data.published import TOKENIZER_FILES, read_tokenizer
 from moe_transformer.errors import UserError
-from moe_transformer.interop.files import INDEX_FILE, STORED_DTYPES, Repository
-from moe_transformer.interop.hf_config import experiment, read_shape
-from moe_transformer.interop.tensors import EMBEDDING, UNEMBEDDING, tensor_views
-from moe_transformer.interop.weights import TRAINED_K, keep_normalising, require_memory
+from moe_transformer.interop.files import CODES, DTYPES, INDEX_FILE, Repository, is_finite
+from moe_transformer.interop.hf_config import experiment
+from moe_transformer.interop.quantization import dequantized
+from moe_transformer.interop.room import require_room, total_bytes
+from moe_transformer.interop.shape import Shape, read_shape
+from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, UNEMBEDDING, Place, places
 from moe_transformer.models import abstract_model
 from moe_transformer.models.model import resolve
 from moe_transformer.parameters import placeholders
 from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, environment
 
 _log = logging.getLogger(__name__)
 KEPT_FIELDS = "max_position_embeddings", "pad_token_id", "bos_token_id", "eos_token_id"
 """They have no setting, and wait in the run's record for an export."""
+Tensors = Mapping[str, Deferred]
 
 
 def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None = None) -> None:
-    """Makes a run at step 0 of a Llama, Mixtral, OLMoE or Qwen3-MoE model and its tokenizer.
+    """Makes a run at step 0 of a model of a registered family, and its tokenizer.
 
     `source` is a folder, or else a name on the Hugging Face Hub, read at `revision`.
     """
@@ -42,15 +48,25 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
     except UserError as error:
         raise UserError(f"{CONFIG_FILE} of {repository.name}: {error}") from None
     tokenizer = read_tokenizer(repository, shape.vocab_size, shape.eos_token_id)
-    require_memory(layout := placeholders(model))
-    weights = {path: np.zeros(array.shape, array.dtype) for path, array in layout.items()}
-    with repository.open_tensors() as holders:
-        views = tensor_views(family, model, weights, shape.vocab_size)
-        dtypes = _fill(views, holders, repository.name)
-    for path in weights:
-        if path.endswith(TRAINED_K):
-            weights[path][...] = shape.num_experts_per_tok
-    keep_normalising(weights)
+    weights = {path: Deferred.of(zeros) for path, zeros in placeholders(model).items()}
+    least = {path: own.map(np.asarray, np.float16) for path, own in weights.items()}
+    require_room(
+        least, {repository.folder: repository.bytes_to_fetch(), folder: total_bytes(least)}
+    )
+
+    stored = repository.tensors()
+    usual = stored[EMBEDDING].dtype if EMBEDDING in stored else np.dtype(np.float32)
+    tensors = dequantized(stored, keys.get("quantization_config"), usual)
+    wanted = places(family, model, shape.vocab_size, lambda place: place.name in tensors)
+    _require_fit(wanted, tensors, shape, repository.name)
+    by_path = collections.defaultdict[str, list[Place]](list)
+    for place in wanted:
+        for path in place.parts.keys() & weights.keys():
+            by_path[path].append(place)
+    weights |= {p: _assembled(p, own, tensors, repository.name) for p, own in by_path.items()}
+    trained_k = Deferred.of(np.float32(max(shape.num_experts_per_tok, 2)))  # So that k = 1 is too.
+    weights |= {path: trained_k for path in weights if path.endswith(TRAINED_K)}
+    require_room(weights, {folder: total_bytes(weights)})
     if shape.num_experts_per_tok == 1 and config.top_k.normalize and config.moe.k == 1:
         _log.warning(
             "at k = 1 every gate is 1, so only the balance losses would train the routers."
@@ -58,7 +74,9 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
     imported = {
         "source": repository.name,
         "revision": repository.revision,
-        "dtype": dtypes.pop() if len(dtypes) == 1 else "float32",
+        "model_type": family.model_type,
+        "dtype": usual.name,
+        "tensors": {place.form.name: tensors[place.name].dtype.name for place in wanted},
         **{field: getattr(shape, field) for field in KEPT_FIELDS},
     }
     record = Record(
@@ -71,42 +89,60 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
         origin={"imported": imported},
     )
     create_run(folder, record, tokenizer, weights)
-    size = sum(view.size for view in views.values())
+    size = sum(tensors[place.name].size for place in wanted)
     _log.info(f"{family.model_type} with {size:,} parameters is step 0 of {folder}")
 
 
-def _fill(views: Mapping[str, np.ndarray], holders: Mapping[str, Any], source: str) -> set[str]:
-    """Copies each tensor into its view. Returns the dtypes that they were stored in."""
+def _assembled(path: str, own: Sequence[Place], tensors: Tensors, source: str) -> Deferred:
+    """One of our arrays, in the dtype of its tensors if they have only one."""
+    dtypes, shape = {tensors[place.name].dtype for place in own}, own[0].parts[path].shape
+    dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+    def read() -> np.ndarray:
+        array = np.zeros(shape, dtype)
+        for place in own:
+            if not is_finite(tensor := tensors[place.name].read()):
+                raise UserError(f"{place.name} of {source} is not finite.")
+            theirs, ours = place.views(tensor, path, array)
+            ours[...] = theirs
+        return array
+
+    return Deferred(shape, dtype, read)
+
+
+def _require_fit(wanted: Sequence[Place], tensors: Tensors, shape: Shape, source: str) -> None:
+    shapes = {place.name: place.shape for place in wanted}
+    others = tensors.keys() - shapes.keys()
+    if further := {*filter(functools.partial(_predicts_further, shape), others)}:
+        _log.info(
+            f"as in transformers, {len(further):,} tensors of multi-token prediction are left."
+        )
     # Old checkpoints store rotary frequencies, which transformers too works out again.
-    unused = {n for n in holders.keys() - views.keys() if not n.endswith(".rotary_emb.inv_freq")}
-    faults = {"Missing": views.keys() - holders.keys(), "Left over": unused - {UNEMBEDDING}}
+    unused = {n for n in others - further if not n.endswith(".rotary_emb.inv_freq")}
+    faults = {"Missing": shapes.keys() - tensors.keys(), "Left over": unused - {UNEMBEDDING}}
     if found := [f"{fault}: {_some(names)}." for fault, names in faults.items() if names]:
         raise UserError(f"the tensors of {source} do not fit its {CONFIG_FILE}. {' '.join(found)}")
-    dtypes = set()
-    for name in [*views, *unused]:
-        view, header = views.get(name, views[EMBEDDING]), holders[name].get_slice(name)
-        if (shape := tuple(header.get_shape())) != view.shape:
-            raise UserError(f"{name} of {source} is {shape}, and {CONFIG_FILE} needs {view.shape}.")
-        if header.get_dtype() not in STORED_DTYPES:
+    for name, needed in shapes.items():
+        if (own := tensors[name]).shape != needed:
+            raise UserError(f"{name} of {source} is {own.shape}, and {CONFIG_FILE} needs {needed}.")
+        if own.dtype.name not in DTYPES:
             raise UserError(
-                f"{name} of {source} is stored as {header.get_dtype()}, and only "
-                f"{', '.join(STORED_DTYPES)} are implemented."
+                f"{name} of {source} is stored as {CODES[own.dtype]}, and has no scales that "
+                "quantization_config accounts for."
             )
-        dtypes.add(STORED_DTYPES[header.get_dtype()])
-        tensor = holders[name].get_tensor(name).astype(np.float32, copy=False)
-        if not np.isfinite(tensor).all():
-            raise UserError(f"{name} of {source} is not finite.")
-        if name in views:
-            view[...] = tensor
-        elif not np.array_equal(view, tensor):
-            raise UserError(
-                f"{source} has tie_word_embeddings=true, and its {name} is not its {EMBEDDING}. "
-                "Set that to false, or remove the tensor."
-            )
-    return dtypes
+    if unused and not np.array_equal(tensors[UNEMBEDDING].read(), tensors[EMBEDDING].read()):
+        raise UserError(
+            f"{source} has tie_word_embeddings=true, and its {UNEMBEDDING} is not its {EMBEDDING}. "
+            "Set that to false to use both."
+        )
 
 
-def _some(names: set[str]) -> str:
-    return ", ".join(sorted(names)[:3]) + (
-        f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    )
+def _predicts_further(shape: Shape, name: str) -> bool:
+    block = re.match(r"model\.layers\.(\d{1,9})\.", name)
+    beyond = int(block[1]) - shape.num_hidden_layers if block else -1
+    return name.startswith("mtp.") or 0 <= beyond < shape.num_nextn_predict_layers
+
+
+def _some(names: Set[str]) -> str:
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return ", ".join(sorted(names)[:3]) + more

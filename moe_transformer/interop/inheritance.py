@@ -1,5 +1,6 @@
 """The weights of an upcycled model, from those of its dense model."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,10 +11,13 @@ import numpy as np
 from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.errors import UserError
-from moe_transformer.interop.weights import Weights, keep_normalising
-from moe_transformer.models import Model, build_model
+from moe_transformer.interop.equivalents import Weights
+from moe_transformer.interop.tensors import TRAINED_K
+from moe_transformer.models import Model
+from moe_transformer.models.model import initial_arrays
 from moe_transformer.models.stack import Stack
-from moe_transformer.parameters import arrays, placeholders
+from moe_transformer.parameters import Weight, placeholders, variables
+from moe_transformer.runs.deferred import Deferred
 
 
 def renamed(sparse: Model, dense: Model) -> dict[str, str]:
@@ -41,51 +45,61 @@ def inherit(
         module = next((module for module in sources if path.startswith(f"{module}/")), "")
         if (source := sources.get(module, "") + path.removeprefix(module)) in stored:
             found[path] = stored[source]
-    whole = [path for path, array in found.items() if array.shape[-2:] == layout[path].shape[-2:]]
-    weights = {path: np.broadcast_to(found.pop(path), layout[path].shape) for path in whole}
+    key = fold_name(jax.random.key(config.train.seed), "init")
+    draw = functools.partial(initial_arrays, sparse, config, vocab_size, key)
+    small = draw(only=layout.keys() - found - variables(sparse, Weight).keys())
 
-    @jax.jit  # So that only these are computed.
-    def initial(key: jax.Array) -> dict[str, jax.Array]:
-        values = arrays(build_model(config, vocab_size, key, sparse.tasks))
-        return {path: value for path, value in values.items() if path not in weights}
+    def new(path: str) -> np.ndarray:
+        if path.endswith("w_out"):
+            return np.zeros(layout[path].shape, layout[path].dtype)
+        value = np.array(small[path] if path in small else draw(only=[path])[path])
+        # So that `top_k.normalize` holds at k = 1 too, as in a run that trained at a larger k.
+        return np.asarray(np.maximum(value, 2)) if path.endswith(TRAINED_K) else value
 
-    new = {
-        path: np.zeros_like(layout[path]) if path.endswith("w_out") else np.array(value)
-        for path, value in initial(fold_name(jax.random.key(config.train.seed), "init")).items()
-    }
-    keep_normalising(new)
-    weights |= new
-    for layer in {path.rpartition("/")[0] for path in found}:
-        _share_out(layer, module_at(sparse, layer).config, found, weights)
-    return {path: np.asarray(weights[path], array.dtype) for path, array in layout.items()}
+    weights = {p: Deferred(a.shape, a.dtype, functools.partial(new, p)) for p, a in layout.items()}
+    for path, dense in found.items():
+        layer, like = path.rpartition("/")[0], layout[path]
+        if dense.shape[-2:] == like.shape[-2:]:
+            dtype = dense.dtype if like.dtype == np.float32 else like.dtype
+            spread = functools.partial(np.broadcast_to, shape=like.shape)
+            weights[path] = dense.map(spread, dtype, *like.shape)
+        elif group := _group_size(module_at(sparse, layer).config, found[f"{layer}/w_in"].shape[1]):
+            is_out = path.endswith("w_out")
+            fill = functools.partial(_shared_out, dense, group, is_out)
+            weights[path] = weights[path].map(fill, like.dtype)
+            if is_out and (router := f"{layer}/router/w_logits") in weights:
+                alike = functools.partial(np.take, indices=np.arange(len(like)) // group, axis=1)
+                weights[router] = weights[router].map(alike, layout[router].dtype)
+    return weights
 
 
-def _share_out(layer: str, moe: Any, dense: Weights, weights: Weights) -> None:
-    """Deals the dense layer's hidden units to groups of experts of another width.
+def _group_size(moe: Any, dense_size: int) -> int:
+    """How many experts of another width hold a dense layer. A wider one has units to spare.
 
     The router scores a group's experts alike, so it chooses whole groups, and each of them gets an
-    equal part of the group's gate. A wider expert is a group of one, with units to spare.
+    equal part of the group's gate.
     """
     if len(moe.hidden_sizes) > 1 or moe.expert != "ffn":
-        return  # Other experts cannot be filled, which the comparison of outputs then shows.
-    size, dense_size = moe.hidden_sizes[0], dense[f"{layer}/w_in"].shape[1]
-    group = math.ceil(dense_size / size)
+        return 0  # Other experts cannot be filled, which the comparison of outputs then shows.
+    group = math.ceil(dense_size / (size := moe.hidden_sizes[0]))
     if moe.num_experts % group or moe.k % group:
         raise UserError(
             f"it takes {group} experts of moe.hidden_sizes={size} to hold the {dense_size} hidden "
             f"units of a dense layer, so moe.num_experts={moe.num_experts} and moe.k={moe.k} must "
             f"be multiples of {group}."
         )
-    for name in ("w_in", "w_gate", "w_out"):
-        if (path := f"{layer}/{name}") in dense:
-            is_out = name == "w_out"
-            dense_DxF = group * dense[path].T if is_out else dense[path]
-            experts_ExDxF = weights[path].swapaxes(1, 2) if is_out else weights[path]
-            for member in range(group):
-                units_DxF = dense_DxF[:, member * size :][:, :size]
-                experts_ExDxF[member::group, :, : units_DxF.shape[1]] = units_DxF
-    if (path := f"{layer}/router/w_logits") in weights:
-        weights[path] = weights[path][:, np.arange(moe.num_experts) // group]
+    return group
+
+
+def _shared_out(dense: Deferred, group: int, is_out: bool, experts: np.ndarray) -> np.ndarray:
+    """Deals the dense layer's hidden units to each group of experts."""
+    dense_DxF = group * dense.read().astype(np.float32).T if is_out else dense.read()
+    experts_ExDxF = experts.mT if is_out else experts
+    size = experts_ExDxF.shape[2]
+    for member in range(group):
+        units_DxF = dense_DxF[:, member * size :][:, :size]
+        experts_ExDxF[member::group, :, : units_DxF.shape[1]] = units_DxF
+    return experts
 
 
 def module_at(model: Model, path: str) -> Any:

@@ -27,7 +27,6 @@ def require_same_outputs(dense: Layer, sparse: MoE, path: str, config: Experimen
     varied_LxD *= np.geomspace(0.5, 32, length)[:, None]
     varied = varied_LxD.astype(np.float32), rng.integers(0, 256, length, np.int32)
     alike = tuple(np.repeat(array[:1], length, 0) for array in varied)
-    dense, sparse = jax.device_put((dense, sparse))
     for train in (False, True):
         error = np.max([_error(dense, sparse, *tokens, train=train) for tokens in (varied, alike)])
         if not error <= TOLERANCE:

@@ -11,6 +11,7 @@ from moe_transformer.models.repeats import find_repeats
 _HARMLESS = (
     *("train.", "init.", "rules.", "moe.losses.", "moe.diet.", "data.text_key.", "model.dtype."),
     *("model.allow_noncausal.", "model.dropout.", "ffn.dropout.", "attention.dropout."),
+    *("attention.qk_clip.", "sigmoid.bias_rate.", "mtp."),
 )
 
 

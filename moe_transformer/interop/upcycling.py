@@ -6,29 +6,35 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from moe_transformer.config import Experiment, flatten, section_name
 from moe_transformer.errors import UserError
 from moe_transformer.interop.inheritance import inherit, module_at, renamed
 from moe_transformer.interop.probe import require_same_outputs
+from moe_transformer.interop.room import require_room, total_bytes
 from moe_transformer.interop.settings import decides_outputs, spell_layers
-from moe_transformer.interop.weights import read_weights, require_memory
+from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.sparse import MoE
-from moe_transformer.models import abstract_model
+from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.model import body, resolve
 from moe_transformer.parameters import placeholders, with_arrays
+from moe_transformer.runs.checkpoints import StoredWeights
 from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import Run, Step, as_stored, read_run
 from moe_transformer.sharding import make_mesh
+from moe_transformer.ticker import Ticker
 from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 _LAYER_STRINGS = "model.layers", "model.encoder_layers"
-_INHERITED = {"hidden_size": "hidden_sizes", "activation": "activation", "gated": "gated"}
+_INHERITED = {"hidden_size": "hidden_sizes", **{name: name for name in UnitsConfig.model_fields}}
 """What an expert takes from the `ffn` section, and its name in `moe`."""
 
 
@@ -60,12 +66,15 @@ def upcycle(
     for source in layers.values():
         if module_at(dense, source).w_in.get_value().ndim > 2:
             raise UserError(f"{source} has ffn.blocks or ffn.tasks, which an expert cannot hold.")
-    require_memory(placeholders(sparse))
-    stored = read_weights(run_dir, step, before, dense)
+    stored = StoredWeights(run_dir, step, before, placeholders(dense)).deferred()
     weights = inherit(sparse, config, vocab_size, stored, sources)
-    dense, sparse = with_arrays(dense, stored), with_arrays(sparse, weights)
-    for path, source in layers.items():
-        require_same_outputs(module_at(dense, source), module_at(sparse, path), path, config)
+    require_room(weights, {out: total_bytes(weights)})
+    ticker = Ticker("comparing outputs")
+    for done, (path, source) in enumerate(layers.items(), 1):
+        require_same_outputs(
+            _read(dense, source, stored), _read(sparse, path, weights), path, config
+        )
+        ticker.tick(done, "layers", done / len(layers))
     if any(module_at(sparse, path).config.k == 1 for path in layers):
         _log.warning("at moe.k=1 every gate is 1, so only the balance losses train the routers.")
     if any(module_at(dense, source).config.dropout for source in layers.values()):
@@ -77,6 +86,16 @@ def upcycle(
     }
     create_run(out, record.model_copy(update=fields), tokenizer, weights)
     _log.info(f"step {step} of {run_dir} is step 0 of {out}, with experts in {len(layers)} layers")
+
+
+def _read(model: Model, path: str, weights: Mapping[str, Deferred]) -> Any:
+    """The layer at `path`, with its arrays on the device."""
+    layer, values = module_at(model, path), {}
+    for name, like in placeholders(layer).items():
+        own = weights[f"{path}/{name}"]
+        dtype = own.dtype if own.dtype == jnp.bfloat16 and like.ndim > 1 else like.dtype
+        values[name] = jax.device_put(own.read().astype(dtype, copy=False)).block_until_ready()
+    return with_arrays(layer, values)
 
 
 def _sparse_config(dense: Experiment, settings: Mapping[str, Any]) -> Experiment:

@@ -1,5 +1,6 @@
 """The activations that feed-forward layers and experts can name."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +8,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from moe_transformer.errors import UserError, suggest
 
 Activation = Callable[[Array], Array]
 
@@ -41,6 +44,34 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's hidden units: g · sigmoid(alpha · g) · (u + 1), with g ≤ limit and |u| ≤ limit."""
+
+    limit: float = 7.0
+    alpha: float = 1.702
+
+    def __call__(self, gate: Array) -> Array:
+        gate = jnp.where(gate > self.limit, self.limit, gate)
+        return gate * jax.nn.sigmoid(self.alpha * gate)
+
+    def linear(self, up: Array) -> Array:
+        limit = self.limit  # Not `clip`, which halves the gradient at a bound that bfloat16 hits.
+        return jnp.where(up > limit, limit, jnp.where(up < -limit, -limit, up)) + 1
+
+
+Units = str | ClampedSwiGLU
+"""An activation's name, or one that has parameters."""
+
+
+def activation_of(units: Units) -> Activation:
+    if isinstance(units, str) and units not in ACTIVATIONS:
+        raise UserError(f"{units!r} is not an activation. {suggest(units, ACTIVATIONS)}")
+    return ACTIVATIONS[units] if isinstance(units, str) else units
+
+
 def activate(act: Activation, products: Sequence[Array]) -> Array:
     """The hidden units, from x @ w_in and, if the layer is gated, x @ w_gate."""
+    if len(products) == 2 and isinstance(act, ClampedSwiGLU):
+        return act(products[1]) * act.linear(products[0])
     return act(products[0]) if len(products) == 1 else act(products[1]) * products[0]

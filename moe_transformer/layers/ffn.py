@@ -1,18 +1,24 @@
 """The dense feed-forward layer."""
 
 import functools
-from typing import Annotated
+from typing import Annotated, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from moe_transformer.config import METHOD, Count, Experiment, Rate, Section
+from moe_transformer.config import METHOD, Count, Experiment, Rate, Section, section_name
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError, suggest
-from moe_transformer.kernels import ACTIVATIONS
+from moe_transformer.kernels.activations import (
+    ACTIVATIONS,
+    ClampedSwiGLU,
+    Units,
+    activate,
+    activation_of,
+)
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.linear import project
@@ -29,14 +35,33 @@ def _known_activation(name: str) -> str:
 Activation = Annotated[str, AfterValidator(_known_activation)]
 
 
-@register.section("ffn")
-class FFNConfig(Section):
-    hidden_size: Count = 512
-    """The width between the two projections."""
+class UnitsConfig(Section):
+    """The hidden units of a dense layer or of an expert."""
+
     activation: Activation = "silu"
     """relu, relu2, gelu, gelu_tanh or silu."""
     gated: bool = True
     """Whether hidden = act(x @ w_gate) * (x @ w_in), as in SwiGLU, rather than act(x @ w_in)."""
+    swiglu_limit: PositiveFloat | None = None
+    """Makes them gpt-oss's clamped SwiGLU, with this bound on both products."""
+    swiglu_alpha: PositiveFloat = 1.702
+    """The slope of that one's sigmoid."""
+
+    @model_validator(mode="after")
+    def _is_swiglu(self) -> Self:
+        if self.swiglu_limit and not (self.gated and self.activation == "silu"):
+            raise ValueError(f"{section_name(type(self))}.swiglu_limit needs gated silu units.")
+        return self
+
+    def units(self) -> Units:
+        limit = self.swiglu_limit
+        return ClampedSwiGLU(limit, self.swiglu_alpha) if limit else self.activation
+
+
+@register.section("ffn")
+class FFNConfig(UnitsConfig):
+    hidden_size: Count = 512
+    """The width between the two projections."""
     dropout: Rate = 0.0
     """Dropout on the hidden units."""
     blocks: Count = 1
@@ -87,7 +112,7 @@ class FFN(Layer):
         return y_BxLxD, state, Stats()
 
     def _network(self, x_BxLxD: Array, context: Context, task: int | None) -> Array:
-        own, activation = self.config, ACTIVATIONS[self.config.activation]
+        own, activation = self.config, activation_of(self.config.units())
 
         def times(a_BxLxI: Array, w: nnx.Param) -> Array:
             matrix, tokens = w if task is None else w[task], a_BxLxI.shape[:2]
@@ -96,11 +121,8 @@ class FFN(Layer):
             return project(a_BxLxI.reshape(*tokens, own.blocks, 1, -1), matrix).reshape(*tokens, -1)
 
         def chunk(number: Array, x_BxLxD: Array) -> Array:
-            h_BxLxF = times(x_BxLxD, self.w_in)
-            if own.gated:
-                h_BxLxF *= activation(times(x_BxLxD, self.w_gate))
-            else:
-                h_BxLxF = activation(h_BxLxF)
+            first = (self.w_in, self.w_gate) if own.gated else (self.w_in,)
+            h_BxLxF = activate(activation, [times(x_BxLxD, w) for w in first])
             key = None if context.key is None else jax.random.fold_in(context.key, number)
             return times(context.replace(key=key).dropout(h_BxLxF, own.dropout), self.w_out)
 

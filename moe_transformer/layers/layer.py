@@ -31,6 +31,8 @@ class Stats:
     """[E] int32 tokens per expert, logged as their load, its entropy and the dead experts."""
     traces: dict[str, Array] = dataclasses.field(default_factory=dict)
     """[B, L, ...]: what `context.trace` asks for about each token. At padding it is anything."""
+    maxima: dict[str, Array] = dataclasses.field(default_factory=dict)
+    """The largest values over a step's real tokens, which are logged."""
 
     def __or__(self, other: "Stats") -> "Stats":
         return Stats(**{kind: own | getattr(other, kind) for kind, own in vars(self).items()})

@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 
 from moe_transformer.config import Section
 from moe_transformer.context import Context
+from moe_transformer.errors import UserError
 from moe_transformer.kernels.rows import rms_norm
 from moe_transformer.registry import register
 
@@ -18,9 +19,16 @@ class NormConfig(Section):
     """Layer norm also subtracts the mean and adds a bias."""
     epsilon: PositiveFloat = 1e-6
     """Added to the variance."""
+    zero_centered: bool = False
+    """Whether an RMSNorm multiplies by 1 + w, with w starting at 0."""
 
     def build(self, width: int, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
         """The norm computes and returns float32."""
+        if self.zero_centered:
+            if self.kind != "rms":
+                raise UserError("norm.zero_centered needs norm.kind=rms.")
+            zeros = nnx.initializers.zeros_init()
+            return _ZeroCentered(width, epsilon=self.epsilon, scale_init=zeros, rngs=rngs)
         if self.kind == "rms":
             return _RMSNorm(width, epsilon=self.epsilon, rngs=rngs)
         return nnx.LayerNorm(width, epsilon=self.epsilon, use_fast_variance=False, rngs=rngs)
@@ -33,11 +41,25 @@ class _RMSNorm(nnx.RMSNorm):
         return rms_norm(x, self.scale[...], self.epsilon)
 
 
+class _ZeroCentered(nnx.RMSNorm):
+    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+        assert mask is None and self.scale is not None
+        return rms_norm(x, 1 + self.scale[...].astype(float), self.epsilon)
+
+
 class Process(nnx.Module):
     """Applies letters in order: `n` normalises, `d` drops out, `a` adds the layer's input."""
 
-    def __init__(self, steps: str, norm: NormConfig, dropout: float, width: int, rngs: nnx.Rngs):
-        self.steps = steps
+    def __init__(
+        self,
+        steps: str,
+        norm: NormConfig,
+        dropout: float,
+        width: int,
+        rngs: nnx.Rngs,
+        multiplier: float = 1,
+    ):
+        self.steps, self.multiplier = steps, multiplier
         self.dropout = dropout
         if "n" in steps:
             self.norm = norm.build(width, rngs)
@@ -46,7 +68,7 @@ class Process(nnx.Module):
         actions = {
             "n": lambda x: self.norm(x).astype(x.dtype),
             "d": lambda x: context.dropout(x, self.dropout),
-            "a": lambda x: x + input_BxLxD,
+            "a": lambda x: (x if self.multiplier == 1 else x * self.multiplier) + input_BxLxD,
         }
         for step in self.steps:
             x_BxLxD = actions[step](x_BxLxD)

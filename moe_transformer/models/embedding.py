@@ -34,16 +34,17 @@ class Embedding(nnx.Module):
 
     def embed(self, ids_BxL: Array) -> Array:
         scale = self.config.hidden_size**0.5 if self.config.scale_embeddings else 1
+        scale *= self.config.embedding_multiplier
         # With its width sharded, the compiler would gather every device's tokens and not the table.
         table_VxD = constrain(self.embedding[...], "vocab", None)
         x_BxLxD = constrain(table_VxD[ids_BxL], "batch", "length", None)
-        return (x_BxLxD * scale).astype(self.config.dtype)
+        return (x_BxLxD.astype(float) * scale).astype(self.config.dtype)
 
     def logits(self, x_BxLxD: Array) -> Array:
         """Float32 logits of the real vocabulary, without the rows that pad it."""
         w_VxD = self.embedding if self.is_tied else self.unembedding
         logits_BxLxV = project(x_BxLxD, w_VxD, transposed=True, dtype=jnp.float32)
-        logits_BxLxV *= self.config.table_scale
+        logits_BxLxV *= self.config.table_scale * self.config.logit_multiplier
         if cap := self.config.softcap:
             logits_BxLxV = cap * jnp.tanh(logits_BxLxV / cap)
         return constrain(logits_BxLxV, "batch", "length", "vocab")[..., : self.outputs]

@@ -1,7 +1,7 @@
 """Gives a model's parameters their stored form and their first values."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
@@ -45,11 +45,15 @@ class _Form:
     shape_axes_and_dtype: Any
 
 
-def draw_matrices(model: nnx.Module, config: Experiment, key: Array, jit: Any) -> Arrays:
+def draw_matrices(
+    model: nnx.Module, config: Experiment, key: Array, jit: Any, only: Container[str]
+) -> Arrays:
     """Each is seeded by its path, so no other part of the model can change its values."""
     matrices, own = variables(model, Weight), Experiment({"init": config[InitConfig].model_dump()})
     drawn, program = {}, jit(_draw)
     for path, name in initializers(model, config).items():
+        if path not in only:
+            continue
         w, array = matrices[path], matrices[path].get_raw_value()
         form = _Form(name, register.initializer[name], own, (array.shape, w.axes, str(array.dtype)))
         drawn[path] = program(form, fold_name(key, path), np.float32(w.std / w.multiplier))

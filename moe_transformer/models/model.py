@@ -1,6 +1,6 @@
 """What training and decoding ask of a model body, and how one is built from a config."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -185,14 +185,23 @@ def build_model(
 
 
 def initial_arrays(
-    model: Model, config: Experiment, vocab_size: int, key: Array, jit: Any = jax.jit
+    model: Model,
+    config: Experiment,
+    vocab_size: int,
+    key: Array,
+    jit: Any = jax.jit,
+    only: Collection[str] | None = None,
 ) -> Arrays:
     """The first values of an abstract model. Of what its layers make, only matrices are unused."""
 
     def all_but_matrices(key: Array) -> Arrays:
         return arrays(_constructed(config, vocab_size, key, model.tasks), nnx.Not(Weight))
 
-    return jit(all_but_matrices)(key) | draw_matrices(model, config, key, jit)
+    only = arrays(model) if only is None else only
+    values = draw_matrices(model, config, key, jit, only)
+    if len(values) < len(only):
+        values |= jit(all_but_matrices)(key)
+    return {path: values[path] for path in only}
 
 
 def abstract_model(config: Experiment, vocab_size: int, tasks: Sequence[Task] = ()) -> Model:
@@ -206,7 +215,9 @@ def _constructed(
     config: Experiment, vocab_size: int, seed: int | Array, tasks: Sequence[Task]
 ) -> Model:
     kind = body(config)
-    model = kind(config, vocab_size, tasks or [kind.usual_task(config)], nnx.Rngs(seed))
+    model = kind(config, vocab_size, tasks or [kind.usual_task(config)], rngs := nnx.Rngs(seed))
+    if extend := getattr(register.objective[config.train.objective], "extend", None):
+        extend(config, model, rngs)
     choose_storage(model, config)
     return model
 
@@ -219,5 +230,7 @@ def choose_kernels(model: Model, dtype: str) -> list[str]:
 
 def resolve(config: Experiment, sections: Iterable[type[Section]] = ()) -> Experiment:
     """`config` with every setting that it uses spelled out, so a new default cannot change it."""
+    objective = register.objective[config.train.objective]
     used = {*body(config).sections_used(config), *sections}
+    used.update(objective.sections_used(config) if hasattr(objective, "sections_used") else ())
     return config.including({"model", "init", "moe", "data", "train", *map(section_name, used)})

@@ -50,6 +50,12 @@ class ModelConfig(Section):
     """Whether the output projection is the embedding table."""
     scale_embeddings: bool = True
     """Whether embeddings are multiplied by the square root of the width."""
+    embedding_multiplier: pydantic.PositiveFloat = 1.0
+    """Multiplies the embeddings, besides that."""
+    residual_multiplier: pydantic.PositiveFloat = 1.0
+    """Multiplies a layer's output, in the step that adds its input."""
+    logit_multiplier: pydantic.PositiveFloat = 1.0
+    """Multiplies the output logits."""
     softcap: pydantic.PositiveFloat | None = None
     """Bounds the output logits, as softcap · tanh(logits / softcap)."""
     parametrization: Literal["standard", "mup", "unit"] = "standard"

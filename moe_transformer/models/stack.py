@@ -71,7 +71,9 @@ class Stack(Layer):
             residual = wrapped.pop()
             for side, steps in (("pre", model.preprocess), ("post", model.postprocess)):
                 steps = steps if residual else ""
-                process = Process(steps, config[NormConfig], model.dropout, width, rngs)
+                process = Process(
+                    steps, config[NormConfig], model.dropout, width, rngs, model.residual_multiplier
+                )
                 setattr(self, f"{names[0]}_{side}", process)
             blocks.append(tuple(names))
         self.blocks, self.remat = tuple(blocks), model.remat

@@ -13,6 +13,7 @@ from jax import Array
 from moe_transformer.config import Experiment
 from moe_transformer.errors import UserError
 from moe_transformer.optim.low_memory import scale_by_factored_moments
+from moe_transformer.parameters import is_matrix
 from moe_transformer.registry import register
 from moe_transformer.runs.settings import TrainConfig
 
@@ -57,7 +58,7 @@ def muon(config: Experiment) -> optax.GradientTransformation:
 
 
 def _is_hidden(train: TrainConfig, path: str, array: Array) -> bool:
-    return array.ndim > 1 and bool(re.search(train.muon_matrices, path))
+    return is_matrix(path, array.ndim) and bool(re.search(train.muon_matrices, path))
 
 
 def build_optimizer(

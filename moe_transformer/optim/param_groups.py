@@ -18,7 +18,7 @@ from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.optim.low_memory import stochastic_round
-from moe_transformer.parameters import Arrays, Weight, variables
+from moe_transformer.parameters import Arrays, Weight, is_matrix, variables
 
 Factors = Mapping[str, Mapping[str, Any]]
 """By kind and path, arrays that broadcast against the stacked parameters."""
@@ -41,7 +41,7 @@ class ParamGroups:
         self._numbers = paths.stack({path: name_number(path) for path in params}, np.stack)
 
         rates = dict.fromkeys(params, 1) | rules.values("learning_rate", params)
-        decays = {p: config.train.weight_decay * (rank > 1) for p, rank in self._ranks.items()}
+        decays = {p: config.train.weight_decay * is_matrix(p, n) for p, n in self._ranks.items()}
         decays |= rules.values("weight_decay", params)
         values = {name: rules.values(name, params) for name in ("l1", "l2", "noise")}
         values["rate"] = {p: rates[p] * _mup_rate(config[ModelConfig], params[p]) for p in params}

@@ -14,6 +14,7 @@ from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import rows
 from moe_transformer.registry import register
+from moe_transformer.routing.groups import Groups
 from moe_transformer.routing.router import Routing
 from moe_transformer.routing.top_k import TopK
 
@@ -40,24 +41,17 @@ class Sigmoid(TopK):
     def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
         super().__init__(config, width, num_experts, k, rngs)
         self.config = own = config[SigmoidConfig]
-        if num_experts % own.num_groups:
-            raise UserError(
-                f"sigmoid.num_groups={own.num_groups} does not divide {num_experts} experts."
-            )
-        least = -(-k * own.num_groups // num_experts)
-        if not least <= own.groups_per_token <= own.num_groups:
-            raise UserError(
-                f"sigmoid.groups_per_token is {own.groups_per_token}. To choose {k} of "
-                f"{num_experts} experts in {own.num_groups} groups, "
-                f"use {least} to {own.num_groups}."
-            )
+        if self.groups.count > 1 or self.scale != 1:
+            raise UserError("the router sigmoid reads sigmoid.num_groups and .scale, not top_k's.")
+        self.groups = Groups(own.num_groups, own.groups_per_token, judged_by=2)
+        self.groups.require_fit("sigmoid", num_experts, k)
         self.bias = nnx.Variable(jnp.zeros(num_experts))
         self.step_counts = nnx.Variable(jnp.zeros(num_experts, jnp.int32))
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
         scores_BxLxE = jax.nn.sigmoid(logits_BxLxE)
-        _, ids_BxLxK = rows.top_k(self._in_best_groups(scores_BxLxE + self.bias[...]), self.k)
+        _, ids_BxLxK = rows.top_k(self.groups.limited(scores_BxLxE + self.bias[...]), self.k)
         gates_BxLxK = self.normalized(jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1))
         shares_BxLxE = jax.nn.softmax(jax.nn.log_sigmoid(logits_BxLxE))
         routing = Routing(
@@ -69,12 +63,3 @@ class Sigmoid(TopK):
             self.bias[...] += jnp.where(context.ends_step, nudge_E, 0)
             self.step_counts[...] = jnp.where(context.ends_step, 0, counts_E)
         return routing
-
-    def _in_best_groups(self, scores_BxLxE: Array) -> Array:
-        if self.config.groups_per_token == self.config.num_groups:
-            return scores_BxLxE
-        grouped = scores_BxLxE.reshape(*scores_BxLxE.shape[:2], self.config.num_groups, -1)
-        totals = rows.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
-        _, best = rows.top_k(totals, self.config.groups_per_token)
-        is_best = (best[..., None] == jnp.arange(self.config.num_groups)).any(-2)
-        return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores_BxLxE.shape)

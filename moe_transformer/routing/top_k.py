@@ -6,11 +6,13 @@ from typing import ClassVar
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from pydantic import PositiveFloat
 
-from moe_transformer.config import Experiment, Section
+from moe_transformer.config import Count, Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.kernels import rows
 from moe_transformer.registry import register
+from moe_transformer.routing.groups import Groups
 from moe_transformer.routing.router import LinearRouter, Routing
 
 
@@ -18,6 +20,14 @@ from moe_transformer.routing.router import LinearRouter, Routing
 class TopKConfig(Section):
     normalize: bool = True
     """Scale a token's gates to sum to 1. Not in a run trained at k = 1: its gate must vary."""
+    bias: bool = False
+    """Whether the logits have a learned bias."""
+    num_groups: Count = 1
+    """Into how many groups of equal size the experts are split. `sigmoid` has its own."""
+    groups_per_token: Count = 1
+    """How many of them a token may use: those with the most probable experts."""
+    scale: PositiveFloat = 1.0
+    """Multiplies the gates."""
 
 
 @register.router("top_k")
@@ -29,14 +39,23 @@ class TopK(LinearRouter):
 
     def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
         super().__init__(config, width, num_experts, k, rngs)
-        self.normalize = config[TopKConfig].normalize
+        own = config[TopKConfig]
+        self.normalize, self.scale = own.normalize, own.scale
+        self.groups = Groups(own.num_groups, own.groups_per_token, judged_by=1)
+        self.groups.require_fit("top_k", num_experts, k)
+        if own.bias:
+            self.b_logits = nnx.Param(jnp.zeros(num_experts))
         # Saved with the weights, so that evaluating at another k keeps the gates' trained scale.
         self.trained_k = nnx.Variable(jnp.float32(k))
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
-        gates_BxLxK, ids_BxLxK = rows.top_k(rows.softmax(logits_BxLxE), self.k)
-        return Routing(ids_BxLxK, self.normalized(gates_BxLxK), logits_BxLxE)
+        gates_BxLxK, ids_BxLxK = rows.top_k(self.groups.limited(rows.softmax(logits_BxLxE)), self.k)
+        return Routing(ids_BxLxK, self.scale * self.normalized(gates_BxLxK), logits_BxLxE)
+
+    def logits(self, x_BxLxD: Array) -> Array:
+        logits_BxLxE = super().logits(x_BxLxD)
+        return logits_BxLxE + self.b_logits[...] if hasattr(self, "b_logits") else logits_BxLxE
 
     def has_constant_gates(self, trained_k: float) -> bool:
         return self.k == 1 and self.normalize and trained_k > 1

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +14,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 from etils import epath
 
 from moe_transformer.config import Experiment
 from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.runs.checksums import files_in, find_damage, is_listed, write_checksums
+from moe_transformer.runs.deferred import Deferred, saving
 from moe_transformer.runs.paths import absolute
 
 CHECKPOINTS_FOLDER = "checkpoints"
+ADD_ON = re.compile(r"^mtp_\d+/")
+"""The paths of arrays that a model can do without, or gain at step 0."""
 _MANIFEST = "manifest.ocdbt"
 
 
@@ -63,6 +68,8 @@ def require_fit(
     differences = []
     for keys in sorted(stored | wanted):
         a, b = (tuple(side[keys].shape) if keys in side else "nothing" for side in (stored, wanted))
+        if b == "nothing" and ADD_ON.search(keys[-1]):
+            continue
         if a != b and not (any(key in optional for key in keys) and "nothing" in (a, b)):
             differences.append(f"  {'/'.join(keys)}: stored {a}, needed {b}")
     if differences:
@@ -78,7 +85,11 @@ def restore(
 
     An optional array that is not stored stays a shape, and one that is not wanted is not read.
     """
-    stored, wanted = require_fit(run_dir, step, item, layout, optional), _by_keys(layout)
+    return _restore(run_dir, step, item, require_fit(run_dir, step, item, layout, optional), layout)
+
+
+def _restore(run_dir: Path, step: int, item: str, stored: Any, layout: Any) -> Any:
+    wanted = _by_keys(layout)
     target = jax.tree.map_with_path(lambda p, _: wanted.get(_keys(p), _ocp().PLACEHOLDER), stored)
     with _reader(run_dir, step) as checkpointer:
         how = _ocp().checkpoint_utils.construct_restore_args(target)
@@ -87,10 +98,29 @@ def restore(
     return jax.tree.map_with_path(lambda path, leaf: found.get(_keys(path), leaf), layout)
 
 
-def restore_for_use(run_dir: Path, step: int, config: Experiment, layout: Any) -> Any:
+class StoredWeights:
     """The weights or, under `train.ema_decay`, their moving average if that step has one."""
-    is_averaged = config.train.ema_decay and has_item(run_dir, step, "average")
-    return restore(run_dir, step, "average" if is_averaged else "weights", layout)
+
+    def __init__(self, run_dir: Path, step: int, config: Experiment, layout: Any) -> None:
+        is_averaged = config.train.ema_decay and has_item(run_dir, step, "average")
+        place = run_dir, step, "average" if is_averaged else "weights"
+        stored = require_fit(*place, layout)
+        self.dtypes = {path: np.dtype(stored[path].dtype) for path in layout}
+        self.restore = functools.partial(_restore, *place, stored)
+        """Given a layout of any of the arrays."""
+        self._layout = layout
+
+    def deferred(self) -> dict[str, Deferred]:
+        """In the host's memory, and in the dtypes that they are stored in."""
+
+        def read(path: str) -> np.ndarray:
+            like = np.broadcast_to(np.zeros((), self.dtypes[path]), self._layout[path].shape)
+            return np.asarray(self.restore({path: like})[path])
+
+        return {
+            path: Deferred(array.shape, self.dtypes[path], functools.partial(read, path))
+            for path, array in self._layout.items()
+        }
 
 
 def copy_checkpoint(run_dir: Path, step: int, to: Path) -> None:
@@ -181,7 +211,7 @@ class CheckpointWriter:
     def save(self, step: int, items: Mapping[str, Any], best: int | None = None) -> None:
         """The checkpoint of the step `best` stays, however old."""
         self._kept.best = best
-        args = {name: _ocp().args.StandardSave(tree) for name, tree in items.items() if tree}
+        args = {name: _save_args(tree) for name, tree in items.items() if tree}
         with self._saving():
             self._manager.wait_until_finished()
             self._step, self._items = step, list(args)
@@ -213,12 +243,19 @@ class CheckpointWriter:
     def _saving(self) -> Iterator[None]:
         try:
             yield
+        except UserError:  # From the source of a `Deferred`.
+            raise
         except Exception as error:  # Of many types, as in reading.
             cause = "the disk is full" if is_disk_full(error) else _cause(error)
             raise TrainingError(
                 f"the checkpoint of step {self._step} was not saved: {cause}. Earlier ones are "
                 "kept, and the same command resumes from the newest."
             ) from error
+
+
+def _save_args(tree: Any) -> Any:
+    is_deferred = isinstance(next(iter(jax.tree.leaves(tree)), None), Deferred)
+    return saving(tree) if is_deferred else _ocp().args.StandardSave(tree)
 
 
 def _ocp() -> Any:

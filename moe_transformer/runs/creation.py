@@ -11,6 +11,7 @@ from moe_transformer.data import Tokenizer
 from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import UserError
 from moe_transformer.runs.checkpoints import CheckpointWriter
+from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.record import RECORD_FILE, Record
 from moe_transformer.runs.run import TOKENIZER_FOLDER
 
@@ -18,11 +19,11 @@ from moe_transformer.runs.run import TOKENIZER_FOLDER
 def create_run(
     run_dir: Path, record: Record, tokenizer: Tokenizer, weights: Mapping[str, Any]
 ) -> None:
-    """A run whose checkpoint of step 0 has `weights`, and no optimizer."""
+    """A run whose checkpoint of step 0 has `weights`, which may be `Deferred`, and no optimizer."""
     with new_folder(run_dir) as folder:
         tokenizer.save(folder / TOKENIZER_FOLDER)
         with CheckpointWriter(folder, keep=1) as checkpoints:
-            checkpoints.save(0, {"weights": dict(weights)})
+            checkpoints.save(0, {"weights": {p: Deferred.of(a) for p, a in weights.items()}})
         record.write(folder)
 
 

@@ -1,7 +1,6 @@
 """Loads a trained model from its run directory alone."""
 
 import dataclasses
-import functools
 import json
 import os
 from collections.abc import Mapping
@@ -21,8 +20,8 @@ from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import body, choose_kernels
 from moe_transformer.models.stack import stack_repeats, unstack_repeats
-from moe_transformer.parameters import arrays, layout, with_arrays
-from moe_transformer.runs.checkpoints import restore_for_use, saved_steps
+from moe_transformer.parameters import Weight, arrays, layout, variables, with_arrays
+from moe_transformer.runs.checkpoints import StoredWeights, saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, read_record
@@ -153,12 +152,20 @@ def load_unstacked(
         {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}
     )
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
-    with cluster.together():
-        require_memory(f"the weights of {run_dir}", places := layout(model, devices))
     remember_faults(record.kernels)
     with jax.set_mesh(devices):
         choose_kernels(model, config.model.dtype)
-    read = functools.partial(restore_for_use, run_dir, config=config, layout=places)
+
+    def read(step: int) -> Any:
+        """A matrix that is stored in bfloat16 stays so."""
+        stored = StoredWeights(run_dir, step, config, places := layout(model, devices))
+        for path in variables(model, Weight):
+            if stored.dtypes[path] == jax.numpy.bfloat16:
+                places[path] = places[path].update(dtype=stored.dtypes[path])
+        with cluster.together():
+            require_memory(f"the weights of {run_dir}", places)
+        return stored.restore(places)
+
     step, weights = newest_readable(run_dir, step, read) if is_newest else (step, read(step))
     model = with_arrays(model, weights)
     return Run(

@@ -75,7 +75,7 @@ class TrainConfig(Section):
     """Steps over which dropout falls linearly to nothing, but for attention's. 0 is never."""
 
     objective: Annotated[str, name_in(register.objective)] = "likelihood"
-    """What a step minimises, given the model and a batch. likelihood is `loss` on the targets."""
+    """What a step minimises, given the model and a batch. See `moe list objectives`."""
     loss: Annotated[str, name_in(register.loss)] = "softmax"
     """softmax, focal or sigmoid. The logged loss is always the softmax's cross-entropy."""
     focal_gamma: NonNegativeFloat = 2.0

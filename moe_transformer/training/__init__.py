@@ -2,8 +2,9 @@
 
 from moe_transformer.evaluation.scores import evaluate
 from moe_transformer.evaluation.watching import watch
-from moe_transformer.training import objectives  # noqa: F401 (they register)
+from moe_transformer.training import multi_token, objectives  # noqa: F401 (they register)
 from moe_transformer.training.forking import fork
 from moe_transformer.training.loop import train
+from moe_transformer.training.objectives import Objective
 
-__all__ = ["evaluate", "fork", "train", "watch"]
+__all__ = ["Objective", "evaluate", "fork", "train", "watch"]

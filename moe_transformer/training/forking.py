@@ -17,7 +17,7 @@ from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import TOKENIZER_FOLDER, Run, Step, as_stored, read_run
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.run_setup import FIXED
-from moe_transformer.training.stored_state import stored_layout
+from moe_transformer.training.stored_state import gained, stored_layout
 from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -50,7 +50,8 @@ def fork(
                 "data. To take the weights alone, train a new run with rules.warm_start."
             )
     trainer = Trainer(config, tokenizer.vocab_size, make_mesh("data=1"), record.model_tasks())
-    require_fit(run_dir, step, "weights", (layout := stored_layout(trainer)).weights)
+    layout = stored_layout(trainer)
+    require_fit(run_dir, step, "weights", layout.weights, gained(layout, step))
     if step:
         require_fit(run_dir, step, "optimizer", layout.optimizer, optional=layout.weights)
 

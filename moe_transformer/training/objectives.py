@@ -1,9 +1,13 @@
 """What a step minimises. An objective sees the model and one micro-batch."""
 
+import functools
+from collections.abc import Callable, Iterable
+
+from flax import nnx
 from jax import Array
 
 from moe_transformer.batch import Batch
-from moe_transformer.config import Experiment
+from moe_transformer.config import Experiment, Section
 from moe_transformer.evaluation.losses import softmax, token_losses
 from moe_transformer.layers import Stats
 from moe_transformer.layers.layer import BY_SOURCE
@@ -12,10 +16,43 @@ from moe_transformer.models import Model
 from moe_transformer.registry import register
 
 
+class Objective:
+    """For an objective that needs more than a function `(config, model, batch, key)` can say."""
+
+    def __init__(self, config: Experiment) -> None:
+        self.config = config
+
+    def __call__(self, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """The loss that is logged, and the statistics, whose `losses` are added to it."""
+        raise NotImplementedError
+
+    @classmethod
+    def sections_used(cls, config: Experiment) -> Iterable[type[Section]]:
+        return ()
+
+    @classmethod
+    def extend(cls, config: Experiment, model: Model, rngs: nnx.Rngs) -> None:
+        """Gives the model any modules that only this objective uses."""
+
+
+def build_objective(config: Experiment) -> Callable[[Model, Batch, Array], tuple[Array, Stats]]:
+    entry = register.objective[config.train.objective]
+    is_class = isinstance(entry, type) and issubclass(entry, Objective)
+    return entry(config) if is_class else functools.partial(entry, config)
+
+
 @register.objective
 def likelihood(config: Experiment, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
     """The targets' mean cross-entropy. What another `train.loss` adds is an auxiliary loss."""
-    weights = output_loss_weights(config).read(model.context(batch, key))
+    x_BxLxD, _, stats = model(batch, key=key)
+    loss, terms = target_loss(config, model, x_BxLxD, batch)
+    return loss, stats | terms
+
+
+def target_loss(
+    config: Experiment, model: Model, x_BxLxD: Array, batch: Batch
+) -> tuple[Array, Stats]:
+    weights = output_loss_weights(config).read(model.context(batch, None))
 
     def each(logits_BxLxV: Array, targets_BxL: Array) -> tuple[Array, dict[str, Array]]:
         nats_BxL, terms = token_losses(logits_BxLxV, targets_BxL, **weights)
@@ -23,13 +60,12 @@ def likelihood(config: Experiment, model: Model, batch: Batch, key: Array) -> tu
             terms[config.train.loss] = loss(config, logits_BxLxV, targets_BxL) - nats_BxL
         return nats_BxL, terms
 
-    x_BxLxD, _, stats = model(batch, key=key)
     nats_BxL, terms = model.from_logits(each, x_BxLxD, batch)
     shares_BxL = batch["weights"] / batch["weights"].sum().clip(1e-30)
     losses = {name: (shares_BxL * term_BxL).sum() for name, term_BxL in terms.items()}
     sums = {"nats": shares_BxL * nats_BxL, "targets": shares_BxL} if "sources" in batch else {}
     means = {n + BY_SOURCE: (a.sum(1)[:, None] * batch["sources"]).sum(0) for n, a in sums.items()}
-    return (shares_BxL * nats_BxL).sum(), stats | Stats(losses, means)
+    return (shares_BxL * nats_BxL).sum(), Stats(losses, means)
 
 
 def output_loss_weights(config: Experiment) -> LossWeights:

@@ -14,8 +14,8 @@ from moe_transformer.config import Experiment
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.optim.param_groups import Factors, ParamGroups
+from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.parameters import Arrays, arrays, with_arrays
-from moe_transformer.registry import register
 from moe_transformer.sharding import on_cpu
 from moe_transformer.training.layer_norms import LayerNorms
 
@@ -60,6 +60,8 @@ class Step(NamedTuple):
     optimizer: optax.GradientTransformationExtraArgs
     groups: ParamGroups
     norms: LayerNorms
+    qk_clip: QKClip
+    objective: Callable[[Model, Batch, Array], tuple[Array, Stats]]
 
     def train_step(self, state: TrainState, batch: Batch, hyper: Hyper) -> tuple[TrainState, Stats]:
         """`batch` holds stacked micro-batches. Skips the update if the gradients are not finite."""
@@ -77,6 +79,7 @@ class Step(NamedTuple):
             params = self.groups.stepped(
                 state.params, direction, hyper.learning_rate, hyper.factors, key
             )
+            params = self.qk_clip(params, stats.maxima)
             ema = self._averaged(state.ema, params, hyper.done)
             return TrainState(params, {}, buffers, state.optimizer | dict(stages), ema)
 
@@ -86,7 +89,7 @@ class Step(NamedTuple):
         more = {"grad_norm": norm, LAYER_GRAD_NORMS: norms, "learning_rate": hyper.learning_rate}
         more |= {"skipped_steps": counts["total"], "skipped_in_a_row": counts["in_a_row"]}
         new = new._replace(frozen=state.frozen, optimizer=new.optimizer | {"skipped": counts})
-        return new, Stats(stats.losses, stats.means | more, stats.counts)
+        return new, stats | Stats(means=more)
 
     def gradients(
         self, state: TrainState, batch: Batch, hyper: Hyper, *, probe: bool = False
@@ -106,13 +109,14 @@ class Step(NamedTuple):
             params = params | state.frozen
             weights = self.groups.with_noise(params, hyper.factors, key) | buffers
             model = with_arrays(self.model, weights).with_options(**options, ends_step=last)
-            loss, stats = register.objective[train.objective](self.config, model, batch, key)
+            loss, stats = self.objective(model, batch, key)
             losses = stats.losses | self.groups.penalties(params, hyper.factors)
             share = batch["weights"].sum() / total
             losses, means = jax.tree.map(
                 lambda a: a * share, (losses, stats.means | {"loss": loss})
             )
-            results = arrays(model, nnx.Not(nnx.Param)), Stats(losses, means, stats.counts)
+            stats = Stats(losses, means, stats.counts, maxima=stats.maxima)
+            results = arrays(model, nnx.Not(nnx.Param)), stats
             return means["loss"] + sum(losses.values()), results
 
         def accumulate(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Stats]:
@@ -125,7 +129,8 @@ class Step(NamedTuple):
         # A sum in bfloat16 would lose the later micro-batches.
         zeros = optax.tree.zeros_like(state.params, jnp.float32 if len(keys) > 1 else None)
         (grads, buffers), stats = jax.lax.scan(accumulate, (zeros, state.buffers), inputs)
-        return grads, buffers, jax.tree.map(lambda a: a.sum(0), stats)
+        maxima = Stats(maxima={name: a.max(0) for name, a in stats.maxima.items()})
+        return grads, buffers, jax.tree.map(lambda a: a.sum(0), stats) | maxima
 
     def _averaged(self, ema: Arrays, params: Arrays, done: Array) -> Arrays:
         """Corrected for its start, as Adam's moments are, so the initial weights have no share."""

@@ -10,7 +10,13 @@ import jax
 from moe_transformer.distributed import cluster
 from moe_transformer.models.layer_paths import unstack_layout
 from moe_transformer.parameters import Arrays
-from moe_transformer.runs.checkpoints import CheckpointWriter, has_item, restore, saved_steps
+from moe_transformer.runs.checkpoints import (
+    ADD_ON,
+    CheckpointWriter,
+    has_item,
+    restore,
+    saved_steps,
+)
 from moe_transformer.runs.recovery import newest_readable, set_aside_after
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.trainer import Trainer
@@ -32,6 +38,11 @@ def stored_layout(trainer: Trainer) -> TrainState:
     return trainer.paths.unstack(trainer.layout, unstack_layout)
 
 
+def gained(layout: TrainState, step: int) -> list[str]:
+    """The paths that the checkpoint of this step need not have."""
+    return [] if step else [*filter(ADD_ON.search, layout.weights)]
+
+
 def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
     """That of the newest checkpoint that can be read, or else a new one. With its step."""
     newest = max(saved_steps(run_dir), default=None)
@@ -51,7 +62,10 @@ def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
 def _read(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
     """What the checkpoint lacks starts afresh: an EMA, or the moments of a thawed parameter."""
     layout, paths = stored_layout(trainer), trainer.paths
-    weights: Arrays = paths.stack(restore(run_dir, step, "weights", layout.weights))
+    weights: Arrays = restore(run_dir, step, "weights", layout.weights, gained(layout, step))
+    if absent := [path for path, array in weights.items() if _is_absent(array)]:
+        weights |= trainer.initial(absent)
+    weights = paths.stack(weights)
     if not step:
         return trainer.start_from(weights)
     optimizer = restore(run_dir, step, "optimizer", layout.optimizer, optional=layout.weights)

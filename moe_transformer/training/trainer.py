@@ -1,7 +1,7 @@
 """Puts a step on a mesh: its model, the layout of its state and its batches, and its programs."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,13 +30,14 @@ from moe_transformer.models.model import choose_kernels, initial_arrays
 from moe_transformer.models.stack import stack_repeats
 from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.optim.param_groups import ParamGroups, frozen_paths
+from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.parameters import Arrays, arrays, demands, is_diet, layout, with_arrays
 from moe_transformer.programs import Program
 from moe_transformer.registry import register
 from moe_transformer.runs.settings import RUN_TIME, TrainConfig
 from moe_transformer.tasks import Task
 from moe_transformer.training.layer_norms import LayerNorms
-from moe_transformer.training.objectives import output_loss_weights
+from moe_transformer.training.objectives import build_objective, output_loss_weights
 from moe_transformer.training.step import Hyper, Step, TrainState
 from moe_transformer.training.tuning import tune
 from moe_transformer.training.warm_start import warm_start
@@ -89,7 +90,8 @@ class Trainer:
         self.paths = LayerPaths(model)
         groups, diet = ParamGroups(config, layers, self.paths), set(arrays(layers, is_diet))
         optimizer = build_optimizer(config, self._params, diet, groups.per_repeat)
-        self.pure = Step(config, model, optimizer, groups, LayerNorms(layers, self.paths))
+        norms, qk_clip = LayerNorms(layers, self.paths), QKClip(layers, self.paths)
+        self.pure = Step(config, model, optimizer, groups, norms, qk_clip, build_objective(config))
         self._schedule = register.schedule[train.schedule](config)
         self.loss_weights = collect_loss_weights(model)
         self.loss_weights["train"] = dict(output_loss_weights(config).items)
@@ -123,13 +125,16 @@ class Trainer:
 
     def init(self) -> TrainState:
         """The state before the first step, created already sharded."""
-        with jax.set_mesh(self.mesh):
-            model, key = self.unstacked, self._key("init")
-            weights = initial_arrays(model, self.config, self.vocab_size, key, self._program)
-        model = with_arrays(model, jax.device_put(weights, _places(layout(model, self.mesh))))
-        del weights
+        model = with_arrays(self.unstacked, self.initial(arrays(self.unstacked)))
         warm_start(self.config, model, self.mesh)
         return self.start_from(self.paths.stack(arrays(model)))
+
+    def initial(self, paths: Collection[str]) -> Arrays:
+        """The first values of these arrays, unstacked."""
+        model, key, places = self.unstacked, self._key("init"), layout(self.unstacked, self.mesh)
+        with jax.set_mesh(self.mesh):
+            values = initial_arrays(model, self.config, self.vocab_size, key, self._program, paths)
+        return jax.device_put(values, {path: places[path].sharding for path in paths})
 
     def start_from(self, weights: Arrays) -> TrainState:
         """These stacked weights, which it consumes, with an optimizer that has taken no step."""

@@ -18,6 +18,8 @@ SMALL = {
     "local_2d.flange_width": 1,
     "local_2d.image_width": 4,
     "lsh.num_buckets": 2,
+    "mla": {"kv_rank": 6, "rotary_size": 4},
+    "gated_delta": {"num_heads": 2, "chunk": 4, "kernel": 3},
     "expert_attention.num_experts": 3,
     "conv.dilation": 2,
     "sepconv_ffn": {"hidden_size": 8, "first_kernel": 2, "second_kernel": 3, "dropout": 0.1},
@@ -65,6 +67,8 @@ def test_a_built_in_keeps_its_promises(kind, name):
         "lsh[capacity=4,rounds=2,num_kv_heads=1]",
         "grouped[capacity=4,keep=earliest,num_kv_heads=1]",
         "expert_attention[expand=2,expanded_size=8,k=1]",
+        "mla[q_rank=6,bias=all,gate=yes,rotary_interleaved=yes,rotary_scaling=yarn,rotary_factor=4]",
+        "local[bias=qkv,gate=yes,rotary_share=0.5,qk_clip=3],gated_delta[num_key_heads=1]",
     ],
 )
 @pytest.mark.slow
@@ -88,6 +92,9 @@ def test_the_other_forms_of_the_other_layers_keep_them(layers):
 @pytest.mark.slow
 def test_the_options_of_experts_keep_them():
     layer = "moe[capacity_factor=0.5,shared_size=8,granularity=2,diet=true]"
+    layer += (
+        ",moe[bias=yes,swiglu_limit=1,shared_size=8,shared_gate=yes,top_k.bias=yes,num_groups=2]"
+    )
     report = check(layer=layer, settings=SMALL | {"train.seq_len": 16})
     require_clean(report)
     assert [n for n, f in report.promises.items() if f.result != "kept"] == ["packing_blind"]

@@ -3,7 +3,9 @@
 `python -m tests.interop.peers` writes those in STORED again, with their outputs.
 """
 
+import copy
 import shutil
+import sys
 
 import numpy as np
 
@@ -57,13 +59,23 @@ def save_model(name, folder):
     import transformers
 
     case = CASES[name]
-    config = transformers.AutoConfig.for_model(case.model_type, **SHARED | case.config)
+    config = transformers.AutoConfig.for_model(
+        case.model_type, **SHARED | copy.deepcopy(case.config)
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     with torch.no_grad():  # Norms start as ones, and matrices so small that a mistake could hide.
         for array in model.parameters():
-            array.normal_(array.ndim == 1, 0.3)
-    model.to(getattr(torch, case.dtype)).save_pretrained(folder, max_shard_size=case.shard_bytes)
+            array.normal_(
+                array.ndim == 1 and bool(array.any() or case.model_type != "qwen3_next"), 0.3
+            )
+        model.to(getattr(torch, case.dtype))
+        for module in model.modules():  # As published, it is float32 in any model.
+            if hasattr(module, "e_score_correction_bias"):
+                module.e_score_correction_bias = 0.3 * torch.randn(module.num_experts)
+    model.save_pretrained(
+        folder, max_shard_size=case.shard_bytes, save_original_format=not case.fused
+    )
     make_tokenizer(case.adds_start).save_pretrained(folder)
 
 
@@ -83,11 +95,12 @@ def outputs(folder):
     text = tokenizer.decode([i for i in whole if i != tokenizer.eos_token_id])
     before = tokenizer.decode([i for i in prompt[0].tolist() if i != tokenizer.eos_token_id])
     assert text.startswith(before)
-    return {"ids": ids[0].numpy(), "logits": logits.numpy(), "greedy": text.removeprefix(before)}
+    greedy = {"greedy": text.removeprefix(before), "greedy_ids": whole[prompt.shape[1] :]}
+    return {"ids": ids[0].numpy(), "logits": logits.numpy(), **greedy}
 
 
 if __name__ == "__main__":
-    shutil.rmtree(MODELS, ignore_errors=True)
-    for name in STORED:
+    for name in sys.argv[1:] or STORED:
+        shutil.rmtree(MODELS / name, ignore_errors=True)
         save_model(name, MODELS / name)
         np.savez(MODELS / name / "outputs.npz", **outputs(MODELS / name))

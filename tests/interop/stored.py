@@ -28,10 +28,29 @@ class Case(NamedTuple):
     adds_start: bool = False
     dtype: str = "float32"
     shard_bytes: int = 10**9
+    fused: bool = False
+
+
+def rope(kind, **more):
+    """TEXT is longer than the original context."""
+    scaling = {"rope_type": kind, "factor": 8.0, "original_max_position_embeddings": 8}
+    return {"rope_scaling": scaling | more}
 
 
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2}
 QWEN = ROUTED | {"head_dim": 6, "moe_intermediate_size": 4}
+BIAS, WIDE = {"attention_bias": True}, {"head_dim": 8}
+WINDOW = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+NEXT = QWEN | WIDE | {"shared_expert_intermediate_size": 6, "linear_conv_kernel_dim": 3}
+NEXT |= {"linear_key_head_dim": 4, "linear_value_head_dim": 6}
+NEXT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+OSS = WIDE | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}
+GRANITE = {"num_local_experts": 4, "embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+GRANITE |= {"attention_multiplier": 0.2, "logits_scaling": 3.0}
+GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+GROUPED |= {"moe_intermediate_size": 4, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+LATENT = GROUPED | {"num_key_value_heads": 4, "kv_lora_rank": 6, "q_lora_rank": 10}
+LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 3}
 CASES = {
     "llama": Case("llama", {"tie_word_embeddings": True, "head_dim": 6}, True, "float16"),
     "mixtral": Case("mixtral", ROUTED | {"sliding_window": 5}, True, "bfloat16", 9000),
@@ -48,8 +67,36 @@ CASES = {
         QWEN | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     ),
     "qwen3_moe_window": Case("qwen3_moe", QWEN | {"use_sliding_window": True, "sliding_window": 3}),
+    "llama_3": Case("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=2.0) | WIDE),
+    "llama_linear": Case("llama", {"rope_scaling": {"rope_type": "linear", "factor": 3.0}} | BIAS),
+    "mistral": Case("mistral", {"sliding_window": 4}, True),
+    "qwen2": Case("qwen2", WINDOW | rope("yarn") | WIDE),
+    "qwen3": Case("qwen3", WINDOW | BIAS | rope("yarn", attention_factor=1.3) | WIDE),
+    "qwen2_moe": Case("qwen2_moe", QWEN | WINDOW | {"shared_expert_intermediate_size": 6}),
+    "qwen3_next": Case("qwen3_next", NEXT | {"full_attention_interval": 2}, dtype="bfloat16"),
+    "qwen3_next_fused": Case("qwen3_next", NEXT | {"num_hidden_layers": 4}, fused=True),
+    "mixtral_fused": Case("mixtral", ROUTED, True, fused=True),
+    "gpt_oss": Case("gpt_oss", OSS | rope("yarn", truncate=False) | {"swiglu_limit": 1.5}),
+    "gpt_oss_plain": Case("gpt_oss", OSS | {"rope_scaling": {"rope_type": "default"}}),
+    "glm4_moe": Case("glm4_moe", GROUPED | BIAS | WIDE | {"use_qk_norm": True}),
+    "glm4_moe_fused": Case("glm4_moe", GROUPED | {"n_shared_experts": 2}, fused=True),
+    "granitemoe": Case("granitemoe", GRANITE | {"tie_word_embeddings": True}),
+    "granitemoe_fused": Case("granitemoe", GRANITE | BIAS, fused=True),
+    "deepseek_v3": Case(
+        "deepseek_v3", LATENT | rope("yarn", mscale=1.0, mscale_all_dim=0.7), True, "bfloat16"
+    ),
+    "deepseek_v3_other": Case(
+        "deepseek_v3",
+        LATENT | BIAS | {"rope_interleave": False, "norm_topk_prob": False},
+        fused=True,
+    ),
+    "deepseek_v2": Case("deepseek_v2", LATENT | {"topk_method": "group_limited_greedy"}),
+    "deepseek_v2_lite": Case(
+        "deepseek_v2",
+        LATENT | rope("yarn", mscale=0.707, mscale_all_dim=0.707) | {"q_lora_rank": None},
+    ),
 }
-STORED = "llama", "mixtral", "olmoe", "qwen3_moe"
+STORED = "llama", "mixtral", "olmoe", "qwen3_moe", "deepseek_v3", "qwen3_next", "gpt_oss"
 
 
 def logits(run, ids):

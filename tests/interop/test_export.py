@@ -8,7 +8,7 @@ import pytest
 import moe_transformer as moe
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.interop.describing import describe
-from moe_transformer.interop.hf_config import read_shape
+from moe_transformer.interop.shape import read_shape
 from tests.interop import stored
 from tests.interop.stored import MODELS, STORED, TEXT, native_run
 from tests.tiny import tiny
@@ -22,14 +22,23 @@ def config_json(folder):
 
 
 @pytest.mark.parametrize("name", STORED)
-def test_a_round_trip_changes_no_weight_or_field(imported, cli, tmp_path, name):
+def test_a_round_trip_changes_no_weight_or_field(imported, cli, tmp_path, tmp_path_factory, name):
     command = "export-hf", "--run-dir", imported(name), "--out", tmp_path
     assert cli(*command, "--shard-bytes", 6000)[0] == 0
     stored.assert_same_tensors(tmp_path, MODELS / name)
     index = json.loads((tmp_path / "model.safetensors.index.json").read_bytes())
     assert index["weight_map"].keys() == stored.tensors(tmp_path).keys()
-    (family, ours), (same, theirs) = (read_shape(config_json(f)) for f in (tmp_path, MODELS / name))
-    assert (family, ours) == (same, theirs.model_copy(update={"head_dim": theirs.head_dim or 4}))
+    ours, theirs = (read_shape(config_json(f))[1].model_dump() for f in (tmp_path, MODELS / name))
+    assert config_json(tmp_path)["model_type"] == name
+    # The first three are spelled out, and the rest follow from the others or have no tensors.
+    may_differ = {"head_dim", "rope_scaling", "mlp_only_layers", "full_attention_interval"}
+    assert {key for key in ours if ours[key] != theirs[key]} <= may_differ | {
+        "num_nextn_predict_layers"
+    }
+    moe.import_hf(tmp_path, back := tmp_path_factory.mktemp("back"))
+    run, wanted = moe.load(back, mesh="data=1"), np.load(MODELS / name / "outputs.npz")
+    if ours["rope_scaling"]:
+        np.testing.assert_allclose(stored.logits(run, wanted["ids"]), wanted["logits"], 0, 1e-4)
     for file in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         assert (tmp_path / file).read_bytes() == (MODELS / name / file).read_bytes()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
@@ -55,6 +64,11 @@ def test_a_run_of_our_own_comes_back_with_its_ids_and_logits(tmp_path):
         ({"model.layers": "(local[window=4],moe[k=3])*2", "attention.value_size": 8}, "mixtral"),
         ({"attention.qk_norm": True, "attention.qk_norm_scope": "all_heads"}, "olmoe"),
         ({"attention.qk_norm": True, "model.layers": "global,moe,global,ffn"}, "qwen3_moe"),
+        ({"moe.router": "sigmoid", "moe.shared_size": 16}, "glm4_moe"),
+        ({"moe.router": "sigmoid", "model.layers": "mla,ffn,mla,moe"}, "deepseek_v3"),
+        ({"top_k.normalize": False}, "qwen2_moe"),
+        ({"model.residual_multiplier": 0.5}, "granitemoe"),
+        ({"model.layers": "global,ffn", "attention.bias": "qkv"}, "qwen2"),
     ],
 )
 def test_the_family_follows_from_the_settings(settings, family):
@@ -64,18 +78,15 @@ def test_the_family_follows_from_the_settings(settings, family):
 @pytest.mark.parametrize(
     "setting",
     [
-        "moe.router=sigmoid",
-        "moe.shared_size=8",
+        "moe.router=switch",
         "moe.capacity_factor=1.5",
         "moe.hidden_sizes=16,16",
         "moe.gated=false",
-        "top_k.normalize=false",
         "attention.softcap=5.0",
         "attention.rotary=false",
         "attention.value_size=2",
         "norm.kind=layer",
         "model.postprocess=an",
-        "model.layers=global,ffn,global,moe",
         "model.layers=timing,global,moe",
         "model.layers=moe,global",
         "model.layers=global+local,moe",

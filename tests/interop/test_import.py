@@ -8,7 +8,8 @@ import pytest
 import safetensors.numpy
 
 import moe_transformer as moe
-from moe_transformer.interop.hf_config import experiment, read_shape
+from moe_transformer.interop.hf_config import experiment
+from moe_transformer.interop.shape import read_shape
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import CheckpointWriter
 from moe_transformer.runs.record import read_record
@@ -36,7 +37,7 @@ def test_ids_and_logits_are_those_of_transformers(imported, name):
     np.testing.assert_allclose(stored.logits(run, wanted["ids"]), wanted["logits"], 0, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "deepseek_v3", "qwen3_next"])
 def test_greedy_text_is_that_of_transformers(imported, name):
     run, wanted = moe.load(imported(name), mesh="data=1"), np.load(MODELS / name / "outputs.npz")
     found = moe.generate(run, [PROMPT], temperature=0, max_new_tokens=NEW_TOKENS)
@@ -99,10 +100,14 @@ def starts_at_the_start(run_dir, data, length, seed):
     [
         ("llama", "model_type", "gemma"),
         ("llama", "architectures", ["LlamaForSequenceClassification"]),
-        ("llama", "rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
+        ("llama", "rope_scaling", {"rope_type": "longrope", "factor": 8.0}),
         ("llama", "rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
-        ("llama", "rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
-        ("llama", "attention_bias", True),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("mixtral", "attention_bias", True),
+        ("deepseek_v3", "moe_layer_freq", 2),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "quantization_config", {"quant_method": "awq"}),
+        ("gpt_oss", "layer_types", ["linear_attention", "full_attention"]),
         ("llama", "mlp_bias", True),
         ("llama", "is_causal", False),
         ("llama", "sliding_window", 4),

@@ -1,12 +1,12 @@
 """Against transformers itself. `scripts/test --peers` installs it and runs these."""
 
-import dataclasses
-
+import ml_dtypes
 import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.interop.vocabularies import as_hugging_face
+from moe_transformer.interop.quantization import dequantized
+from moe_transformer.runs.deferred import Deferred
 from tests.data.test_tokenizers import CODE, learn
 from tests.interop import peers, stored
 from tests.interop.stored import CASES, MODELS, NEW_TOKENS, PROMPT, STORED, TEXT, native_run
@@ -20,10 +20,10 @@ def assert_agrees(run_dir, folder, record_property):
     difference = np.abs(stored.logits(run, wanted["ids"]) - wanted["logits"]).max()
     record_property("largest_difference", float(difference))
     assert difference < 1e-4
-    # A random model gives bytes that are not UTF-8, which the two libraries mark differently.
-    run = dataclasses.replace(run, tokenizer=as_hugging_face(run.tokenizer))
     found = moe.generate(run, [PROMPT], temperature=0, max_new_tokens=NEW_TOKENS)
-    assert found == [wanted["greedy"]]
+    # A random model gives bytes that are not UTF-8, which the two libraries mark differently.
+    marked = run.tokenizer.continuing.decode(wanted["greedy_ids"])
+    assert found == [marked if "\ufffd" in wanted["greedy"] else wanted["greedy"]]
     return wanted
 
 
@@ -54,6 +54,12 @@ def test_the_stored_outputs_are_current(name):
         {"data.tokenizer": "bytes", "moe.granularity": 2, "moe.diet": True},
         {"data.tokenizer": "sentencepiece", "moe.k": 1, "attention.qk_norm": True},
         {"data.tokenizer": "sentencepiece", "model.layers": "(local[window=3],moe)*2"},
+        {"data.tokenizer": "bytes", "moe.router": "sigmoid"},
+        {"data.tokenizer": "bytes", "moe.router": "sigmoid", "moe.shared_size": 5},
+        {"data.tokenizer": "bytes", "moe.shared_size": 5},
+        {"data.tokenizer": "bytes", "model.layers": "global,ffn,global,moe"},
+        {"data.tokenizer": "bytes", "model.layers": "mla,moe", "attention.rotary_interleaved": True}
+        | {"top_k.normalize": False, "train.objective": "multi_token"},
     ],
 )
 def test_a_run_of_our_own_loads_in_transformers(tmp_path, settings, record_property):
@@ -68,3 +74,30 @@ def test_an_upcycled_llama_is_a_mixtral_with_the_same_logits(imported, tmp_path)
     moe.export_hf(tmp_path / "run", tmp_path / "out")
     found, wanted = peers.outputs(tmp_path / "out"), peers.outputs(MODELS / "llama")
     np.testing.assert_allclose(found["logits"], wanted["logits"], 0, 1e-4)
+
+
+def test_fp8_is_dequantised_as_transformers_does_it():
+    import torch
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    codes, scales = (100 * torch.randn(2, 8, 12)).to(torch.float8_e4m3fn), torch.rand(2, 2, 2)
+    wanted = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32).numpy()
+    ours = codes.view(torch.uint8).numpy().view(ml_dtypes.float8_e4m3fn)
+    tensors = {"w": Deferred.of(ours), "w_scale_inv": Deferred.of(scales.numpy())}
+    found = dequantized(tensors, {"weight_block_size": [4, 6]}, np.dtype("f"))
+    np.testing.assert_array_equal(found["w"].read(), wanted, strict=True)
+
+
+def test_mxfp4_is_dequantised_as_transformers_does_it():
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    rng = np.random.default_rng(0)
+    codes, scales = (
+        rng.integers(0, 256, (2, 5, 3, 16), "u1"),
+        rng.integers(100, 150, (2, 5, 3), "u1"),
+    )
+    wanted = convert_moe_packed_tensors(*map(torch.tensor, (codes, scales))).float().numpy()
+    tensors = {"w_blocks": Deferred.of(codes), "w_scales": Deferred.of(scales)}
+    found = dequantized(tensors, {"quant_method": "mxfp4"}, np.dtype(ml_dtypes.bfloat16))
+    np.testing.assert_array_equal(found["w"].read().astype("f"), wanted, strict=True)

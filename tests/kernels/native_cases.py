@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_transformer.kernels import expert_ffn, rows, slices
+from moe_transformer.kernels import ClampedSwiGLU, expert_ffn, rows, slices
 from moe_transformer.kernels.attention import Scoring, Span
 from moe_transformer.kernels.attention.spans import fastest_span_attention
+from moe_transformer.kernels.delta_rule import chunked_delta_rule, delta_rule
 from moe_transformer.kernels.linear import linear
 from tests.kernels.oracle import random_arrays, random_ids
 
@@ -136,7 +137,40 @@ def top_k(shape, k):
 
 
 HOT = np.where(np.arange(901)[:, None] % 9, 2, random_ids(901, 2, 4))
+
+
+def delta(length, keys, values):
+    def arrays():
+        q, k, v, state = normal(
+            *((2, n, 2, c) for n, c in [(length, keys)] * 2 + [(length, values), (keys, values)]),
+            dtypes=[F32] * 4,
+        )()
+        beta, log_decay, starts = np.random.default_rng(1).random((3, 2, length, 2), "f")
+        controls = np.stack([beta, -(log_decay**8), starts < 0.03], -1)
+        return q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, controls, state
+
+    return Case(partial(delta_rule, chunk=8), partial(chunked_delta_rule, chunk=8), arrays)
+
+
+def biased_experts():
+    ids, names = random_ids(30, 2, 3), ("x", "gates", "w_in", "w_gate", "w_out", "b_in", "b_gate")
+
+    def on(backend, *arrays):
+        named = dict(zip(names, arrays, strict=True))
+        return expert_ffn(expert_ids=ids, **named, activation=ClampedSwiGLU(1), backend=backend)
+
+    shapes = (30, 5), (30, 2), (3, 5, 19), (3, 5, 19), (3, 19, 5), (3, 19), (3, 19)
+    return Case(
+        partial(on, "native"),
+        partial(on, "reference"),
+        normal(*shapes, dtypes=[F32] * 7, scale=0.6),
+    )
+
+
 CASES = {
+    "experts with biases and a clamp": biased_experts(),
+    "the delta rule": delta(37, 5, 19),
+    "the delta rule, in several stretches of spans": delta(4200, 2, 3),
     "a hot expert": experts(HOT, 4, 67, (131,)),
     "a hot expert in bfloat16": experts(HOT[:501], 4, 67, (35,), dtypes=(BF16, F32)),
     "deep experts": experts(random_ids(45, 3, 5), 5, 17, (33, 5, 18), activation="gelu"),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
 from moe_transformer.errors import UserError
-from moe_transformer.kernels import ACTIVATIONS, expert_ffn
+from moe_transformer.kernels import ACTIVATIONS, ClampedSwiGLU, expert_ffn
 from tests.kernels.oracle import oracle, random_arrays, random_ids
 
 T, K, E = 150, 2, 5
@@ -174,3 +174,36 @@ def test_one_token_copies_only_its_own_experts():
 def test_a_mistake_is_named(change, message):
     with pytest.raises(UserError, match=message):
         expert_ffn(**{"expert_ids": random_ids(4, K, E), **random_arrays(4, K, E), **change})
+
+
+@pytest.mark.parametrize("backend", ["cpu", "native", "static"])
+def test_biases_and_the_clamped_swiglu(backend):
+    ids, rng = random_ids(40, K, E), np.random.default_rng(1)
+    sizes = {"b_in": 10, "b_gate": 10, "b_out": 6}
+    a = random_arrays(40, K, E) | {n: rng.standard_normal((E, s), "f") for n, s in sizes.items()}
+    wanted = np.zeros(a["x"].shape)
+    for (t, k), e in np.ndenumerate(ids):
+        gate, up = (a["x"][t] @ a[f"w_{name}"][e] + a[f"b_{name}"][e] for name in ("gate", "in"))
+        hidden = gate.clip(max=1) / (1 + np.exp(-1.5 * gate.clip(max=1))) * (up.clip(-1, 1) + 1)
+        wanted[t] += (e >= 0) * a["gates"][t, k] * (hidden @ a["w_out"][e] + a["b_out"][e])
+    on = partial(forward, ids, activation=ClampedSwiGLU(1, 1.5))
+    found, reference = (with_gradients(partial(on, backend=b), a) for b in (backend, "reference"))
+    assert_close(found[0], wanted)
+    assert_close(found, reference)
+
+
+@pytest.mark.parametrize("backend", ["tpu", "gpu"])
+def test_a_pallas_back_end_clamps_and_says_that_it_has_no_biases(backend):
+    if backend == "gpu" and jax.__version_info__ < (0, 11):
+        pytest.skip("it needs JAX 0.11")
+    ids, arrays = random_ids(9, K, 2), random_arrays(9, K, 2)
+
+    def on(backend, arrays):
+        units = ClampedSwiGLU(1)
+        return expert_ffn(
+            expert_ids=ids, **arrays, backend=backend, activation=units, interpret=True
+        )
+
+    with pytest.raises(UserError, match="no experts with biases"):
+        on(backend, arrays | dict.fromkeys(("b_in", "b_gate"), np.ones((2, 10), "f")))
+    assert_close(*(with_gradients(partial(on, b), arrays) for b in (backend, "reference")), 1e-4)

@@ -280,3 +280,9 @@ def test_the_hybrid_keeps_its_hash_vectors_and_decodes_alike_in_any_batch(tmp_pa
     first, second = greedy(short, long)
     assert first and greedy(short, long) == [first, second]
     assert greedy(short, short) == [first, first]
+
+
+def test_latent_attention_caches_only_the_latent_and_the_rotary_key():
+    layer = build("mla[kv_rank=6,rotary_size=4]")
+    (cache,) = jax.tree.leaves(layer.init_state(whole(inputs(5)), 9, "float32"))
+    assert cache.size == 2 * 9 * (6 + 4)

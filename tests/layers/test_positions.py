@@ -4,6 +4,7 @@ from flax import nnx
 
 from moe_transformer import Experiment
 from moe_transformer.layers.attention.rope import RoPE
+from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.positions import Timing, TimingND
 from tests.reference.vectors import whole
 
@@ -13,7 +14,11 @@ def test_rotary_is_a_product_with_a_complex_phase():
     phases = np.exp(1j * np.arange(5)[:, None, None] / 100 ** (np.arange(4) / 4))
     z = (x[..., :4] + 1j * x[..., 4:]) * phases
     expected = np.concatenate([z.real, z.imag], -1)
-    np.testing.assert_allclose(RoPE(100)(x, jnp.arange(5)[None]), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        RoPE(AttentionConfig(rotary_base=100), x.shape[-1])(x, jnp.arange(5)[None]),
+        expected,
+        atol=1e-5,
+    )
 
 
 def test_timing_with_one_wavelength_is_finite():

@@ -19,7 +19,7 @@ from moe_transformer.models import Batch
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.routing import Router
 from moe_transformer.runs import Run
-from moe_transformer.runs.checkpoints import DamagedCheckpoint, restore_for_use, saved_steps
+from moe_transformer.runs.checkpoints import DamagedCheckpoint, StoredWeights, saved_steps
 
 _log = logging.getLogger(__name__)
 TOKENS = 2**15
@@ -94,7 +94,7 @@ def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> str
     places, found = layout(run.model, run.mesh), {}
     for step in earlier[:: max(-(-len(earlier) // (MAX_CHECKPOINTS - 1)), 1)]:
         try:
-            weights = restore_for_use(run.directory, step, run.config, places)
+            weights = StoredWeights(run.directory, step, run.config, places).restore(places)
         except DamagedCheckpoint as error:  # Or a live run has deleted it.
             _log.warning("%s, and is left out.", error.fault)
         else:

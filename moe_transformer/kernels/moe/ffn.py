@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.errors import UserError
 from moe_transformer.kernels import slices
-from moe_transformer.kernels.activations import ACTIVATIONS
+from moe_transformer.kernels.activations import Units, activation_of
 from moe_transformer.kernels.moe.backends import BACKENDS, choose_backend
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
@@ -24,7 +24,10 @@ def expert_ffn(
     *,
     w_gate: Array | None = None,
     w_hidden: Sequence[Array] = (),
-    activation: str = "silu",
+    b_in: Array | None = None,
+    b_gate: Array | None = None,
+    b_out: Array | None = None,
+    activation: Units = "silu",
     backend: str = "auto",
     interpret: bool = False,
 ) -> Array:
@@ -38,24 +41,27 @@ def expert_ffn(
         w_out: [E, F, D].
         w_gate: [E, D, F]. If given, hidden = act(x @ w_gate) * (x @ w_in), else act(x @ w_in).
         w_hidden: further layers [E, F_i, F_i+1] before `w_out`, each followed by the activation.
-        activation: a name in `ACTIVATIONS`.
+        b_in, b_gate, b_out: [E, F], [E, F] and [E, D], added to the products with those matrices.
+        activation: a name in `ACTIVATIONS`, or a `ClampedSwiGLU`.
         backend: a name in docs/kernels.md, or "auto" for one that suits the device.
         interpret: run a Pallas back end in its interpreter. Other back ends ignore it.
 
     Returns:
         [T, D] in x's dtype, differentiable in reverse mode in x, the gates and the weights.
     """
-    if activation not in ACTIVATIONS:
-        raise UserError(f"{activation!r} is not an activation. {suggest(activation, ACTIVATIONS)}")
+    spec = Spec(activation_of(activation), interpret)
     x, expert_ids, gates = jnp.asarray(x), jnp.asarray(expert_ids), jnp.asarray(gates)
     w = Weights(
         jnp.asarray(w_in),
         None if w_gate is None else jnp.asarray(w_gate),
         tuple(map(jnp.asarray, w_hidden)),
         jnp.asarray(w_out),
+        tuple(jnp.asarray(b) for b in (b_in, b_gate) if b is not None),
     )
     _check_arrays(x, expert_ids, gates, w)
-    spec, ids = Spec(ACTIVATIONS[activation], interpret), expert_ids.astype(jnp.int32)
+    if b_out is not None:
+        _check_shape("b_out", b_out, E=w.num_experts, D=x.shape[1])
+    ids = expert_ids.astype(jnp.int32)
     chosen = BACKENDS[choose_backend(backend, spec, Shapes.of(x, w), target_device())]
     if ids.size == 0:
         return jnp.zeros_like(x)
@@ -64,7 +70,15 @@ def expert_ffn(
         stacked, layer = found
         ids = jnp.where((ids >= 0) & (ids < w.num_experts), ids + layer * w.num_experts, -1)
         w = jax.tree.unflatten(tree, [jax.lax.collapse(a, 0, 2) for a in stacked])
-    return chosen.run(x, ids, gates, w, spec.activation, interpret)
+    y = chosen.run(x, ids, gates, w, spec.activation, interpret)
+    return y if b_out is None else add_output_bias(y, expert_ids, gates, b_out)
+
+
+def add_output_bias(y: Array, ids: Array, gates: Array, b_ExD: Array) -> Array:
+    """It needs no dispatch, and so no back end. The arrays may have any leading axes."""
+    is_chosen = ids[..., None] == jnp.arange(len(b_ExD))
+    gates_E = jnp.where(is_chosen, gates[..., None].astype(jnp.float32), 0).sum(-2)
+    return (y + jnp.matmul(gates_E, b_ExD, precision="highest")).astype(y.dtype)
 
 
 def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:
@@ -82,6 +96,11 @@ def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:
     if w.gate_ExDxF is not None:
         _check_shape("w_gate", w.gate_ExDxF, E=experts, D=width, F=hidden)
         floats["w_gate"] = w.gate_ExDxF
+    if len(w.biases_ExF) not in (0, len(w.first)):
+        raise UserError("expert_ffn: give b_in and, if there is a w_gate, b_gate, or neither.")
+    for name, b_ExF in zip(("b_in", "b_gate"), w.biases_ExF, strict=False):
+        _check_shape(name, b_ExF, E=experts, F=hidden)
+        floats[name] = b_ExF
     for i, w_ExFxF in enumerate(w.hidden_ExFxF):
         _check_shape(f"w_hidden[{i}]", w_ExFxF, E=experts, F=hidden, F_next=None)
         floats[f"w_hidden[{i}]"] = w_ExFxF

@@ -50,14 +50,23 @@ def grouped_ffn(
     @partial(jax.checkpoint, policy=_KEEP_PRODUCTS)
     def run(x_TxD: Array, gates_P: Array, w: Weights, layout: Layout, groups: Groups) -> Array:
         h_PxF = _permute(layout, x_TxD)
-        for layer in (w.first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF)):
+        for depth, layer in enumerate((w.first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF))):
             products = checkpoint_name([matmul(h_PxF, m, groups) for m in layer], _PRODUCTS)
-            wide_PxF = activate(act, [p.astype(jnp.float32) for p in products])
+            products = [p.astype(jnp.float32) for p in products]
+            for i, b_ExF in enumerate(() if depth else w.biases_ExF):
+                products[i] = _biased(products[i], b_ExF, layout, len(x_TxD))
+            wide_PxF = activate(act, products)
             h_PxF = wide_PxF.astype(x_TxD.dtype)
         h_PxF = (wide_PxF * gates_P[:, None]).astype(x_TxD.dtype)
         return _unpermute(layout, matmul(h_PxF, w.out_ExFxD, groups))
 
     return run(x_TxD, gates_MxR.ravel(), w, layout, Groups(layout.experts_M, sizes_E))
+
+
+def _biased(a_PxF: Array, b_ExF: Array, layout: Layout, tokens: int) -> Array:
+    """The padding, whose gradient may be anything, gives the bias none."""
+    b_MxRxF = jnp.where(layout.tokens_MxR[..., None] < tokens, b_ExF[layout.experts_M, None], 0)
+    return a_PxF + b_MxRxF.reshape(a_PxF.shape)
 
 
 @partial(jax.jit, static_argnums=(0, 5, 6))

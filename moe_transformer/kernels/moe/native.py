@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.kernels.activations import ACTIVATIONS, Activation
+from moe_transformer.kernels.activations import ACTIVATIONS, Activation, ClampedSwiGLU
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
@@ -21,7 +21,7 @@ NATIVE_ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_tanh"
 
 
 def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
-    if spec.activation not in NATIVE_ACTIVATIONS:
+    if not (spec.activation in NATIVE_ACTIVATIONS or isinstance(spec.activation, ClampedSwiGLU)):
         return "it has only the built-in activations"
     return ffi.obstacle(device)
 
@@ -31,9 +31,13 @@ def native_ffn(
     x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
 ) -> Array:
     matrices, tree = jax.tree.flatten(w)
-    options = NATIVE_ACTIVATIONS.index(act), w.gate_ExDxF is not None
+    if isinstance(act, ClampedSwiGLU):
+        units = len(NATIVE_ACTIVATIONS), act.limit, act.alpha
+    else:
+        units = NATIVE_ACTIVATIONS.index(act), 0, 0
+    options = *units, w.gate_ExDxF is not None, len(w.biases_ExF)
     workspace = ids_TxK.size, x_TxD.shape[1]
-    products = ids_TxK.size, sum(matrix.shape[2] for matrix in matrices[:-1])
+    products = ids_TxK.size, sum(matrix.shape[2] for matrix in (*w.first, *w.hidden_ExFxF))
     shapes = [x_TxD.shape, workspace, ids_TxK.shape, *(matrix.shape for matrix in matrices)]
 
     def plain(x: Array, ids: Array, gates: Array, *matrices: Array) -> Array:

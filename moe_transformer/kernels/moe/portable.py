@@ -34,6 +34,7 @@ class Inputs(NamedTuple):
     gates_N: Array
     layers: Layers
     w_out_ExFxD: Array
+    biases_ExF: tuple[Array, ...]
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -41,13 +42,13 @@ def portable_ffn(
     x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
 ) -> Array:
     layers = [w.first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF)]
-    inputs = Inputs(x_TxD, gates_TxK.ravel(), layers, w.out_ExFxD)
+    inputs = Inputs(x_TxD, gates_TxK.ravel(), layers, w.out_ExFxD, w.biases_ExF)
     return _ffn(act, group_by_expert(ids_TxK, w.num_experts), inputs)
 
 
 def _forward(act: Activation, groups: Groups, inputs: Inputs, save: bool) -> tuple[Array, Layers]:
     """The output and, if `save`, every pre-activation, in the order of the steps."""
-    x_TxD, gates_N, layers, w_out_ExFxD = inputs
+    x_TxD, gates_N, layers, w_out_ExFxD, biases_ExF = inputs
     matmul = partial(_matmul, x_TxD.dtype)
     k = len(gates_N) // len(x_TxD)
 
@@ -57,6 +58,8 @@ def _forward(act: Activation, groups: Groups, inputs: Inputs, save: bool) -> tup
         products = []
         for layer in layers:
             products.append([matmul("bri,bio->bro", h_BxRxF, _matrices(w, step)) for w in layer])
+            for i, b_ExF in enumerate(biases_ExF if len(products) == 1 else ()):
+                products[0][i] += _matrices(b_ExF, step)[:, None]
             h_BxRxF = activate(act, products[-1])
         h_BxRxF *= _gates(gates_N, step)
         y_BxRxD = matmul("brf,bfd->brd", h_BxRxF, _matrices(w_out_ExFxD, step))
@@ -77,7 +80,7 @@ def _backward(
     act: Activation, residuals: tuple[Groups, Inputs, Layers], dy_TxD: Array
 ) -> tuple[None, Inputs]:
     groups, inputs, saved = residuals
-    x_TxD, gates_N, layers, w_out_ExFxD = inputs
+    x_TxD, gates_N, layers, w_out_ExFxD, _ = inputs
     matmul = partial(_matmul, x_TxD.dtype)
     k = len(gates_N) // len(x_TxD)
 
@@ -109,7 +112,9 @@ def _backward(
             first, *rest = map(pull_back, dproducts, layers[i])
             dh_BxRxF = sum(rest, first)
         dx_TxD = _add(grads.x_TxD, step.assignments_BxR // k, dh_BxRxF)
-        return Inputs(dx_TxD, dgates_N, dlayers, dw_out_ExFxD)
+        pairs = zip(grads.biases_ExF, dproducts, strict=False)
+        dbiases = tuple(_add(db_ExF, step.experts_B, d.sum(1)) for db_ExF, d in pairs)
+        return Inputs(dx_TxD, dgates_N, dlayers, dw_out_ExFxD, dbiases)
 
     zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, jnp.float32), inputs)
     grads = fold_steps(run, zeros, groups, _plan(inputs))

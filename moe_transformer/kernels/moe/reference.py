@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.kernels.activations import Activation
+from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.moe.weights import Weights
 
 
@@ -20,10 +20,10 @@ def reference_ffn(
     gates_ExTx1 = jnp.where(chosen_ExTxK, gates_TxK.astype(jnp.float32), 0).sum(-1, keepdims=True)
     x_ExTxD = jnp.where(used_ExTx1, x_TxD.astype(jnp.float32), 0)
 
-    if w.gate_ExDxF is None:
-        h_ExTxF = act(matmul(x_ExTxD, w.in_ExDxF))
-    else:
-        h_ExTxF = act(matmul(x_ExTxD, w.gate_ExDxF)) * matmul(x_ExTxD, w.in_ExDxF)
+    products = [matmul(x_ExTxD, w_ExDxF) for w_ExDxF in w.first]
+    for i, b_ExF in enumerate(w.biases_ExF):
+        products[i] += b_ExF[:, None]
+    h_ExTxF = activate(act, products)
     for w_ExFxF in w.hidden_ExFxF:
         h_ExTxF = act(matmul(h_ExTxF, w_ExFxF))
     y_ExTxD = gates_ExTx1 * matmul(h_ExTxF, w.out_ExFxD)

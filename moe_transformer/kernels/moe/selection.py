@@ -11,7 +11,7 @@ from jax import Array
 
 from moe_transformer.errors import TrainingError
 from moe_transformer.kernels import choices
-from moe_transformer.kernels.activations import ACTIVATIONS, activate
+from moe_transformer.kernels.activations import Units, activate, activation_of
 from moe_transformer.kernels.contest import Contest, hold
 from moe_transformer.kernels.moe.backends import (
     BACKENDS,
@@ -30,24 +30,26 @@ MAX_HIDDEN = 2048  # Enough for several hidden slices.
 _REFERENCE_SIZE = 2**25  # Of one of its arrays, which have a row for each expert and token.
 
 
-def selected_backend(name: str, activation: str, shapes: Shapes, k: int) -> str:
+def selected_backend(name: str, activation: Units, shapes: Shapes, k: int) -> str:
     """What `name` means for the target device, at these shapes."""
     (x_TxD, w), device = shapes, target_device()
     sizes = "x".join(str(m.shape[2]) for m in (w.in_ExDxF, *w.hidden_ExFxF))
     case = (
         f"experts: {x_TxD.dtype} {list(x_TxD.shape)}, {k} of {w.num_experts} "
-        f"{'gated ' * (len(w.first) - 1)}{activation} {w.in_ExDxF.dtype} experts of {sizes}, "
-        f"on {device.kind}"
+        f"{'gated ' * (len(w.first) - 1)}{activation} {w.in_ExDxF.dtype} experts of {sizes}"
+        f"{' with biases' * bool(w.biases_ExF)}, on {device.kind}"
     )
-    names = candidates(Spec(ACTIVATIONS[activation]), shapes, device) if name == "auto" else [name]
+    names = (
+        candidates(Spec(activation_of(activation)), shapes, device) if name == "auto" else [name]
+    )
     measured = choices.chosen(case, functools.partial(expert_contest, names, activation, shapes, k))
     return measured if measured in names else tested_backend(name, activation, shapes)
 
 
-def tested_backend(name: str, activation: str, shapes: Shapes) -> str:
+def tested_backend(name: str, activation: Units, shapes: Shapes) -> str:
     """What `name` means without a measurement, once that has passed its self-test."""
     device = target_device()
-    chosen = choose_backend(name, Spec(ACTIVATIONS[activation]), shapes, device)
+    chosen = choose_backend(name, Spec(activation_of(activation)), shapes, device)
     _, hidden, width = shapes.w.out_ExFxD.shape
     case = shapes.x_TxD.dtype, width, min(hidden, MAX_HIDDEN), len(shapes.w.first), activation
     if not BACKENDS[chosen].needs_self_test:
@@ -66,11 +68,11 @@ def tested_backend(name: str, activation: str, shapes: Shapes) -> str:
 
 
 def expert_contest(
-    names: Sequence[str], activation: str, shapes: Shapes, k: int, ids_TxK: Any = None
+    names: Sequence[str], activation: Units, shapes: Shapes, k: int, ids_TxK: Any = None
 ) -> Contest:
     """By default each token has k experts at random. The reference runs a sample of the tokens."""
     act, (tokens, width), experts = (
-        ACTIVATIONS[activation],
+        activation_of(activation),
         shapes.x_TxD.shape,
         shapes.w.num_experts,
     )
@@ -96,7 +98,7 @@ def expert_contest(
     return Contest(runs, reference, inputs, checked_Tx1, yardstick=_dense(activation, shapes, k))
 
 
-def _dense(activation: str, shapes: Shapes, k: int) -> Contest | None:
+def _dense(activation: Units, shapes: Shapes, k: int) -> Contest | None:
     """The FFN of k experts side by side, which has the same FLOPs."""
     x_TxD, w = shapes
     _, width, hidden = w.in_ExDxF.shape
@@ -104,7 +106,9 @@ def _dense(activation: str, shapes: Shapes, k: int) -> Contest | None:
     arrays = x_TxD, [w_in_DxF] * len(w.first), w_in_DxF.update(shape=(1, k * hidden, width))
 
     def ffn(x_TxD: Array, first: list[Array], w_out: Array) -> Array:
-        h_TxF = activate(ACTIVATIONS[activation], [x_TxD @ m[0].astype(x_TxD.dtype) for m in first])
+        h_TxF = activate(
+            activation_of(activation), [x_TxD @ m[0].astype(x_TxD.dtype) for m in first]
+        )
         return h_TxF @ w_out[0].astype(x_TxD.dtype)
 
     twin = Contest({"dense FFN": ffn}, ffn, lambda key: _random_like(key, arrays))
@@ -121,7 +125,7 @@ def _random_like(key: Array, shapes: Any) -> Any:
     )
 
 
-def _fault(name: str, dtype: Any, width: int, hidden: int, first: int, activation: str) -> str:
+def _fault(name: str, dtype: Any, width: int, hidden: int, first: int, activation: Units) -> str:
     w_in_ExDxF: Any = jax.ShapeDtypeStruct((3, width, hidden), jnp.float32)
     w_out_ExFxD = w_in_ExDxF.update(shape=(3, hidden, width))
     w = Weights(w_in_ExDxF, w_in_ExDxF if first == 2 else None, (), w_out_ExFxD)

@@ -10,6 +10,8 @@ class Weights(NamedTuple):
     gate_ExDxF: Array | None
     hidden_ExFxF: tuple[Array, ...]
     out_ExFxD: Array
+    biases_ExF: tuple[Array, ...] = ()
+    """None, or one for each of the `first` matrices."""
 
     @property
     def num_experts(self) -> int:

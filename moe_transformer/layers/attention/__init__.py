@@ -8,6 +8,7 @@ from moe_transformer.layers.attention import (  # noqa: F401 (they register)
     full,
     glocal,
     grouped,
+    latent,
     local,
     local_2d,
     lsh,

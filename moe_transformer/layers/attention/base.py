@@ -21,44 +21,46 @@ from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 
+MAX_LOGIT = "max_logit"
 _USUAL_KEY_SIZE = 32
+_SHARPNESS = 1024
+"""A largest logit is then too high by at most ln(keys) over this."""
 
 
 class Attention(Layer):
     """Attention, less its pattern: a subclass's `attend` says which keys a query sees."""
 
     sections: ClassVar[tuple[type[Section], ...]] = (AttentionConfig,)
+    _projection_kind: ClassVar[type[Heads]] = Heads
     w_q: nnx.Param
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
         self.config = attention = config[AttentionConfig]
-        self._projection = own = Heads.of(config, width)
-        self._position_encoding = RoPE(attention.rotary_base if attention.rotary else None)
+        self._projection = own = self._projection_kind.of(config, width)
+        self._position_encoding = RoPE(attention, own.rotary_size)
         self.heads, self.kv_heads = own.heads, own.kv_heads
         self.key_size, self.value_size = own.key_size, own.value_size
-        if attention.rotary and self.key_size % 2:
-            raise UserError(
-                f"attention.rotary turns pairs of channels, and a head has {self.key_size}. "
-                "Set an even attention.key_size."
-            )
-        # muP divides the logits by a head's width, and not by its root.
+        if attention.qk_clip and type(self).__call__ is not Attention.__call__:
+            raise UserError(f"{type(self).__name__} has no attention.qk_clip.")
+        # The kernels divide the logits by the root of a head's width, and muP by that width.
         is_standard = config.model.parametrization == "standard"
         self.query_scale = 1 if is_standard else (_USUAL_KEY_SIZE / self.key_size) ** 0.5
+        if attention.scale:
+            self.query_scale = attention.scale * self.key_size**0.5
         self.block_sizes = (*self.block_sizes, attention.tile)
         matrix = functools.partial(self._matrix, rngs)
         for name, value in own.weights(config, width, matrix, rngs).items():
             setattr(self, name, value)
         if attention.sink == "learned":
             self.sink = nnx.Param(jnp.zeros(self.heads))
+        if attention.gate:
+            self.w_gate = matrix((width, self.heads * self.value_size), ("width", "heads"))
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        q = self.queries(x_BxLxD, context.positions)
-        k, v = self.keys_and_values(x_BxLxD, context.positions)
-        attended, state = self.attend(q, k, v, context, state)
-        stats = weight_traces(lambda v: self.attend(q, k, v, context, None)[0].values, v, context)
-        return self.output(attended, x_BxLxD.dtype), state, stats
+        attended, state, stats = self._mix(x_BxLxD, context, state)
+        return self.output(self.gated(attended, x_BxLxD), x_BxLxD.dtype), state, stats
 
     def attend(
         self, q_BxLxHxC: Array, k_BxLxGxC: Array, v_BxLxGxC: Array, context: Context, state: State
@@ -80,6 +82,13 @@ class Attention(Layer):
     ) -> tuple[Array, Array]:
         return self._projection.keys_and_values(self, x_BxLxD, self._encode(positions), by)
 
+    def gated(self, attended: Attended, x_BxLxD: Array, by: Project = project) -> Attended:
+        """Under `attention.gate`. It goes before `output`."""
+        if not self.config.gate:
+            return attended
+        logits_BxLxHxC = by(x_BxLxD, self.w_gate).reshape(attended.values.shape).astype(float)
+        return attended._replace(values=attended.values * jax.nn.sigmoid(logits_BxLxHxC))
+
     def output(self, attended: Attended, dtype: Any, by: Project = project) -> Array:
         y_BxLxHxC = attended.values
         if self.config.sink:
@@ -97,6 +106,22 @@ class Attention(Layer):
 
     def mixing_flops(self, length: int) -> float:
         return 2 * self.keys_seen(length) * self.heads * (self.key_size + self.value_size)
+
+    def _mix(self, x_BxLxD: Array, context: Context, state: State) -> tuple[Attended, State, Stats]:
+        q = self.queries(x_BxLxD, context.positions)
+        k, v = self.keys_and_values(x_BxLxD, context.positions)
+        attended, state = self.attend(q, k, v, context, state)
+        stats = weight_traces(lambda v: self.attend(q, k, v, context, None)[0].values, v, context)
+        if self.config.qk_clip and context.train:
+            stats |= Stats(maxima={MAX_LOGIT: self._max_logits(q, k, context)})
+        return attended, state, stats
+
+    def _max_logits(self, q: Array, k: Array, context: Context) -> Array:
+        """[H], from the log-sum-exp of sharpened logits, so that any pattern gives it."""
+        q, k = jax.lax.stop_gradient((_SHARPNESS * q, k))
+        plain = context.replace(train=False, trace="attention")
+        totals_BxLxH = self.attend(q, k, k[..., :1], plain, None)[0].log_total
+        return totals_BxLxH.max((0, 1), initial=0, where=context.valid[..., None]) / _SHARPNESS
 
     def _matrix(self, rngs: nnx.Rngs, shape: tuple[int, int], axes: tuple[str, str]) -> nnx.Param:
         return weight(rngs, shape, axes)

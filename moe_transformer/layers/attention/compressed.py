@@ -85,7 +85,7 @@ class Compressed(Attention):
         if state is not None:
             state = cache, read(joined, context.valid.sum(1, keepdims=True) + jnp.arange(factor))
         stats = weight_traces(lambda v: self.attend_over(q, k, v, span, context).values, v, context)
-        return self.output(attended, x_BxLxD.dtype), state, stats
+        return self.output(self.gated(attended, x_BxLxD), x_BxLxD.dtype), state, stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         """The entries' keys and values, and the latest tokens, of which the next block is made."""

@@ -38,7 +38,7 @@ class Cross(Attention):
         q, dense = self.queries(x_BxLxD, context.positions), is_dense(self.config, k.shape[1])
         attended = self.attend_over(q, k, v, span, context, dense=dense)
         stats = weight_traces(lambda v: self.attend_over(q, k, v, span, context).values, v, context)
-        return self.output(attended, x_BxLxD.dtype), state, stats
+        return self.output(self.gated(attended, x_BxLxD), x_BxLxD.dtype), state, stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         """The memory is projected here, once."""

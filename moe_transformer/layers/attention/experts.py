@@ -67,6 +67,7 @@ class ExpertAttention(GroupAttention):
         groups = (ids_BxN[..., None, None].repeat(n, 2) for n in (self.heads, self.kv_heads))
         rest: Any = *groups, _repeated(context, copies)
         attended, state = self.attend_in_groups(q, k, v, *rest, state)  # type: ignore
+        attended = self.gated(attended, x_BxNxD, by_expert)
         y = self.output(attended, x.dtype, by_expert).reshape(*routing.gates.shape, -1)
 
         gates = jnp.where(ids_BxN.reshape(routing.gates.shape) >= 0, routing.gates, 0)

@@ -34,7 +34,7 @@ class Fusing(Attention):
         band = self.fused_band(context.causal)
         # A fused kernel takes whole rows, so on the context axis each device would do all the work.
         is_sharded = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
-        if is_sharded or not (self.can_fuse and band):
+        if is_sharded or context.trace == "attention" or not (self.can_fuse and band):
             return None
         if not (kernel := selected_kernel(q, k, v, band, insist=self.insists)):
             return None

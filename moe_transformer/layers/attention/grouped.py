@@ -87,7 +87,7 @@ class Grouped(GroupAttention):
         q = self.queries(x_BxLxD, context.positions)
         k, v = self.keys_and_values(x_BxLxD, context.positions)
         attended, state = self.attend_in_groups(q, k, v, *groups, context, state)
-        y_BxLxD = self.output(attended, x_BxLxD.dtype)
+        y_BxLxD = self.output(self.gated(attended, x_BxLxD), x_BxLxD.dtype)
         stats = weight_traces(
             lambda v: self.attend_in_groups(q, k, v, *groups, context, None)[0].values, v, context
         )

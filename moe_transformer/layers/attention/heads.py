@@ -32,6 +32,7 @@ class Heads:
     key_size: int
     value_size: int
     qk_norm: bool
+    rotary_size: int
 
     @classmethod
     def of(cls, config: Experiment, width: int) -> Self:
@@ -42,7 +43,8 @@ class Heads:
                 "Change it or model.hidden_size, or set attention.key_size."
             )
         size, kv_heads = own.key_size or width // own.num_heads, own.num_kv_heads or own.num_heads
-        return cls(own.num_heads, kv_heads, size, own.value_size or size, own.qk_norm)
+        turning = int(size * own.rotary_share)
+        return cls(own.num_heads, kv_heads, size, own.value_size or size, own.qk_norm, turning)
 
     def weights(
         self, config: Experiment, width: int, matrix: Matrix, rngs: nnx.Rngs
@@ -54,29 +56,47 @@ class Heads:
             "w_o": matrix((self.heads * self.value_size, width), ("heads", "width")),
         }
         if self.qk_norm:
-            norm = NormConfig(epsilon=config[NormConfig].epsilon)
+            norm = config[NormConfig].model_copy(update={"kind": "rms"})
             each = config[AttentionConfig].qk_norm_scope == "head"
             for name, heads in (("q_norm", self.heads), ("k_norm", self.kv_heads)):
                 found[name] = norm.build((1 if each else heads) * self.key_size, rngs)
-        return found
+        return found | biases(config, found, "q", "k", "v")
 
     def queries(self, w: Any, x_BxLxD: Array, encode: Encode, by: Project) -> Array:
-        q = by(x_BxLxD, w.w_q).reshape(*x_BxLxD.shape[:2], self.heads, -1)
+        q = affine(w, "q", x_BxLxD, by).reshape(*x_BxLxD.shape[:2], self.heads, -1)
         return encode((_normed(q, w.q_norm) if self.qk_norm else q) * w.query_scale)
 
     def keys_and_values(
         self, w: Any, x_BxLxD: Array, encode: Encode, by: Project
     ) -> tuple[Array, Array]:
         shape = (*x_BxLxD.shape[:2], self.kv_heads, -1)
-        k, v = (by(x_BxLxD, matrix).reshape(shape) for matrix in (w.w_k, w.w_v))
+        k, v = (affine(w, name, x_BxLxD, by).reshape(shape) for name in "kv")
         return encode(_normed(k, w.k_norm) if self.qk_norm else k), v
 
     def output(self, w: Any, y_BxLxHxC: Array, by: Project) -> Array:
-        return by(y_BxLxHxC.reshape(*y_BxLxHxC.shape[:2], -1), w.w_o)
+        return affine(w, "o", y_BxLxHxC.reshape(*y_BxLxHxC.shape[:2], -1), by)
+
+    def shrinking(self, factors_H: Array) -> dict[str, Array]:
+        """For each weight, its columns' factors that multiply each head's logits by these."""
+        names, is_shared = ("w_q", "b_q"), self.kv_heads < self.heads
+        each = (factors_H if is_shared else factors_H**0.5).repeat(self.key_size)
+        return dict.fromkeys(names if is_shared else (*names, "w_k", "b_k"), each)
 
     def empty_kv_cache(self, rows: int, slots: int, dtype: Any) -> State:
         sizes = self.key_size, self.value_size
         return tuple(jnp.zeros((rows, slots, self.kv_heads, size), dtype) for size in sizes)
+
+
+def biases(config: Experiment, weights: dict[str, Any], *names: str) -> dict[str, nnx.Param]:
+    """`b_NAME` for each `w_NAME` that `attention.bias` asks for."""
+    wanted = {None: (), "qkv": names, "all": (*names, "o")}[config[AttentionConfig].bias]
+    sizes = {name: weights[f"w_{name}"].shape[-1] for name in wanted if f"w_{name}" in weights}
+    return {f"b_{name}": nnx.Param(jnp.zeros(size)) for name, size in sizes.items()}
+
+
+def affine(w: Any, name: str, x: Array, by: Project) -> Array:
+    y, bias = by(x, getattr(w, f"w_{name}")), getattr(w, f"b_{name}", None)
+    return y if bias is None else y + bias[...].astype(y.dtype)
 
 
 def _normed(a_BxLxHxC: Array, norm: nnx.RMSNorm | nnx.LayerNorm) -> Array:

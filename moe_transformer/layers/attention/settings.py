@@ -22,6 +22,32 @@ class AttentionConfig(Section):
     """Whether queries and keys are rotated by their position (RoPE)."""
     rotary_base: pydantic.PositiveFloat = 10_000.0
     """The longest rotary wavelength, over 2π."""
+    rotary_share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    """The share of a head's channels that turn, which are its first ones (partial RoPE)."""
+    rotary_interleaved: bool = False
+    """Whether neighbouring channels turn together, rather than channels i and i + C/2."""
+    rotary_scaling: Literal["linear", "yarn", "llama3"] | None = None
+    """The rule that slows the turning, to stretch the context by `rotary_factor`."""
+    rotary_factor: Annotated[float, pydantic.Field(ge=1)] = 1.0
+    """How many times slower a fully scaled channel turns."""
+    rotary_length: Count = 4096
+    """The original context length, for yarn and llama3."""
+    rotary_slow_turns: pydantic.PositiveFloat = 1.0
+    """A channel that turns less often than this in that length is fully scaled."""
+    rotary_fast_turns: pydantic.PositiveFloat | None = None
+    """One that turns more often is not scaled. By default 32 under yarn, and 4 under llama3."""
+    rotary_truncate: bool = True
+    """Whether yarn's ramp between those two starts and ends at whole channels."""
+    rotary_gain: pydantic.PositiveFloat | None = None
+    """Multiplies the channels that turn. By default 1, or under yarn 1 + 0.1 ln(factor)."""
+    scale: pydantic.PositiveFloat | None = None
+    """Multiplies the logits. By default one over the root of a head's channels."""
+    bias: Literal["qkv", "all"] | None = None
+    """Biases on the queries, keys and values, or on the output too."""
+    gate: bool = False
+    """Whether each channel of the heads' outputs is multiplied by a sigmoid of the input."""
+    qk_clip: pydantic.PositiveFloat | None = None
+    """QK-clip, for Muon: after a step, a head whose largest logit was above this is scaled down."""
     qk_norm: bool = False
     """Whether queries and keys are RMS-normalised, before they are rotated."""
     qk_norm_scope: Literal["head", "all_heads"] = "head"
@@ -44,4 +70,12 @@ class AttentionConfig(Section):
                 f"attention.num_kv_heads={self.num_kv_heads} does not divide "
                 f"attention.num_heads={self.num_heads}."
             )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.qk_clip and (self.qk_norm or self.softcap):
+            raise ValueError("attention.qk_clip takes the place of qk_norm and softcap. Use one.")
+        if self.rotary_factor != 1 and not self.rotary_scaling:
+            raise ValueError("attention.rotary_factor needs attention.rotary_scaling.")
         return self

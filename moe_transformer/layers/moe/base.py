@@ -4,15 +4,18 @@ import functools
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
-from moe_transformer.layers.ffn import FFN
+from moe_transformer.kernels.moe.ffn import add_output_bias
+from moe_transformer.layers.ffn import FFN, UnitsConfig
 from moe_transformer.layers.layer import Layer
 from moe_transformer.layers.moe.expert_parallel import run_experts
 from moe_transformer.layers.moe.experts import Expert, MoEConfig
+from moe_transformer.linear import project
 from moe_transformer.parameters import is_param, matmul_flops, variables, weight
 from moe_transformer.registry import register
 
@@ -31,12 +34,22 @@ class WithExperts(Layer):
             shape, axes = (moe.num_experts, fan_in, fan_out), axes or (None, None)
             return weight(rngs, shape, ("experts", *axes), active=active, diet=moe.diet)
 
+        def bias(size: int, axis: str | None) -> nnx.Param:
+            zeros = jnp.zeros((moe.num_experts, size))
+            return nnx.Param(zeros, axes=("experts", axis), active=active, lookup=True)
+
         weights = self.expert.weights(width, matrix)
+        if moe.bias:
+            names = ("b_in", "b_gate") if moe.gated else ("b_in",)
+            weights |= {name: bias(moe.hidden_sizes[0], "hidden") for name in names}
+            self.b_out = bias(width, None)  # Apart, or each piece of a hidden axis would add it.
         self.weight_names = tuple(weights)
         for name, value in weights.items():
             setattr(self, name, nnx.data(value))
         if moe.shared_size:
             self.shared = _dense(config, width, moe.shared_size, rngs)
+            if moe.shared_gate:
+                self.w_shared_gate = weight(rngs, (width, 1), (None, None))
 
     @classmethod
     def build(cls, config: Experiment, width: int, rngs: nnx.Rngs) -> Layer:
@@ -57,10 +70,18 @@ class WithExperts(Layer):
         slack, exchange = self.config.exchange_slack, self.config.exchange
         run = functools.partial(run_experts, self.expert, slack=slack, exchange=exchange)
         inputs = x_BxLxD, ids_BxLxK, gates_BxLxK, self._weights()
-        return (jax.checkpoint(run) if self.config.diet else run)(*inputs)
+        y_BxLxD = (jax.checkpoint(run) if self.config.diet else run)(*inputs)
+        if not self.config.bias:
+            return y_BxLxD
+        return add_output_bias(y_BxLxD, ids_BxLxK, gates_BxLxK, self.b_out[...])
 
     def plus_shared(self, y_BxLxD: Array, x_BxLxD: Array, context: Context) -> Array:
-        return y_BxLxD + self.shared(x_BxLxD, context)[0] if self.config.shared_size else y_BxLxD
+        if not self.config.shared_size:
+            return y_BxLxD
+        shared_BxLxD = self.shared(x_BxLxD, context)[0]
+        if self.config.shared_gate:
+            shared_BxLxD *= jax.nn.sigmoid(project(x_BxLxD, self.w_shared_gate))
+        return y_BxLxD + shared_BxLxD
 
     def choose_kernel(self, dtype: Any) -> str | None:
         shapes = jax.tree.map(
@@ -79,5 +100,6 @@ class WithExperts(Layer):
 def _dense(config: Experiment, width: int, hidden: int, rngs: nnx.Rngs) -> FFN:
     """Of the form of an expert."""
     moe = config[MoEConfig]
-    form = {"activation": moe.activation, "gated": moe.gated, "dropout": 0, "blocks": 1, "tasks": 1}
+    form = moe.model_dump(include={*UnitsConfig.model_fields})
+    form |= {"dropout": 0, "blocks": 1, "tasks": 1}
     return FFN(config.override({"ffn": form | {"hidden_size": hidden}}), width, rngs)

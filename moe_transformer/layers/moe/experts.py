@@ -16,7 +16,7 @@ from moe_transformer.kernels.moe.backends import known_backend
 from moe_transformer.kernels.moe.selection import TOKENS, selected_backend, tested_backend
 from moe_transformer.kernels.moe.spec import Shapes
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.layers.ffn import Activation
+from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.routed import RoutedConfig
 from moe_transformer.linear import project_grouped
 from moe_transformer.registry import register
@@ -26,19 +26,19 @@ Matrix = Callable[..., nnx.Param]
 
 
 @register.section("moe")
-class MoEConfig(RoutedConfig):
+class MoEConfig(UnitsConfig, RoutedConfig):
     hidden_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (256,)
     """The width of each hidden layer of an expert."""
-    activation: Activation = "silu"
-    """relu, relu2, gelu, gelu_tanh or silu."""
-    gated: bool = True
-    """Whether an expert's first hidden layer is act(x @ w_gate) * (x @ w_in): with silu, SwiGLU."""
+    bias: bool = False
+    """Whether each of an expert's matrices has a bias."""
     expert: Annotated[str, name_in(register.expert)] = "ffn"
     """The registered type of expert."""
     granularity: Count = 1
     """Fine-grained experts: splits each into this many narrower ones, and multiplies k by it."""
     shared_size: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
     """The hidden width of a feed-forward expert that every token uses. 0 is none."""
+    shared_gate: bool = False
+    """Whether that expert's output is multiplied by a sigmoid of the token."""
     diet: bool = False
     """Whether experts have bfloat16 weights, factored moments and recomputed activations."""
     dense_twin: bool = False
@@ -59,6 +59,12 @@ class MoEConfig(RoutedConfig):
             raise ValueError(
                 f"moe.granularity={self.granularity} does not divide moe.hidden_sizes={sizes}."
             )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _options_have_what_they_need(self) -> Self:
+        if self.bias and (self.expert != "ffn" or len(self.hidden_sizes) > 1):
+            raise ValueError("moe.bias needs moe.expert=ffn, with one hidden layer.")
         return self
 
     def fine_grained(self) -> dict[str, Any]:
@@ -117,7 +123,7 @@ class FFNExpert(Expert):
         }
 
     def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
-        activation, shapes = self.config.activation, _shapes(x_TxD, weights)
+        activation, shapes = self.config.units(), _shapes(x_TxD, weights)
         backend = selected_backend(self.config.backend, activation, shapes, ids_TxK.shape[1])
         return expert_ffn(
             x_TxD, ids_TxK, gates_TxK, **weights, activation=activation, backend=backend
@@ -125,11 +131,9 @@ class FFNExpert(Expert):
 
     def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str:
         own, x_TxD = self.config, jax.ShapeDtypeStruct((TOKENS, shapes["w_in"].shape[1]), dtype)
-        return (
-            f"{tested_backend(own.backend, own.activation, _shapes(x_TxD, shapes))} expert kernel"
-        )
+        return f"{tested_backend(own.backend, own.units(), _shapes(x_TxD, shapes))} expert kernel"
 
 
 def _shapes(x_TxD: Any, w: dict[str, Any]) -> Shapes:
-    weights = Weights(w["w_in"], w.get("w_gate"), tuple(w.get("w_hidden", ())), w["w_out"])
-    return Shapes.of(x_TxD, weights)
+    hidden, biases = tuple(w.get("w_hidden", ())), tuple(w[n] for n in ("b_in", "b_gate") if n in w)
+    return Shapes.of(x_TxD, Weights(w["w_in"], w.get("w_gate"), hidden, w["w_out"], biases))

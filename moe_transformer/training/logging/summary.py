@@ -39,7 +39,7 @@ def headline(row: Mapping[str, float], prefix: str = "") -> str:
 
 
 def _row(stats: Stats, unweighted: Set[str]) -> dict[str, Any]:
-    row = {name: np.asarray(value).tolist() for name, value in _whole(stats.means)}
+    row = {name: np.asarray(value).tolist() for name, value in _whole(stats.means | stats.maxima)}
     row.pop(LAYER_GRAD_NORMS, None)
     row["aux_loss"] = sum(map(float, stats.losses.values()), 0.0)
     for name, value in stats.losses.items():

@@ -13,6 +13,8 @@ def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
         return "it needs JAX 0.11 or later"
     if shapes.w.hidden_ExFxF:
         return "it has no experts with several hidden layers"
+    if shapes.w.biases_ExF:
+        return "it has no experts with biases"
     # wgmma exists on no other generation, earlier or later. These are H100, H20, GH200 and so on.
     if not (spec.interpret or re.search(r"NVIDIA G?H\d", device.kind)):
         return "it needs a Hopper GPU"

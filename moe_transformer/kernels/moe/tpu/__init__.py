@@ -22,6 +22,8 @@ def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
         return "it needs a TPU"
     if w.hidden_ExFxF:
         return "it has no experts with several hidden layers"
+    if w.biases_ExF:
+        return "it has no experts with biases"
     if not make_plan(x_TxD, 1, w, spec.activation, spec.interpret):
         return f"a width of {x_TxD.shape[1]} does not fit the chip's vector memory"
     return None

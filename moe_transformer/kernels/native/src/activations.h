@@ -5,8 +5,13 @@
 
 namespace moe {
 
-// In the order of NATIVE_ACTIVATIONS in experts.py.
-enum Activation { kRelu, kGelu, kGeluTanh, kSilu, kRelu2 };
+// In the order of NATIVE_ACTIVATIONS in moe/native.py. Only the last has parameters.
+enum Kind { kRelu, kGelu, kGeluTanh, kSilu, kRelu2, kClampedSwiglu };
+
+struct Activation {
+  Kind kind;
+  float limit, alpha;
+};
 
 struct Activated {
   Vec value, slope;
@@ -15,7 +20,7 @@ struct Activated {
 MOE_INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + exp(-x)); }
 
 MOE_INLINE Activated activate(Activation activation, Vec x) {
-  switch (activation) {
+  switch (activation.kind) {
     case kRelu:
       return {max(x, Vec{}), x > 0.f ? splat(1) : Vec{}};
     case kRelu2:
@@ -32,6 +37,10 @@ MOE_INLINE Activated activate(Activation activation, Vec x) {
       Vec s = sigmoid(x * (kLinear + kCubic * x * x));
       return {x * s, s + x * s * (1.f - s) * (kLinear + 3 * kCubic * x * x)};
     }
+    case kClampedSwiglu: {
+      Vec g = x > activation.limit ? splat(activation.limit) : x, s = sigmoid(activation.alpha * g);
+      return {g * s, x > activation.limit ? Vec{} : s + activation.alpha * g * s * (1.f - s)};
+    }
     default: {
       Vec s = sigmoid(x);
       return {x * s, s + x * s * (1.f - s)};
@@ -44,10 +53,14 @@ struct Units {
   Vec value, by_in, by_gate;
 };
 
-// Both passes get their units here, from the raw products. So whatever else acts on one number at
-// a time, such as a bias or a clamp, belongs here alone.
+// Both passes get their units here, from the products with their biases.
 MOE_INLINE Units hidden_units(Activation activation, bool gated, Vec in, Vec gate) {
   Activated a = activate(activation, gated ? gate : in);
+  if (gated && activation.kind == kClampedSwiglu) {
+    const Vec limit = splat(activation.limit);
+    Vec up = (in > limit ? limit : in < -limit ? -limit : in) + 1.f;
+    return {a.value * up, max(in, -in) > limit ? Vec{} : a.value, a.slope * up};
+  }
   return gated ? Units{a.value * in, a.value, a.slope * in} : Units{a.value, a.slope, Vec{}};
 }
 

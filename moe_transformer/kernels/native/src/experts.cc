@@ -12,16 +12,18 @@ namespace {
 
 constexpr Int kExpertRows = 384;
 
-// Inputs: x [T, D], ids [T, K], gates [T, K], w_in, w_gate if gated, any hidden matrices, w_out.
-// Options: the activation, and whether the first layer is gated.
+// Inputs: x [T, D], ids [T, K], gates [T, K], w_in, w_gate if gated, any hidden matrices, w_out,
+// and any biases [E, F] of the first layer.
+// Options: the three of the activation, whether the first layer is gated, and how many biases.
 struct Experts {
   Experts(const Call& call, size_t inputs)
       : threads(call.threads),
         x(call.inputs[0].matrix()),
         gates(call.inputs[2].floats()),
-        weights(call.inputs.begin() + 3, call.inputs.begin() + inputs),
-        activation(Activation(int(call.options[0]))),
-        gated(call.options[1]),
+        weights(call.inputs.begin() + 3, call.inputs.begin() + inputs - Int(call.options[4])),
+        biases(call.inputs.begin() + 3 + weights.size(), call.inputs.begin() + inputs),
+        activation{Kind(int(call.options[0])), float(call.options[1]), float(call.options[2])},
+        gated(call.options[3]),
         layers(weights.size() - 1 - gated),
         dispatch(call.inputs[1], weights[0].shape[0], threads),
         matmul{&threads, x.is_bfloat16} {
@@ -82,7 +84,7 @@ struct Experts {
   const Threads& threads;
   const Matrix x;
   const float* const gates;
-  const std::vector<Array> weights;
+  const std::vector<Array> weights, biases;
   const Activation activation;
   const bool gated;
   const Int layers;
@@ -90,6 +92,20 @@ struct Experts {
   const Matmul matmul;
   std::vector<Int> offsets{0};
 };
+
+void add_row(const Matrix& to, const Array& rows, Int row) {
+  const Matrix from = rows.matrix();
+  for (Int r = 0; r < to.rows; ++r) {
+    for (Int c = 0; c < to.cols; c += kLanes) to.store(r, c, to.load(r, c) + from.load(row, c));
+  }
+}
+
+void add_column_sums(const Matrix& from, const Array& rows, Int row) {
+  const Matrix to = rows.matrix();
+  for (Int r = 0; r < from.rows; ++r) {
+    for (Int c = 0; c < to.cols; c += kLanes) to.store(row, c, to.load(row, c) + from.load(r, c));
+  }
+}
 
 // Outputs: y [T, D], a workspace [T K, D] and, for a backward pass, the products [T K, ...].
 MOE_KERNEL(experts_forward) {
@@ -109,6 +125,7 @@ MOE_KERNEL(experts_forward) {
         for (Int w = ffn.first_matrix(layer); w < ffn.first_matrix(layer + 1); ++w) {
           ffn.matmul(ffn.product(products, w), h, ffn.weights[w].matrix(e), kOverwrite,
                      ffn.weights[w + 1].matrix(e));
+          if (w < Int(ffn.biases.size())) add_row(ffn.product(products, w), ffn.biases[w], e);
         }
         h = ffn.hidden(products, layer, row, scratch);
       }
@@ -120,14 +137,16 @@ MOE_KERNEL(experts_forward) {
 }
 
 // Further inputs: the products, and dy [T, D].
-// Outputs: dx, a workspace [T K, D], dgates, and a gradient for each matrix.
+// Outputs: dx, a workspace [T K, D], dgates, and a gradient for each matrix and bias.
 MOE_KERNEL(experts_backward) {
   const Experts ffn(call, call.inputs.size() - 2);
   const Matrix saved = call.inputs.end()[-2].matrix(), dy_TxD = call.inputs.back().matrix();
   const Matrix results = call.outputs[1].matrix();
   const Array &dgates = call.outputs[2], *dweights = &call.outputs[3];
   const Int out = ffn.weights.size() - 1;
+  const Array* dbiases = dweights + out + 1;
   dgates.matrix().fill_zeros();
+  for (size_t b = 0; b < ffn.biases.size(); ++b) dbiases[b].matrix().fill_zeros();
   const std::vector<Int> experts = ffn.dispatch.by_load(0);
   call.threads.for_each(experts.size(), [&](Int turn) {
     Int e = experts[turn];
@@ -167,6 +186,7 @@ MOE_KERNEL(experts_backward) {
         dh = layer ? scratch.matrix(rows, input.cols) : results.row_block(row, rows);
         for (Int w = first; w < stop; ++w) {
           Matrix d = ffn.product(dproducts, w);
+          if (w < Int(ffn.biases.size())) add_column_sums(d, dbiases[w], e);
           ffn.matmul(dh, d, weight(w).t(), w == first ? kOverwrite : kAdd, dweight(w));
           ffn.matmul(dweight(w), input.t(), d, into, w + 1 < stop ? weight(w + 1) : Matrix{});
         }
