@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import ml_dtypes
@@ -34,7 +35,7 @@ def generate(folder: Path, **keys: object) -> Path:
     model = abstract_model(experiment(family, shape), shape.vocab_size)
     noise = np.random.default_rng(0).normal(0, 0.02, 2**22).astype(ml_dtypes.bfloat16)
     tensors = {
-        place.name: Deferred(place.shape, noise.dtype, lambda s=place.shape: np.resize(noise, s))
+        place.name: Deferred(place.shape, noise.dtype, partial(np.resize, noise, place.shape))
         for place in places(family, model, shape.vocab_size, lambda _: False)
     }
     folder.mkdir()

@@ -71,9 +71,10 @@ def upcycle(
     require_room(weights, {out: total_bytes(weights)})
     ticker = Ticker("comparing outputs")
     for done, (path, source) in enumerate(layers.items(), 1):
-        require_same_outputs(
-            _read(dense, source, stored), _read(sparse, path, weights), path, config
-        )
+        pair = _read(dense, source, stored), _read(sparse, path, weights)
+        require_same_outputs(*pair, path, config)
+        for array in jax.tree.leaves(pair):  # Flax's modules would wait for the cycle collector.
+            array.delete()
         ticker.tick(done, "layers", done / len(layers))
     if any(module_at(sparse, path).config.k == 1 for path in layers):
         _log.warning("at moe.k=1 every gate is 1, so only the balance losses train the routers.")
