@@ -13,14 +13,16 @@ from moe_transformer.registry import load_user_dir, register
 if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
     from moe_transformer.data.preparing import prepare
-    from moe_transformer.decoding import ensemble, generate, route, score
+    from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
     from moe_transformer.experiments import check, compare, report, sweep
     from moe_transformer.interop import export_hf, import_hf, upcycle
     from moe_transformer.runs import average, load
-    from moe_transformer.training import evaluate, fork, train, watch
+    from moe_transformer.training import evaluate, evaluate_tasks, fork, train, watch
 
 __all__ = [
+    "Chat",
     "Experiment",
+    "Request",
     "Section",
     "TrainingError",
     "UserError",
@@ -29,6 +31,7 @@ __all__ = [
     "compare",
     "ensemble",
     "evaluate",
+    "evaluate_tasks",
     "export_hf",
     "fork",
     "generate",
@@ -56,6 +59,8 @@ _HOMES = {
     "Section": "config",
     "hparams": "config",
     "prepare": "data.preparing",
+    "Chat": "decoding",
+    "Request": "decoding",
     "ensemble": "decoding",
     "generate": "decoding",
     "score": "decoding",
@@ -70,6 +75,7 @@ _HOMES = {
     "average": "runs",
     "load": "runs",
     "evaluate": "training",
+    "evaluate_tasks": "training",
     "fork": "training",
     "train": "training",
     "watch": "training",

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -17,8 +18,12 @@ from moe_transformer.config import Experiment
 from moe_transformer.sharding import Axes
 
 Arrays = dict[str, Array]
+ADD_ON = re.compile(r"^mtp_\d+/|/lora_[ab]$")
+"""The paths of arrays that a model can gain, or do without."""
 STACKED = "*"
 """Starts the name of an attribute whose arrays have a first axis over layers. Paths omit it."""
+_UNNAMED = "-"
+"""An attribute that paths omit."""
 _M = TypeVar("_M", bound=nnx.Module)
 
 
@@ -34,6 +39,40 @@ class Weight(nnx.Param):
         """Flax would take `w.T` or `w.astype` from the stored array."""
         is_own = name.startswith("_") or name in self.get_metadata()
         return super().__getattr__(name) if is_own else getattr(self.get_value(), name)
+
+
+class Adapted(nnx.Module):
+    """A matrix with a low-rank adapter, or LoRA (Hu et al., 2021): it stands for w + a @ b.
+
+    `project` keeps the two apart. Any other reading adds them up, which copies the matrix.
+    """
+
+    def __init__(self, w: Weight, rank: int, scale: float, rngs: nnx.Rngs) -> None:
+        (*each, fan_in, fan_out), (*axes, first, last) = w.shape, w.axes
+        setattr(self, _UNNAMED, w)
+        self.lora_a = weight(rngs, (*each, fan_in, rank), (*axes, first, None), active=w.active)
+        self.lora_b = weight(
+            rngs, (*each, rank, fan_out), (*axes, None, last), std=0, active=w.active
+        )
+        self.lora_b.set_metadata(multiplier=scale)
+
+    @property
+    def base(self) -> Weight:
+        return vars(self)[_UNNAMED]
+
+    def __getitem__(self, index: Any) -> Array:
+        return (self.base[...] + self.lora_a[...] @ self.lora_b[...])[index]
+
+    def __rmatmul__(self, x: Array) -> Array:
+        return x @ self[...]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_", "lora_")) or _UNNAMED not in vars(self):
+            raise AttributeError(name)
+        is_static = name in ("shape", "ndim", "dtype") or name in self.base.get_metadata()
+        if not (is_static or hasattr(np.ndarray, name)):
+            raise AttributeError(name)
+        return getattr(self.base if is_static else self[...], name)
 
 
 def weight(
@@ -85,7 +124,7 @@ def draw(
 
 
 def is_param(node: Any) -> bool:
-    return isinstance(node, nnx.Param)
+    return isinstance(node, nnx.Param | Adapted)
 
 
 def is_matrix(path: str, ndim: int) -> bool:
@@ -153,7 +192,7 @@ def layout(model: nnx.Module, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def path_of(keys: Iterable[Any]) -> str:
-    return "/".join(name for name in map(str, keys) if not name.startswith(STACKED))
+    return "/".join(name for name in map(str, keys) if not name.startswith((STACKED, _UNNAMED)))
 
 
 def _with_axes(model: nnx.Module) -> Iterator[tuple[str, Any, Axes]]:

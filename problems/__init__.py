@@ -1,6 +1,7 @@
 """The built-in problems. They use only the public API, as a user's plug-in does."""
 
 from . import (  # noqa: F401 (importing registers them)
+    chat,
     generated,
     images,
     mixture,

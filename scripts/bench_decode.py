@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import tempfile
+import time
 import types
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,24 @@ def report(shape: Mixtral, device: str | None, gguf: Path | None, repeats: int) 
             )
 
 
+def refilling(shape: Mixtral, repeats: int) -> None:
+    """256 prompts whose outputs have from 8 to 256 tokens, in 16 slots."""
+    run, rng = our_run(shape._replace(length=max(shape.length, 512))), np.random.default_rng(0)
+    texts = map(run.tokenizer.decode, rng.integers(1, shape.vocab, (256, PROMPT_TOKENS - 1)))
+    lengths = rng.integers(8, 257, 256).tolist()
+    prompts = [moe.Request(t, max_new_tokens=n) for t, n in zip(texts, lengths, strict=True)]
+    moe.generate(run, prompts[:20], temperature=0)  # It compiles.
+    seconds = {True: 0.0, False: 0.0}
+    for refill in [True, False] * repeats:
+        start = time.perf_counter()
+        found = moe.generate(run, prompts, temperature=0, refill=refill)
+        seconds[refill] += (time.perf_counter() - start) / repeats
+        if [len(text.split()) for text in found] != lengths:
+            sys.exit("error: ours stopped early.")
+    rate, ratio = sum(lengths) / seconds[True], seconds[False] / seconds[True]
+    print(f"  refilling: {rate:,.0f} tokens/s, {ratio:.2f}x as fast as fixed batches", flush=True)
+
+
 def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU.
     parser = argparse.ArgumentParser(description=__doc__)
@@ -107,16 +126,20 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--refill", action="store_true", help="against fixed batches of our own")
     args = parser.parse_args()
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
 
-    device = None if args.no_peers or args.no_transformers else peer_device()
+    device = None if args.no_peers or args.no_transformers or args.refill else peer_device()
     with_llama = not args.no_peers and jax.default_backend() == "cpu" and llama_cpp.is_installed()
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}")
     with tempfile.TemporaryDirectory() as folder:
         for name in args.model or models():
             print(f"{name}: {(shape := models(args.dtype)[name])}", flush=True)
+            if args.refill:
+                refilling(shape, args.repeats)
+                continue
             report(shape, device, Path(folder, "model.gguf") if with_llama else None, args.repeats)
 
 

@@ -4,6 +4,8 @@ import numpy as np
 
 import moe_transformer as moe
 from moe_transformer.data import ExampleProblem, Image, Label, MixtureProblem
+from moe_transformer.decoding import cached
+from moe_transformer.decoding.sampling import Sampler
 from tests.tiny import TINY
 
 WORDS = ["ab", "ba", "abc", "cab", "c", "bcab"]
@@ -83,3 +85,14 @@ def body_config(name):
 
 def train_body(name, folder, mesh="data=1", **options):
     return moe.train(body_config(name), folder, problem=BODIES[name][0], mesh=mesh, **options)
+
+
+def orders(rows):
+    """For `cached.step`."""
+    sampler, seeds = Sampler.stack([Sampler.of()] * rows), np.zeros((rows, 4), np.uint32)
+    return cached.Orders(np.ones(rows, np.int32), sampler, seeds, np.zeros(1, np.int32), 1, False)
+
+
+def decoded(model, prompts, max_length):
+    slots = cached.prefill(model, prompts, max_length=max_length)
+    return cached.step(model, prompts["task"], slots, orders(len(prompts["tokens"])))[1]

@@ -35,6 +35,7 @@ import pytest  # noqa: E402
 
 import moe_transformer as moe  # noqa: E402
 from tests.bodies import train_body  # noqa: E402
+from tests.interop.stored import MODELS  # noqa: E402
 from tests.tiny import tiny  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -67,3 +68,15 @@ def trained(tmp_path_factory, corpus):
 def bodies(tmp_path_factory):
     """From a name in tests/bodies.py to its finished run, which no test may change."""
     return functools.cache(lambda name: train_body(name, tmp_path_factory.mktemp(name) / "run"))
+
+
+@pytest.fixture(scope="session")
+def imported(tmp_path_factory):
+    """From a stored model's name to its run directory, which no test may change."""
+
+    @functools.cache
+    def run_dir(name):
+        moe.import_hf(MODELS / name, folder := tmp_path_factory.mktemp(name) / "run")
+        return folder
+
+    return run_dir

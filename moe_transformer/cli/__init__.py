@@ -9,6 +9,7 @@ from moe_transformer.caches import keep_compiled_programs
 from moe_transformer.cli import (
     average,
     bench,
+    chat,
     check,
     compare,
     decode,
@@ -47,6 +48,7 @@ _app.command("prepare")(prepare.command)
 _app.command("train")(train.command)
 _app.command("eval")(evaluate.command)
 _app.command("decode")(decode.command)
+_app.command("chat")(chat.command)
 _app.command("score")(score.command)
 _app.command("sweep")(sweep.command)
 _app.command("trial")(trial.command)

@@ -1,12 +1,11 @@
 """`moe decode`."""
 
-import contextlib
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -29,14 +28,13 @@ def command(
         float | None,
         typer.Option(help="0 is greedy. By default 1 for continuations and images, and else 0."),
     ] = None,
-    top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")] = None,
-    top_p: Annotated[
-        float | None, typer.Option(help="Sample from the likeliest tokens that add up to p.")
-    ] = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    stop: options.Stop = None,
     beam: Annotated[int, typer.Option(help="Search with a beam of this size.")] = 1,
     length_penalty: options.LengthPenalty = 0.6,
     samples: Annotated[int, typer.Option(min=1, help="Outputs for each prompt.")] = 1,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same samples.")] = 0,
+    seed: options.Seed = 0,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where images go.")] = Path("samples"),
     complete: Annotated[
         Path | None, typer.Option(metavar="FILE", help="An image whose start is kept.")
@@ -70,6 +68,7 @@ def command(
     run = load_runs(run_dir, ensemble, step, settings, mesh)
     chosen = choose_task(run, task)
     draws = isinstance(chosen.targets, Image)
+    is_typed = False
     with cluster.together():
         start = read_image(complete, getattr(chosen.targets, "shape", None)) if complete else None
         if draws and cluster.is_leader():
@@ -78,20 +77,30 @@ def command(
             if draws and chosen.inputs is None:
                 prompts = [""]
             elif sys.stdin.isatty():
-                prompts, batch_size = _typed(), samples
+                prompts, batch_size, is_typed = values.typed(), samples, True
             else:
                 prompts = values.lines(values.STANDARD_INPUT)
     asked, shown = itertools.tee(
         line for line in cluster.each_from_leader(prompts) for _ in range(samples)
     )
-    failures = values.Failures()
+    failures, is_typed = values.Failures(), cluster.from_leader(is_typed)
+    continues = chosen.inputs is None and chosen.targets == Text()
+    streams = (is_typed or prompt is not None) and samples == 1 and continues and not as_json
+    show = values.show if cluster.is_leader() else lambda *_, **__: None
+
+    def read(line: str) -> Any:
+        if streams:
+            show(line, end="")
+        return values.value(line, chosen.inputs)
+
     outputs = stream(
         run,
-        (values.value(line, chosen.inputs) for line in asked),
+        map(read, asked),
         task=task,
         complete=start,
         keep=keep,
         on_error=failures.note if prompt is None else None,
+        on_text=(lambda _, text: show(text, end="")) if streams else None,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         top_k=top_k,
@@ -99,6 +108,8 @@ def command(
         beam=beam,
         length_penalty=length_penalty,
         seed=seed,
+        stop=stop or (),
+        refill=not is_typed,
         batch_size=cluster.from_leader(batch_size),
     )
     numbers = itertools.count()
@@ -108,18 +119,8 @@ def command(
         text = output if isinstance(output, str) else values.save(output, out, numbers)
         if as_json:
             values.show(json.dumps({"prompt": line, "text": text}))
-        elif chosen.inputs is None and chosen.targets == Text():
-            values.show(line + text)
+        elif continues:
+            values.show("" if streams else line + text)
         else:  # An answer stays on its input's line.
             values.show(text.replace("\r", "\\r").replace("\n", "\\n"))
     failures.require_none()
-
-
-def _typed() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 (gives input() editing and history)
-
-    print("Type a prompt. Ctrl-D ends.", file=sys.stderr)
-    with contextlib.suppress(EOFError):
-        while True:
-            yield input("> " if sys.stdout.isatty() else "")

@@ -63,6 +63,14 @@ Task = Annotated[str | None, typer.Option(metavar="NAME", help="Which part of a 
 LengthPenalty = Annotated[
     float, typer.Option(help="How much a beam search favours long outputs. 0 is not at all.")
 ]
+TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
+TopP = Annotated[
+    float | None, typer.Option(help="Sample from the likeliest tokens that add up to p.")
+]
+Stop = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")
+]
+Seed = Annotated[int, typer.Option(help="The same seed gives the same samples.")]
 BatchSize = Annotated[int, typer.Option(help="Prompts to work on at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Wandb = Annotated[

@@ -74,7 +74,7 @@ def command(
     scores = score(run, read, task=task, batch_size=batch_size, on_error=on_error)
     for found, (a, b) in zip(scores, shown, strict=True):
         if cluster.is_leader():
-            row = {"prompt": a, "target": b, **found._asdict()}
+            row = {"prompt": a, "target": b, **found._asdict(), "is_greedy": found.is_greedy}
             row |= {"log_prob": None} if math.isnan(found.log_prob) else {}
             values.show(json.dumps(row) if as_json else f"{found.log_prob:.4f}\t{found.tokens}")
     failures.require_none()

@@ -1,5 +1,6 @@
 """A task's values as a command line has them: a line of text, a class's name, an image's path."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -79,7 +80,17 @@ def save(image: Any, folder: Path, numbers: Iterator[int]) -> str:
     return str(path)
 
 
-def show(line: str) -> None:
+def show(line: str, end: str = "\n") -> None:
     if sys.stdout.isatty():  # A sample must not steer the terminal.
         line = _CONTROLS.sub(lambda match: repr(match[0])[1:-1], line)
-    print(line, flush=True)
+    print(line, end=end, flush=True)
+
+
+def typed() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives input() editing and history)
+
+    print("Type a prompt. Ctrl-D ends.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "")

@@ -2,6 +2,7 @@
 
 from moe_transformer.data import subwords  # noqa: F401 (it registers a tokenizer)
 from moe_transformer.data.blend import BlendProblem
+from moe_transformer.data.chat import ChatTemplate
 from moe_transformer.data.examples import ExampleProblem, MaskedProblem
 from moe_transformer.data.hugging_face import character_tokenizer
 from moe_transformer.data.images import read_image, write_png
@@ -19,6 +20,7 @@ from moe_transformer.tasks import Image, Label, Task, Text
 
 __all__ = [
     "BlendProblem",
+    "ChatTemplate",
     "Counts",
     "DataConfig",
     "Dataset",

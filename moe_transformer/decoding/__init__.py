@@ -1,8 +1,10 @@
-"""Cached, batched generation, beam search and scoring. See docs/decoding.md."""
+"""Generation, beam search, scoring and chat. See docs/decoding.md."""
 
+from moe_transformer.decoding.chat import Chat
 from moe_transformer.decoding.ensembles import ensemble
 from moe_transformer.decoding.generation import generate, stream
+from moe_transformer.decoding.options import Request
 from moe_transformer.decoding.routes import Routes, route
 from moe_transformer.decoding.scoring import score
 
-__all__ = ["Routes", "ensemble", "generate", "route", "score", "stream"]
+__all__ = ["Chat", "Request", "Routes", "ensemble", "generate", "route", "score", "stream"]

@@ -36,11 +36,19 @@ def choose_task(run: Run, name: str | None) -> Task:
     return tasks[name or next(iter(tasks))]
 
 
+def language_task(run: Run) -> Task:
+    for task in run._model.tasks:
+        if task.kinds == "nothing to text" and run._model.causal:
+            return task
+    raise UserError(f"this needs a language model, and {run.directory} is {task.kinds}.")
+
+
 class Frame:
-    def __init__(self, run: Run, task: Task) -> None:
+    def __init__(self, run: Run, task: Task, length: int | None = None) -> None:
         self.run, self.task = run, task
         end_id, start_ids = run.tokenizer.end_id, run.tokenizer.start_ids
-        self.rows = Rows(run.config, task, end_id, run.config.train.seq_len, start_ids)
+        self.rows = Rows(run.config, task, end_id, length or run.config.train.seq_len, start_ids)
+        self.stop_ids = (-1,) if isinstance(task.targets, Image) else tuple(run.tokenizer.stop_ids)
 
     def ids(self, value: Any, modality: Modality | None, where: str) -> np.ndarray:
         if isinstance(value, UserError):  # The command line could not read it.

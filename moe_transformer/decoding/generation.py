@@ -1,9 +1,10 @@
 """A run's answer to each prompt: a continuation, a translation, a class or an image."""
 
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, OnError, attempt, choose_task
-from moe_transformer.decoding.options import Options
-from moe_transformer.decoding.outputs import outputs
+from moe_transformer.decoding.jobs import Job
+from moe_transformer.decoding.options import Options, Request
+from moe_transformer.decoding.outputs import answers
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 from moe_transformer.runs import Run
@@ -35,45 +37,50 @@ def stream(
     complete: np.ndarray | None = None,
     keep: float = 0.5,
     on_error: OnError = None,
+    on_text: Callable[[int, str], None] | None = None,
     **options: Any,
 ) -> Iterator[tuple[Any, Any]]:
-    """Each prompt with its output, in order, reading `batch_size` prompts at a time.
+    """Each prompt with its output, in order, working on `batch_size` prompts at a time.
 
     A prompt is the task's input or, if it has none, the text to continue. A blank input gives "".
+    A `Request` is a prompt with options of its own.
     An image that is generated starts with the share `keep` of the image `complete`.
     Given `on_error`, a prompt that cannot be answered is reported to it, and gives "".
+    `on_text` is given a prompt's index and each new part of its text, in whole characters.
     The other `options` are those of `moe decode`: see docs/decoding.md.
     """
-    if isinstance(prompts, str):
+    if isinstance(prompts, str | Request):
         raise UserError("prompts is a list of strings: put a single one in brackets.")
     run = as_run(run)
-    frame, chosen = Frame(run, choose_task(run, task)), Options(**options)
-    chosen.sampler(frame.task)
+    frame, usual = Frame(run, choose_task(run, task)), Options(**options)
+    usual.sampler(frame.task)
     start = NOTHING if complete is None else _image_start(frame, complete, keep)
-    cluster.require_same({"--task": task, "--keep": len(start), **dataclasses.asdict(chosen)})
-    numbered = enumerate(prompts)
-    while chunk := list(itertools.islice(numbered, chosen.batch_size)):
-        pieces = [
-            attempt(on_error, _piece, frame, prompt, start, f"prompt {i + 1:,}")
-            for i, prompt in chunk
-        ]
-        results = outputs(frame, pieces, chunk[0][0], chosen)
-        for (i, prompt), piece, ids in zip(chunk, pieces, results, strict=True):
-            if piece and _ran_out_of_room(frame, ids, chosen):
-                _log.warning(f"the answer to prompt {i + 1:,} is cut short by train.seq_len.")
-            if frame.task.kinds == "nothing to text" and prompt:
-                yield prompt, run.tokenizer.continuing.decode(ids)
-            else:
-                yield prompt, frame.value([*start, *ids]) if piece else ""
+    cluster.require_same({"--task": task, "--keep": len(start), **dataclasses.asdict(usual)})
+    is_text = frame.task.targets == Text()
+
+    def job(index: int, prompt: Any) -> Job:
+        asked = prompt if isinstance(prompt, Request) else Request(prompt)
+        piece = attempt(on_error, _piece, frame, asked.prompt, start, f"prompt {index + 1:,}")
+        own = Job(frame, piece, asked.options(usual), index if asked.seed is None else 0)
+        if own.options.stops and not is_text:
+            raise UserError(f"only a text has stop strings, and this task is {frame.task.kinds}.")
+        if frame.task.kinds == "nothing to text" and asked.prompt:
+            own.spell = run.tokenizer.continuing.decode
+        own.on_text = functools.partial(on_text, index) if on_text and is_text else None
+        return own
+
+    read, shown = itertools.tee(prompts)
+    done = answers(frame, itertools.starmap(job, enumerate(read)), usual)
+    for number, (own, prompt) in enumerate(zip(done, shown, strict=False), 1):
+        if own.piece and _ran_out_of_room(frame, own):
+            _log.warning(f"the answer to prompt {number:,} is cut short by train.seq_len.")
+        yield prompt, own.text() if is_text or not own.piece else frame.value([*start, *own.new])
 
 
-def _ran_out_of_room(frame: Frame, ids: list[int], options: Options) -> bool:
-    is_answer = (
-        frame.task.inputs and frame.task.targets == Text() and frame.rows.wiring != "aligned"
-    )
-    if not is_answer or len(ids) == options.max_new_tokens:
-        return False
-    return ids[-1] not in frame.run.tokenizer.stop_ids
+def _ran_out_of_room(frame: Frame, job: Job) -> bool:
+    task = frame.task
+    is_answer = task.inputs and task.targets == Text() and frame.rows.wiring != "aligned"
+    return bool(is_answer) and not job.has_stopped and len(job.new) != job.options.max_new_tokens
 
 
 def _image_start(frame: Frame, image: np.ndarray, keep: float) -> np.ndarray:

@@ -1,39 +1,78 @@
 """Chooses a token from logits."""
 
-import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from moe_transformer.errors import UserError
 
+_ALL, _FEW = 2**31 - 1, 64
 
-@dataclasses.dataclass(frozen=True)
-class Sampler:
-    """Divides by the temperature, keeps the top k, then keeps the top p of what is left."""
 
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
+class Sampler(NamedTuple):
+    """Divides by the temperature, keeps the top k, then keeps the top p of what is left.
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise UserError(f"the temperature is {self.temperature}: use 0 (greedy) or above.")
-        if self.top_k is not None and self.top_k < 1:
-            raise UserError(f"top-k is {self.top_k}: use 1 or more.")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise UserError(f"top-p is {self.top_p}: use a number above 0, up to 1.")
+    Each field is a number or, after `stack`, has one for each row.
+    """
 
-    def __call__(self, key: Array, logits_V: Array) -> Array:
-        if self.temperature < jnp.finfo(jnp.float32).tiny:
-            return logits_V.argmax()
-        logits_V = (logits_V - logits_V.max()) / self.temperature
-        if self.top_k is None and self.top_p is None:
-            return jax.random.categorical(key, logits_V)
-        top_K, ids_K = jax.lax.top_k(logits_V, min(self.top_k or len(logits_V), len(logits_V)))
-        if self.top_p is not None:
-            p_K = jax.nn.softmax(top_K)
-            top_K = jnp.where(p_K.cumsum() - p_K < self.top_p, top_K, -jnp.inf).at[0].set(0)
-        return ids_K[jax.random.categorical(key, top_K)]
+    temperature: Any
+    top_k: Any
+    top_p: Any
+
+    @classmethod
+    def of(
+        cls, temperature: float = 1, top_k: int | None = None, top_p: float | None = None
+    ) -> "Sampler":
+        if not 0 <= temperature < math.inf:
+            raise UserError(f"the temperature is {temperature}: use 0 (greedy) or above.")
+        if top_k is not None and top_k < 1:
+            raise UserError(f"top-k is {top_k}: use 1 or more.")
+        if top_p is not None and not 0 < top_p <= 1:
+            raise UserError(f"top-p is {top_p}: use a number above 0, up to 1.")
+        return cls(min(temperature, 1e38), min(top_k or _ALL, _ALL), top_p or 2)
+
+    @classmethod
+    def stack(cls, rows: Sequence["Sampler"]) -> "Sampler":
+        return cls(*map(np.array, zip(*rows, strict=True), ("f", "i", "f")))
+
+    def __call__(self, keys_B: Array, logits_BxV: Array) -> Array:
+        """A row's own settings decide its way, and a way that no row takes costs nothing."""
+        draws_B, size = self.temperature >= jnp.finfo(jnp.float32).tiny, logits_BxV.shape[1]
+        is_whole_B, is_few_B = (self.top_k == _ALL) & (self.top_p > 1), self.top_k <= _FEW
+
+        def scaled() -> Array:
+            return (logits_BxV - logits_BxV.max(1, keepdims=True)) / self.temperature[:, None]
+
+        def among(count: int) -> Array:
+            top_BxK, ids_BxK = jax.lax.top_k(scaled(), min(count, size))
+            top_BxK = jnp.where(
+                jnp.arange(top_BxK.shape[1]) < self.top_k[:, None], top_BxK, -jnp.inf
+            )
+            p_BxK = jax.nn.softmax(top_BxK)
+            top_BxK = jnp.where(p_BxK.cumsum(1) - p_BxK < self.top_p[:, None], top_BxK, -jnp.inf)
+            ranks_B = jax.vmap(jax.random.categorical)(keys_B, top_BxK.at[:, 0].set(0))
+            return jnp.take_along_axis(ids_BxK, ranks_B[:, None], 1)[:, 0]
+
+        tokens_B = jnp.zeros(len(logits_BxV), jnp.int32)
+        for takes_B, way in (
+            (~draws_B, lambda: logits_BxV.argmax(1)),
+            (draws_B & is_whole_B, lambda: jax.vmap(jax.random.categorical)(keys_B, scaled())),
+            (draws_B & is_few_B, lambda: among(_FEW)),
+            (draws_B & ~is_whole_B & ~is_few_B, lambda: among(size)),
+        ):
+            found_B = jax.lax.cond(takes_B.any(), way, lambda: jnp.zeros(len(logits_BxV), int))
+            tokens_B = jnp.where(takes_B, found_B, tokens_B)
+        return tokens_B
+
+
+def row_keys(seeds_BxN: Array) -> Array:
+    """From each row's seed, with its further numbers folded in."""
+    keys_B = jax.vmap(jax.random.key)(seeds_BxN[:, 0])
+    for numbers_B in seeds_BxN.T[1:]:
+        keys_B = jax.vmap(jax.random.fold_in)(keys_B, numbers_B)
+    return keys_B

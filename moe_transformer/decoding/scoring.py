@@ -6,26 +6,31 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
-import optax
-from jax import Array
-from jax.experimental.multihost_utils import process_allgather
 
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, OnError, attempt, choose_task
 from moe_transformer.decoding.options import Options
+from moe_transformer.decoding.packed import score_pieces
 from moe_transformer.distributed import cluster
-from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
 from moe_transformer.runs.run import as_run
 from moe_transformer.tasks import Text
 
+_READ_AHEAD = 16
 
-class Score(NamedTuple):
+
+class _Pair(NamedTuple):
     log_prob: float
     """Of the whole target, in nats."""
     tokens: int
+
+
+class Score(_Pair):
+    """It unpacks as its `log_prob` and its `tokens`."""
+
+    is_greedy = False
+    """Whether each of the target's tokens is the likeliest."""
 
 
 def score(
@@ -45,14 +50,35 @@ def score(
     cluster.require_same(
         {"--task": task, "--batch-size": Options(batch_size=batch_size).batch_size}
     )
-    while chunk := list(itertools.islice(numbered, batch_size)):
+    while chunk := list(itertools.islice(numbered, batch_size * min(batch_size, _READ_AHEAD))):
         pieces = [
             attempt(on_error, _piece, frame, *pair, f"pair {number:,}") for number, pair in chunk
         ]
-        with jax.set_mesh(run.mesh):
-            sums_B = process_allgather(_log_probs(run._model, frame.batch(pieces)), tiled=True)
-        for total, piece in zip(sums_B, pieces, strict=False):
-            yield Score(float(total), len(piece.targets)) if piece else Score(math.nan, 0)
+        windows = [_rolled(piece, frame.rows.length) if piece else [] for piece in pieces]
+        found = iter(score_pieces(frame, [*itertools.chain(*windows)], batch_size))
+        for piece, own in zip(pieces, windows, strict=True):
+            parts = list(itertools.islice(found, len(own)))
+            total = sum(part.log_prob for part in parts)
+            result = Score(total, len(piece.targets)) if piece else Score(math.nan, 0)
+            result.is_greedy = bool(piece) and all(part.is_greedy for part in parts)
+            yield result
+
+
+def _rolled(piece: Piece, window: int) -> list[Piece]:
+    """Windows that have each target once. Past the first, one follows at least half a window."""
+    length, first = len(piece.tokens), len(piece.tokens) - len(piece.targets)
+    if length <= window:
+        return [piece]
+    windows, start = [], first
+    while start < length:
+        stop = min(max(start + (window + 1) // 2, window), length)
+        tokens, targets = (
+            piece.tokens[stop - window : stop],
+            piece.targets[start - first : stop - first],
+        )
+        windows.append(Piece(NOTHING, tokens, targets))
+        start = stop
+    return windows
 
 
 def _piece(frame: Frame, prompt: Any, target: Any, where: str) -> Piece:
@@ -63,14 +89,7 @@ def _piece(frame: Frame, prompt: Any, target: Any, where: str) -> Piece:
             return _piece(frame, bare, prompt[len(bare) :] + target, where)
         before = frame.rows.piece(NOTHING, frame.ids(prompt, Text(), where)).tokens
         targets = frame.run.tokenizer.continuing.encode(target) if prompt else targets
-        return frame.fitted(Piece(NOTHING, np.append(before, targets)[:-1], targets), where)
+        return Piece(NOTHING, np.append(before, targets)[:-1], targets)
     inputs = frame.ids(prompt if task.inputs else prompt or None, task.inputs, where)
     frame.rows.require_aligned(inputs, targets, where)
     return frame.fitted(frame.rows.piece(inputs, targets), where)
-
-
-@jax.jit
-def _log_probs(model: Model, batch: Batch) -> Array:
-    cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-    log_p_BxL = -model.from_logits(cross_entropy, model(batch)[0], batch)
-    return (log_p_BxL * batch["weights"]).sum(1)

@@ -1,5 +1,7 @@
 """Scores a model on every target of a split, once."""
 
+import dataclasses
+import functools
 import itertools
 import logging
 import math
@@ -10,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from moe_transformer import sharding
@@ -23,6 +26,7 @@ from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.losses import token_losses
 from moe_transformer.models import Batch, Model
+from moe_transformer.models.one_stack import AttentionLM
 from moe_transformer.programs import Program
 from moe_transformer.registry import register
 from moe_transformer.runs import Run
@@ -48,7 +52,7 @@ def evaluate(
 
     The problem's own metrics, such as `bleu`, are taken on outputs found by this beam search.
     """
-    run = as_run(run)
+    run = fit_to_problem(as_run(run), problem, data)
     options = Options(temperature=0, beam=beam, length_penalty=length_penalty)
     cluster.require_same({"--beam": [beam, length_penalty]})
     return _by_part(
@@ -56,6 +60,23 @@ def evaluate(
         split,
         lambda part: _likelihood(run, part, split) | _decoded(run, part, split, options),
     )
+
+
+def fit_to_problem(run: Run, problem: str | None, data: str | Path | None) -> Run:
+    """A language model has the same weights for text alone and for pairs, so it can take either."""
+    if not (problem and type(run._model) is AttentionLM and len(run._model.tasks) == 1):
+        return run
+    if not data and problem == read_record(run.directory).problem:
+        return run
+    with cluster.together():
+        tasks = register.problem[problem](run.config, locate(data) if data else None).tasks()
+    if tasks[1:] or not run._model.causal or tasks[0].kinds not in AttentionLM.accepts:
+        return run
+    if tasks[0].kinds == run._model.tasks[0].kinds:
+        return run
+    model = nnx.clone(run._model)
+    model.tasks = tuple(tasks)
+    return dataclasses.replace(run, model=model)
 
 
 def open_data(run: Run, split: str, problem: str | None, data: str | Path | None) -> Dataset:
@@ -163,14 +184,12 @@ def _decoded(run: Run, part: Dataset, split: str, options: Options) -> Scores:
     if not (metrics := {name: register.metric[name] for name in part.metrics}):
         return {}
     frame = Frame(run, part.tasks[0])
-    found: list[Any] = []
-    wanted: list[Any] = []
-    pairs = part.pairs(split, run.config.train.seq_len)
-    while chunk := list(itertools.islice(pairs, _rows(run))):
-        prompts = [frame.rows.piece(inputs)._replace(targets=NOTHING) for inputs, _ in chunk]
-        found += map(frame.value, outputs(frame, prompts, 0, options))
-        if frame.task.targets != Text():
-            wanted += (frame.value(frame.rows.piece(*pair).targets.tolist()) for pair in chunk)
+    pairs = functools.partial(part.pairs, split, run.config.train.seq_len)
+    prompts = (frame.rows.piece(inputs)._replace(targets=NOTHING) for inputs, _ in pairs())
+    options = dataclasses.replace(options, batch_size=_rows(run))
+    found, wanted = [*map(frame.value, outputs(frame, prompts, options))], list[Any]()
+    if frame.task.targets != Text():
+        wanted = [frame.value(frame.rows.piece(*pair).targets.tolist()) for pair in pairs()]
     wanted = wanted or list(part.references(split, run.config.train.seq_len))
     return {name: metric(run.config, found, wanted) for name, metric in metrics.items()}
 

@@ -14,6 +14,7 @@ from moe_transformer.data.locations import absolute_text, locate
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import UserError
 from moe_transformer.evaluation.scores import Scores, evaluate
+from moe_transformer.evaluation.tasks import evaluate_tasks
 from moe_transformer.runs import load, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.early_stopping import has_ended
@@ -21,9 +22,9 @@ from moe_transformer.runs.lock import locked
 from moe_transformer.runs.metrics import MetricsLog
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import read_record
+from moe_transformer.runs.task_scores import EVALUATIONS_FOLDER, flat_scores
 
 _log = logging.getLogger(__name__)
-EVALUATIONS_FOLDER = "evaluations"
 POLL_SECONDS = 2.0
 
 
@@ -37,17 +38,19 @@ def watch(
 ) -> Iterator[Scores]:
     """The `step` and the scores of each checkpoint that has none yet, until the run is finished.
 
-    They are stored in the run, so a later call goes on from there. `options` go to `evaluate`.
+    They are stored in the run, so a later call goes on from there. `options` go to `evaluate`
+    or, if `tasks` is one of them, to `evaluate_tasks`.
     """
     if cluster.size() > 1:
         raise UserError("--watch runs in one process. Start it without --coordinator.")
     read_record(run_dir := run_path(run_dir))
-    usual = evaluate.__kwdefaults__ or {}
+    has_tasks = "tasks" in options
+    usual = (evaluate_tasks if has_tasks else evaluate).__kwdefaults__ or {}
     asked = {key: value for key, value in options.items() if value != usual.get(key)}
     if asked.get("data"):
         asked["data"] = locate(asked["data"])
     asked |= {key: str(value) for key, value in flatten(settings or {}, keep_empty=True).items()}
-    folder = run_dir / EVALUATIONS_FOLDER / _name(split, asked)
+    folder = run_dir / EVALUATIONS_FOLDER / _name("tasks" if has_tasks else split, asked)
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, f"another process is making the same evaluation of {run_dir}. Stop it."):
         done = MetricsLog(folder, sys.maxsize)
@@ -68,7 +71,11 @@ def watch(
                     raise
                 _log.warning("step %d was deleted first. Raise train.keep_checkpoints.", step)
                 continue
-            done.write(row := {"step": step, **evaluate(run, split, **options)})
+            if has_tasks:
+                scores = flat_scores(evaluate_tasks(run, **options))
+            else:
+                scores = evaluate(run, split, **options)
+            done.write(row := {"step": step, **scores})
             done.sync()
             yield row
 

@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 
 from moe_transformer.data import Tokenizer
+from moe_transformer.data.chat import TEMPLATE_FILE, ChatTemplate
 from moe_transformer.data.hub import CONFIG_FILE
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.interop.describing import REFUSAL, describe
-from moe_transformer.interop.equivalents import Weights, exportable
+from moe_transformer.interop.equivalents import Weights, exportable, merged_weights
 from moe_transformer.interop.files import DTYPES, write_json, write_tensors
 from moe_transformer.interop.importing import KEPT_FIELDS
 from moe_transformer.interop.room import require_room, total_bytes
 from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, Place, places
 from moe_transformer.interop.vocabularies import as_hugging_face
 from moe_transformer.models import abstract_model
-from moe_transformer.parameters import placeholders
-from moe_transformer.runs.checkpoints import StoredWeights
 from moe_transformer.runs.creation import new_folder, require_vacant
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.run import Run, Step, as_stored, read_run
@@ -58,7 +57,7 @@ def export_hf(
         raise UserError(f"{REFUSAL} its {config.model.name} is not causal.")
     if config.model.parametrization != "standard":
         raise UserError(f"{REFUSAL} model.parametrization is {config.model.parametrization}.")
-    weights = StoredWeights(run_dir, step, config, placeholders(model)).deferred()
+    config, weights = merged_weights(run_dir, step, config, model)
     config = exportable(config, weights)
     imported = record.origin.get("imported", {})
     known = {
@@ -84,6 +83,8 @@ def export_hf(
         write_tensors(folder, tensors, shard_bytes)
         for name, text in tokenizer.files.items():
             (folder / Path(name).name).write_bytes(text.encode())
+        if record.problem == "chat" and (template := ChatTemplate(tokenizer)).is_plain:
+            (folder / TEMPLATE_FILE).write_text(template.source, "utf-8")
         write_json(folder / CONFIG_FILE, keys | {"dtype": dtype, "torch_dtype": dtype})
         if any(task.inputs for task in model.tasks):
             (folder / "README.md").write_text(needs := _prompt_format(tokenizer), "utf-8")

@@ -12,6 +12,7 @@ from flax import nnx
 
 from moe_transformer.config import Experiment, flatten, section_name
 from moe_transformer.errors import UserError
+from moe_transformer.interop.equivalents import merged_weights
 from moe_transformer.interop.inheritance import inherit, module_at, renamed
 from moe_transformer.interop.probe import require_same_outputs
 from moe_transformer.interop.room import require_room, total_bytes
@@ -22,7 +23,6 @@ from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.model import body, resolve
 from moe_transformer.parameters import placeholders, with_arrays
-from moe_transformer.runs.checkpoints import StoredWeights
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.paths import run_path
@@ -53,12 +53,17 @@ def upcycle(
     run_dir, step, _ = as_stored(run_dir, step)
     record, before, step, tokenizer = read_run(run_dir, step, None)
     vocab_size, tasks = tokenizer.vocab_size, record.model_tasks()
+    before, stored = merged_weights(
+        run_dir, step, before, abstract_model(before, vocab_size, tasks)
+    )
     dense = abstract_model(before, vocab_size, tasks)
     if any(isinstance(layer, MoE) for _, layer in nnx.iter_graph(dense)):
         raise UserError(f"{run_dir} already has moe layers, and only a dense run can be upcycled.")
     config = _sparse_config(before, settings or {})
     # A trainer checks the rules, one of which may name a layer that is gone.
     sparse = Trainer(config, vocab_size, make_mesh("data=1"), tasks).unstacked
+    if config.lora.rank:  # Training adds the adapters.
+        sparse = abstract_model(config.override({"lora.rank": 0}), vocab_size, tasks)
     sources = renamed(sparse, dense)
     layers = {new: old for new, old in sources.items() if isinstance(module_at(sparse, new), MoE)}
     if not layers:
@@ -66,8 +71,7 @@ def upcycle(
     for source in layers.values():
         if module_at(dense, source).w_in.get_value().ndim > 2:
             raise UserError(f"{source} has ffn.blocks or ffn.tasks, which an expert cannot hold.")
-    stored = StoredWeights(run_dir, step, before, placeholders(dense)).deferred()
-    weights = inherit(sparse, config, vocab_size, stored, sources)
+    weights = inherit(sparse, config.override({"lora.rank": 0}), vocab_size, stored, sources)
     require_room(weights, {out: total_bytes(weights)})
     ticker = Ticker("comparing outputs")
     for done, (path, source) in enumerate(layers.items(), 1):

@@ -9,7 +9,7 @@ from jax import Array
 from moe_transformer import sharding
 from moe_transformer.kernels.moe.layout import lay_out
 from moe_transformer.kernels.native import ffi
-from moe_transformer.kernels.native.linear import native_linear
+from moe_transformer.kernels.native.linear import native_grouped_linear, native_linear
 
 MAX_ROWS = 512
 
@@ -35,6 +35,8 @@ def grouped_linear(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
 
     Inside a `shard_map` or on one device, any axes may stand for [B, L].
     """
+    if ffi.takes_whole(x_BxLxI, w_ExIxO):
+        return native_grouped_linear(_in_tiles, x_BxLxI, ids_BxL, w_ExIxO)
     axes = "batch", "length"
     return sharding.per_shard(_in_tiles, axes, x_BxLxI, ids_BxL, replicated=(w_ExIxO,))
 
@@ -45,6 +47,7 @@ def _in_tiles(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
     rows = min(MAX_ROWS, 1 << ((len(ids_Tx1) - 1) // (2 * experts)).bit_length())
     layout, _ = lay_out(ids_Tx1, jnp.zeros(ids_Tx1.shape), experts, rows)
     x_TxI = x_BxLxI.reshape(len(ids_Tx1), -1)
-    y_MxRxO = x_TxI.at[layout.tokens_MxR].get(mode="fill", fill_value=0) @ w_ExIxO[layout.experts_M]
+    w_MxIxO = w_ExIxO[layout.experts_M].astype(x_TxI.dtype)
+    y_MxRxO = x_TxI.at[layout.tokens_MxR].get(mode="fill", fill_value=0) @ w_MxIxO
     y = y_MxRxO.reshape(-1, y_MxRxO.shape[-1])
     return y.at[layout.rows_TxK.reshape(ids_BxL.shape)].get(mode="fill", fill_value=0)

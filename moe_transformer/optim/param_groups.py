@@ -18,7 +18,7 @@ from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.optim.low_memory import stochastic_round
-from moe_transformer.parameters import Arrays, Weight, is_matrix, variables
+from moe_transformer.parameters import ADD_ON, Arrays, Weight, is_matrix, variables
 
 Factors = Mapping[str, Mapping[str, Any]]
 """By kind and path, arrays that broadcast against the stacked parameters."""
@@ -26,7 +26,10 @@ Factors = Mapping[str, Mapping[str, Any]]
 
 def frozen_paths(config: Experiment, model: Model) -> set[str]:
     params = variables(model, nnx.Param)
-    frozen = {path for path, is_so in config[RulesConfig].values("freeze", params).items() if is_so}
+    usual = {p: config.lora.rank > 0 and not ADD_ON.search(p) for p in params}
+    frozen = {
+        p for p, is_so in (usual | config[RulesConfig].values("freeze", params)).items() if is_so
+    }
     if frozen == params.keys():
         raise UserError("rules.freeze leaves no parameter to train.")
     return frozen

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import importlib
 import os
-import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,19 +13,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import jax
-import numpy as np
 from etils import epath
 
-from moe_transformer.config import Experiment
 from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
+from moe_transformer.parameters import ADD_ON
 from moe_transformer.runs.checksums import files_in, find_damage, is_listed, write_checksums
 from moe_transformer.runs.deferred import Deferred, saving
 from moe_transformer.runs.paths import absolute
 
 CHECKPOINTS_FOLDER = "checkpoints"
-ADD_ON = re.compile(r"^mtp_\d+/")
-"""The paths of arrays that a model can do without, or gain at step 0."""
+TRAINED = "trained"
+"""The item of a checkpoint that leaves its frozen weights to the latest that has `weights`."""
+_ITEMS = "weights", TRAINED, "optimizer", "average"
 _MANIFEST = "manifest.ocdbt"
 
 
@@ -55,76 +54,82 @@ def has_item(run_dir: Path, step: int, item: str) -> bool:
     return (_folder(run_dir, step) / item).exists() or is_listed(_folder(run_dir, step), item)
 
 
-def require_fit(
-    run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
-) -> Any:
-    """Returns the stored tree of metadata. Either side may lack an array of an `optional` key."""
-    if damage := find_damage(folder := _folder(run_dir, step), item):
-        raise DamagedCheckpoint(folder, damage, is_proven=True)
+def base_step(run_dir: Path, step: int) -> int:
+    """That of the checkpoint which has this one's frozen weights: itself, unless under LoRA."""
+    if not has_item(run_dir, step, TRAINED):
+        return step
+    if whole := [s for s in saved_steps(run_dir) if s < step and has_item(run_dir, s, "weights")]:
+        return whole[-1]
+    cause = "its frozen weights are in an earlier checkpoint, which is gone"
+    raise DamagedCheckpoint(_folder(run_dir, step), cause)
+
+
+def stored_form(run_dir: Path, step: int, item: str, *, checked: bool = False) -> Any:
+    """The item's tree of shapes and dtypes."""
+    if checked and (damage := find_damage(_folder(run_dir, step), item)):
+        raise DamagedCheckpoint(_folder(run_dir, step), damage, is_proven=True)
     with _reader(run_dir, step):
-        _mend_manifest(folder / item)
-        tree = _ocp().PyTreeCheckpointHandler().metadata(epath.Path(folder / item)).tree
-    stored, wanted = _by_keys(tree), _by_keys(layout)
-    differences = []
-    for keys in sorted(stored | wanted):
-        a, b = (tuple(side[keys].shape) if keys in side else "nothing" for side in (stored, wanted))
-        if b == "nothing" and ADD_ON.search(keys[-1]):
-            continue
-        if a != b and not (any(key in optional for key in keys) and "nothing" in (a, b)):
-            differences.append(f"  {'/'.join(keys)}: stored {a}, needed {b}")
-    if differences:
-        shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
-        raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")
-    return tree
+        _mend_manifest(folder := _folder(run_dir, step) / item)
+        return _ocp().PyTreeCheckpointHandler().metadata(epath.Path(folder)).tree
+
+
+class Stored:
+    """One item of a checkpoint, which must fit `layout`.
+
+    Either may lack an array that has an `optional` key, or that is an `ADD_ON`.
+    """
+
+    def __init__(
+        self, run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
+    ) -> None:
+        places = [(step, item)]
+        if item != "optimizer" and (base := base_step(run_dir, step)) != step:
+            places = [(base, "weights"), (step, TRAINED), *places * (item != "weights")]
+        self._run_dir = run_dir
+        self._trees = {place: stored_form(run_dir, *place, checked=True) for place in places}
+        self._homes = {keys: place for place, t in self._trees.items() for keys in _by_keys(t)}
+        self.forms = {k: form for t in self._trees.values() for k, form in _by_keys(t).items()}
+        stored, wanted, differences = self.forms, _by_keys(layout), []
+        for keys in sorted(stored | wanted):
+            a, b = (
+                tuple(own[keys].shape) if keys in own else "nothing" for own in (stored, wanted)
+            )
+            may_lack = any(key in optional or ADD_ON.search(key) for key in keys)
+            if a != b and not (may_lack and "nothing" in (a, b)):
+                differences.append(f"  {'/'.join(keys)}: stored {a}, needed {b}")
+        if differences:
+            shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
+            raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")
+
+    def restore(self, layout: Any) -> Any:
+        """Any of its arrays, on whatever mesh `layout` names. One that is absent stays a shape."""
+        wanted, found = _by_keys(layout), dict[Any, Any]()
+        for (step, item), tree in self._trees.items():
+            own = {k: like for k, like in wanted.items() if self._homes.get(k) == (step, item)}
+            found |= self._read(step, item, tree, own) if own else {}
+        return jax.tree.map_with_path(lambda path, leaf: found.get(_keys(path), leaf), layout)
+
+    def _read(self, step: int, item: str, tree: Any, wanted: dict[Any, Any]) -> dict[Any, Any]:
+        target = jax.tree.map_with_path(lambda p, _: wanted.get(_keys(p), _ocp().PLACEHOLDER), tree)
+        with _reader(self._run_dir, step) as checkpointer:
+            how = _ocp().checkpoint_utils.construct_restore_args(target)
+            args = _ocp().args.Composite(
+                **{item: _ocp().args.PyTreeRestore(target, restore_args=how)}
+            )
+            found = _by_keys(checkpointer.restore(_folder(self._run_dir, step), args)[item])
+        return {keys: found[keys] for keys in wanted}
 
 
 def restore(
     run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
 ) -> Any:
-    """One item, as the tree of `jax.ShapeDtypeStruct`s in `layout`, on whatever mesh they name.
-
-    An optional array that is not stored stays a shape, and one that is not wanted is not read.
-    """
-    return _restore(run_dir, step, item, require_fit(run_dir, step, item, layout, optional), layout)
-
-
-def _restore(run_dir: Path, step: int, item: str, stored: Any, layout: Any) -> Any:
-    wanted = _by_keys(layout)
-    target = jax.tree.map_with_path(lambda p, _: wanted.get(_keys(p), _ocp().PLACEHOLDER), stored)
-    with _reader(run_dir, step) as checkpointer:
-        how = _ocp().checkpoint_utils.construct_restore_args(target)
-        args = _ocp().args.Composite(**{item: _ocp().args.PyTreeRestore(target, restore_args=how)})
-        found = _by_keys(checkpointer.restore(_folder(run_dir, step), args)[item])
-    return jax.tree.map_with_path(lambda path, leaf: found.get(_keys(path), leaf), layout)
-
-
-class StoredWeights:
-    """The weights or, under `train.ema_decay`, their moving average if that step has one."""
-
-    def __init__(self, run_dir: Path, step: int, config: Experiment, layout: Any) -> None:
-        is_averaged = config.train.ema_decay and has_item(run_dir, step, "average")
-        place = run_dir, step, "average" if is_averaged else "weights"
-        stored = require_fit(*place, layout)
-        self.dtypes = {path: np.dtype(stored[path].dtype) for path in layout}
-        self.restore = functools.partial(_restore, *place, stored)
-        """Given a layout of any of the arrays."""
-        self._layout = layout
-
-    def deferred(self) -> dict[str, Deferred]:
-        """In the host's memory, and in the dtypes that they are stored in."""
-
-        def read(path: str) -> np.ndarray:
-            like = np.broadcast_to(np.zeros((), self.dtypes[path]), self._layout[path].shape)
-            return np.asarray(self.restore({path: like})[path])
-
-        return {
-            path: Deferred(array.shape, self.dtypes[path], functools.partial(read, path))
-            for path, array in self._layout.items()
-        }
+    return Stored(run_dir, step, item, layout, optional).restore(layout)
 
 
 def copy_checkpoint(run_dir: Path, step: int, to: Path) -> None:
     """File by file, as either side may be a bucket."""
+    if (base := base_step(run_dir, step)) != step:
+        copy_checkpoint(run_dir, base, to)
     source = _folder(run_dir, step)
     # In a bucket, the commit file makes it a checkpoint, so that goes last.
     for file in sorted(files_in(source), key=lambda file: file.name == "commit_success.txt"):
@@ -153,7 +158,7 @@ def _folder(run_dir: Path, step: int) -> Path:
 @contextlib.contextmanager
 def _reader(run_dir: Path, step: int) -> Iterator[Any]:
     handlers = _ocp().handlers.create_default_handler_registry(
-        **{name: _ocp().PyTreeCheckpointHandler() for name in ("weights", "optimizer", "average")}
+        **{name: _ocp().PyTreeCheckpointHandler() for name in _ITEMS}
     )
     handler = _ocp().CompositeCheckpointHandler(handler_registry=handlers)
     with _ocp().Checkpointer(handler) as checkpointer:
@@ -174,13 +179,14 @@ def _cause(error: BaseException) -> str:
 
 @dataclasses.dataclass
 class _Kept:
-    """Orbax's `PreservationPolicy`: the newest so many, and one more."""
+    """Orbax's `PreservationPolicy`: the newest so many, the best, and their frozen weights."""
 
     newest: int
     best: int | None = None
+    base: int | None = None
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        kept = {*sorted(c.step for c in checkpoints)[-self.newest :], self.best}
+        kept = {*sorted(c.step for c in checkpoints)[-self.newest :], self.best, self.base}
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
@@ -208,9 +214,11 @@ class CheckpointWriter:
         )
         return _ocp().CheckpointManager(absolute(self._folder), options=options)
 
-    def save(self, step: int, items: Mapping[str, Any], best: int | None = None) -> None:
-        """The checkpoint of the step `best` stays, however old."""
-        self._kept.best = best
+    def save(
+        self, step: int, items: Mapping[str, Any], best: int | None = None, base: int | None = None
+    ) -> None:
+        """The checkpoints of the steps `best` and `base` stay, however old."""
+        self._kept.best, self._kept.base = best, base
         args = {name: _save_args(tree) for name, tree in items.items() if tree}
         with self._saving():
             self._manager.wait_until_finished()

@@ -21,11 +21,12 @@ from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import body, choose_kernels
 from moe_transformer.models.stack import stack_repeats, unstack_repeats
 from moe_transformer.parameters import Weight, arrays, layout, variables, with_arrays
-from moe_transformer.runs.checkpoints import StoredWeights, saved_steps
+from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, read_record
 from moe_transformer.runs.recovery import newest_readable
+from moe_transformer.runs.weights import StoredWeights
 from moe_transformer.sharding import make_mesh
 
 TOKENIZER_FOLDER = "tokenizer"

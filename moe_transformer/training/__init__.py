@@ -1,10 +1,11 @@
 """The training step and loop, and setting a run up. See docs/training.md."""
 
 from moe_transformer.evaluation.scores import evaluate
+from moe_transformer.evaluation.tasks import evaluate_tasks
 from moe_transformer.evaluation.watching import watch
-from moe_transformer.training import multi_token, objectives  # noqa: F401 (they register)
+from moe_transformer.training import distillation, multi_token, objectives  # noqa: F401 (they register)
 from moe_transformer.training.forking import fork
 from moe_transformer.training.loop import train
 from moe_transformer.training.objectives import Objective
 
-__all__ = ["Objective", "evaluate", "fork", "train", "watch"]
+__all__ = ["Objective", "evaluate", "evaluate_tasks", "fork", "train", "watch"]

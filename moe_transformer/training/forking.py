@@ -9,7 +9,7 @@ from moe_transformer.config import section_name
 from moe_transformer.errors import UserError
 from moe_transformer.models.model import resolve
 from moe_transformer.registry import register
-from moe_transformer.runs.checkpoints import copy_checkpoint, require_fit
+from moe_transformer.runs.checkpoints import Stored, copy_checkpoint
 from moe_transformer.runs.creation import new_folder, require_vacant
 from moe_transformer.runs.metrics import copy_metrics
 from moe_transformer.runs.paths import run_path
@@ -17,7 +17,7 @@ from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import TOKENIZER_FOLDER, Run, Step, as_stored, read_run
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.run_setup import FIXED
-from moe_transformer.training.stored_state import gained, stored_layout
+from moe_transformer.training.stored_state import stored_layout
 from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -51,9 +51,9 @@ def fork(
             )
     trainer = Trainer(config, tokenizer.vocab_size, make_mesh("data=1"), record.model_tasks())
     layout = stored_layout(trainer)
-    require_fit(run_dir, step, "weights", layout.weights, gained(layout, step))
+    Stored(run_dir, step, "weights", layout.weights)
     if step:
-        require_fit(run_dir, step, "optimizer", layout.optimizer, optional=layout.weights)
+        Stored(run_dir, step, "optimizer", layout.optimizer, optional=layout.weights)
 
     history = [entry for entry in record.history if entry["step"] <= step]
     fields = {

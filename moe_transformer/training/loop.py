@@ -117,7 +117,7 @@ class _Loop:
             pool.submit(trainer.compile_step, self.batch(done))
         self.step, self.state = stored_state.starting_state(trainer, run_dir)
         pool.shutdown()
-        self.saved = self.step
+        self.saved, self.saver = self.step, stored_state.Saver(trainer, run_dir, self.step)
         for entry in record.history:  # It may have gone back past a damaged checkpoint.
             entry["step"] = min(entry["step"], self.step)
         self.bad_steps = 0
@@ -286,7 +286,7 @@ class _Loop:
             with contextlib.suppress(*() if logs else (OSError,)):
                 self.run_log.sync()
         best = self.early_stopping.best() if self.train.keep_best else None
-        self.state = stored_state.save(self.trainer, self.checkpoints, self.step, self.state, best)
+        self.state = self.saver.save(self.checkpoints, self.step, self.state, best)
         self.saved = self.step
 
     def evaluate_if_due(self, stop: int) -> None:

@@ -1,26 +1,45 @@
 """What a step minimises. An objective sees the model and one micro-batch."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 
 from moe_transformer.batch import Batch
 from moe_transformer.config import Experiment, Section
+from moe_transformer.data import Tokenizer
 from moe_transformer.evaluation.losses import softmax, token_losses
 from moe_transformer.layers import Stats
 from moe_transformer.layers.layer import BY_SOURCE
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.models import Model
 from moe_transformer.registry import register
+from moe_transformer.tasks import Task
 
 
 class Objective:
     """For an objective that needs more than a function `(config, model, batch, key)` can say."""
 
+    given: Any = None
+    """In a step, what `load` gave."""
+    source: Any = None
+    """What its program follows from, besides the run's settings."""
+
     def __init__(self, config: Experiment) -> None:
         self.config = config
+
+    def load(self, mesh: Mesh) -> Any:
+        """Arrays that each step reads and no checkpoint holds, such as another model's."""
+        return None
+
+    def layout(self, mesh: Mesh) -> Any:
+        """Their shapes and shardings."""
+        return None
+
+    def require_fit(self, tokenizer: Tokenizer, tasks: Sequence[Task]) -> None:
+        """Refuses a run that it cannot serve."""
 
     def __call__(self, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
         """The loss that is logged, and the statistics, whose `losses` are added to it."""
@@ -35,10 +54,16 @@ class Objective:
         """Gives the model any modules that only this objective uses."""
 
 
-def build_objective(config: Experiment) -> Callable[[Model, Batch, Array], tuple[Array, Stats]]:
+class _Function(Objective):
+    def __call__(self, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        return register.objective[self.config.train.objective](self.config, model, batch, key)
+
+
+def build_objective(config: Experiment) -> Objective:
     entry = register.objective[config.train.objective]
-    is_class = isinstance(entry, type) and issubclass(entry, Objective)
-    return entry(config) if is_class else functools.partial(entry, config)
+    return (entry if isinstance(entry, type) and issubclass(entry, Objective) else _Function)(
+        config
+    )
 
 
 @register.objective

@@ -24,6 +24,7 @@ from moe_transformer.runs.checkpoints import require_storable, saved_steps
 from moe_transformer.runs.lock import LOCK_FILE, locked
 from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
 from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
+from moe_transformer.training.stored_state import narrow_paths
 from moe_transformer.training.trainer import Trainer, require_mesh_fit
 from moe_transformer.training.warm_start import inherited_tokenizer
 
@@ -63,7 +64,8 @@ def open_run(
                 record = Record(**fields)
                 dataset = _follow(run_dir, config := Experiment(record.config), record, data)
                 vocab_size, tasks = dataset.tokenizer.vocab_size, record.model_tasks()
-                trainer = Trainer(config, vocab_size, mesh, tasks, will_run=True)
+                narrow = narrow_paths(config, run_dir)
+                trainer = Trainer(config, vocab_size, mesh, tasks, will_run=True, narrow=narrow)
         cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
         if _measures_kernels(trainer):
             trainer.tune(record.kernels)
@@ -127,7 +129,8 @@ def _lead(
     vocab_size = tokenizer.vocab_size if tokenizer else config.data.expected_vocab_size()
     # Tokenising can take hours, so a model that cannot be built is refused before it.
     require_mesh_fit(config, model := abstract_model(config, vocab_size, tasks), mesh)
-    require_memory("the parameters", layout(model, mesh))
+    if not config.lora.rank:  # Or they may be narrower than they seem.
+        require_memory("the parameters", layout(model, mesh))
     tokenizer = tokenizer or inherited_tokenizer(config, model)
     dataset = _started(source.prepare(tokenizer, tasks), config)
     is_judged = config.train.keep_best or config.train.patience
@@ -135,7 +138,9 @@ def _lead(
         raise UserError(f"train.keep_best and train.patience need a validation split in {problem}.")
     if dataset.tokenizer.vocab_size != vocab_size:  # A small corpus gives fewer subwords.
         model = abstract_model(config, vocab_size := dataset.tokenizer.vocab_size, tasks)
-    trainer = Trainer(config, vocab_size, mesh, will_run=True, model=model)
+    narrow = narrow_paths(config, run_dir)
+    trainer = Trainer(config, vocab_size, mesh, will_run=True, model=model, narrow=narrow)
+    trainer.pure.objective.require_fit(dataset.tokenizer, trainer.tasks)
     record = Record(
         problem=problem,
         data=absolute_text(data) if data else None,
@@ -208,7 +213,9 @@ def _compare_settings(
 
 
 def _may_change(key: str) -> bool:
-    return key not in FIXED and (key.startswith(("train.", "rules.")) or is_method(key))
+    return key not in FIXED and (
+        key.startswith(("train.", "rules.", "distill.", "mtp.weight")) or is_method(key)
+    )
 
 
 def _compare_data(

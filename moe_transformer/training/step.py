@@ -1,5 +1,6 @@
 """One optimizer step, as a pure function of the state, a batch and the hyperparameters."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.parameters import Arrays, arrays, with_arrays
 from moe_transformer.sharding import on_cpu
 from moe_transformer.training.layer_norms import LayerNorms
+from moe_transformer.training.objectives import Objective
 
 LAYER_GRAD_NORMS = "layer_grad_norms"
 """A statistic that has one value for each layer."""
@@ -50,6 +52,8 @@ class Hyper(NamedTuple):
     learning_rate: Any
     factors: Factors
     loss_weights: Mapping[str, Mapping[str, Any]]
+    given: Any = None
+    """What the objective loaded."""
 
 
 class Step(NamedTuple):
@@ -61,7 +65,7 @@ class Step(NamedTuple):
     groups: ParamGroups
     norms: LayerNorms
     qk_clip: QKClip
-    objective: Callable[[Model, Batch, Array], tuple[Array, Stats]]
+    objective: Objective
 
     def train_step(self, state: TrainState, batch: Batch, hyper: Hyper) -> tuple[TrainState, Stats]:
         """`batch` holds stacked micro-batches. Skips the update if the gradients are not finite."""
@@ -105,11 +109,14 @@ class Step(NamedTuple):
         if train.dropout_anneal_steps:
             options["dropout_scale"] = jnp.maximum(1 - hyper.done / train.dropout_anneal_steps, 0)
 
+        own = copy.copy(self.objective)
+        own.given = hyper.given
+
         def objective(params: Arrays, buffers: Arrays, batch: Batch, key: Array, last: Any) -> Any:
             params = params | state.frozen
             weights = self.groups.with_noise(params, hyper.factors, key) | buffers
             model = with_arrays(self.model, weights).with_options(**options, ends_step=last)
-            loss, stats = self.objective(model, batch, key)
+            loss, stats = own(model, batch, key)
             losses = stats.losses | self.groups.penalties(params, hyper.factors)
             share = batch["weights"].sum() / total
             losses, means = jax.tree.map(

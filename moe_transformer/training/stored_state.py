@@ -1,21 +1,27 @@
 """A training state as a checkpoint's items, which have an array for each layer, and back."""
 
+import contextlib
 import functools
 import logging
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from moe_transformer.config import Experiment
 from moe_transformer.distributed import cluster
 from moe_transformer.models.layer_paths import unstack_layout
 from moe_transformer.parameters import Arrays
 from moe_transformer.runs.checkpoints import (
-    ADD_ON,
+    TRAINED,
     CheckpointWriter,
+    DamagedCheckpoint,
+    base_step,
     has_item,
     restore,
     saved_steps,
+    stored_form,
 )
 from moe_transformer.runs.recovery import newest_readable, set_aside_after
 from moe_transformer.training.step import TrainState
@@ -24,23 +30,49 @@ from moe_transformer.training.trainer import Trainer
 _log = logging.getLogger(__name__)
 
 
-def save(
-    trainer: Trainer, writer: CheckpointWriter, step: int, state: TrainState, best: int | None
-) -> TrainState:
-    """It consumes `state` and gives it back, so that no array is held twice."""
-    state = trainer.paths.unstack(state)
-    items = {"weights": state.weights, "optimizer": state.optimizer}
-    writer.save(step, items | {"average": state.ema and state.weights | state.ema}, best)
-    return trainer.paths.stack(state)
+class Saver:
+    """Under LoRA, the frozen weights stay in the one checkpoint that has them, which is kept."""
+
+    def __init__(self, trainer: Trainer, run_dir: Path, step: int) -> None:
+        self._trainer = trainer
+        self._base: int | None = None
+        self._omitted = set(stored_layout(trainer).frozen) if trainer.config.lora.rank else set()
+        if self._omitted and step in saved_steps(run_dir):
+            self._base = base_step(run_dir, step)
+            if self._base != step:  # What has trained since is no longer as it is there.
+                self._omitted -= stored_form(run_dir, step, TRAINED).keys()
+            self._omitted &= stored_form(run_dir, self._base, "weights").keys()
+
+    def save(
+        self, writer: CheckpointWriter, step: int, state: TrainState, best: int | None
+    ) -> TrainState:
+        """It consumes `state` and gives it back, so that no array is held twice."""
+        paths, omitted = self._trainer.paths, self._omitted if self._base is not None else set()
+        resting = {p: a for p, a in state.frozen.items() if omitted >= {*paths.repeats.get(p, [p])}}
+        state = paths.unstack(
+            state._replace(frozen={p: a for p, a in state.frozen.items() if p not in resting})
+        )
+        items = {TRAINED if resting else "weights": state.weights, "optimizer": state.optimizer}
+        self._base = step if self._base is None and self._omitted else self._base
+        writer.save(
+            step, items | {"average": state.ema and state.weights | state.ema}, best, self._base
+        )
+        state = paths.stack(state)
+        return state._replace(frozen=state.frozen | resting)
+
+
+def narrow_paths(config: Experiment, run_dir: Path) -> set[str]:
+    """Under LoRA, those of the matrices that are stored in bfloat16, and stay so if frozen."""
+    steps = saved_steps(run_dir) if config.lora.rank else []
+    for step in reversed([step for step in steps if has_item(run_dir, step, "weights")]):
+        with contextlib.suppress(DamagedCheckpoint):  # Reading it will say so.
+            forms = stored_form(run_dir, step, "weights")
+            return {path for path, form in forms.items() if form.dtype == jnp.bfloat16}
+    return set()
 
 
 def stored_layout(trainer: Trainer) -> TrainState:
     return trainer.paths.unstack(trainer.layout, unstack_layout)
-
-
-def gained(layout: TrainState, step: int) -> list[str]:
-    """The paths that the checkpoint of this step need not have."""
-    return [] if step else [*filter(ADD_ON.search, layout.weights)]
 
 
 def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
@@ -62,7 +94,7 @@ def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
 def _read(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
     """What the checkpoint lacks starts afresh: an EMA, or the moments of a thawed parameter."""
     layout, paths = stored_layout(trainer), trainer.paths
-    weights: Arrays = restore(run_dir, step, "weights", layout.weights, gained(layout, step))
+    weights: Arrays = restore(run_dir, step, "weights", layout.weights)
     if absent := [path for path, array in weights.items() if _is_absent(array)]:
         weights |= trainer.initial(absent)
     weights = paths.stack(weights)

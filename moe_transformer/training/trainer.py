@@ -31,7 +31,16 @@ from moe_transformer.models.stack import stack_repeats
 from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.optim.param_groups import ParamGroups, frozen_paths
 from moe_transformer.optim.qk_clip import QKClip
-from moe_transformer.parameters import Arrays, arrays, demands, is_diet, layout, with_arrays
+from moe_transformer.parameters import (
+    Arrays,
+    Weight,
+    arrays,
+    demands,
+    is_diet,
+    layout,
+    variables,
+    with_arrays,
+)
 from moe_transformer.programs import Program
 from moe_transformer.registry import register
 from moe_transformer.runs.settings import RUN_TIME, TrainConfig
@@ -55,7 +64,8 @@ class Trainer:
     """Making one checks the config and the mesh, and allocates nothing.
 
     `will_run` also has each layer choose its kernel, and refuses a state too large for the memory.
-    `model` is the `abstract_model`, if the caller has made it.
+    `model` is the `abstract_model`, if the caller has made it. A frozen matrix whose path is in
+    `narrow` is held in bfloat16.
     """
 
     def __init__(
@@ -67,11 +77,16 @@ class Trainer:
         *,
         will_run: bool = False,
         model: Model | None = None,
+        narrow: Collection[str] = (),
     ) -> None:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
         self.train = train = config[TrainConfig]
         self.unstacked = layers = model or abstract_model(config, vocab_size, tasks)
         """With a module for each layer, whose paths are those of rules and checkpoints."""
+        self._frozen = frozen_paths(config, layers)
+        for path, w in variables(layers, Weight).items():
+            if path in narrow and path in self._frozen:
+                w.set_raw_value(jax.ShapeDtypeStruct(w.shape, jnp.bfloat16))
         require_mesh_fit(config, layers, mesh)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.kernels = choose_kernels(layers, config.model.dtype) if will_run else []
@@ -85,7 +100,7 @@ class Trainer:
         )
         self.tasks, self.size = layers.tasks, model_size(layers, train.seq_len)
 
-        self._params, self._frozen = arrays(layers, nnx.Param), frozen_paths(config, layers)
+        self._params = arrays(layers, nnx.Param)
         model = stack_repeats(layers, self._frozen)
         self.paths = LayerPaths(model)
         groups, diet = ParamGroups(config, layers, self.paths), set(arrays(layers, is_diet))
@@ -181,11 +196,8 @@ class Trainer:
             for name, a in row.items()
         }
         hyper = jax.eval_shape(self._first_hyper)
-        return (
-            self.layout,
-            batch,
-            jax.tree.map(lambda a: a.update(sharding=self._replicated), hyper),
-        )
+        hyper = jax.tree.map(lambda a: a.update(sharding=self._replicated), hyper)
+        return self.layout, batch, hyper._replace(given=self.pure.objective.layout(self.mesh))
 
     @functools.cached_property
     def local_rows(self) -> list[range]:
@@ -221,7 +233,8 @@ class Trainer:
     @functools.cached_property
     def _constants(self) -> Hyper:
         hyper = self._first_hyper()
-        return hyper if cluster.size() > 1 else jax.device_put(hyper, self._replicated)
+        hyper = hyper if cluster.size() > 1 else jax.device_put(hyper, self._replicated)
+        return hyper._replace(given=self.pure.objective.load(self.mesh))
 
     def _first_hyper(self) -> Hyper:
         weights, factors = jax.tree.map(np.float32, self.loss_weights), self.pure.groups.factors
@@ -257,7 +270,8 @@ class Trainer:
         """With the package and its arguments' shapes, all that one of our programs follows from."""
         settings = flatten(self.config.to_dict()).items()
         traced = [(key, value) for key, value in settings if not RUN_TIME.fullmatch(key)]
-        return traced, self.vocab_size, self.tasks, self.kernels, self.choices, ffi.obstacle()
+        kernels = self.kernels, self.choices, ffi.obstacle()
+        return traced, self.vocab_size, self.tasks, kernels, self.pure.objective.source
 
 
 def _places(layout: Any) -> Any:

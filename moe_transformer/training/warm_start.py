@@ -31,7 +31,7 @@ def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
     """
     found = None
     for source, paths in _sources(config, model).items():
-        theirs = Experiment(read_record(folder := run_path(_place(source)[0])).config)
+        theirs = Experiment(read_record(folder := run_path(run_and_step(source)[0])).config)
         if any(path.startswith("symbols/") for path in paths):
             differences = theirs.differences(config)
             if changed := TOKENIZER_SETTINGS.intersection(differences):
@@ -50,7 +50,7 @@ def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
     ours, loaded = variables(model), set[str]()
     renames = config[RulesConfig].patterns("rename", ours)
     for source, paths in _sources(config, model).items():
-        folder, step = _place(source)
+        folder, step = run_and_step(source)
         run = load_unstacked(run_path(folder), step, None, mesh_text(mesh.shape))
         theirs, taken, faults = variables(run.model), {}, []
         for path in paths:
@@ -88,7 +88,7 @@ def _sources(config: Experiment, model: Model) -> dict[str, list[str]]:
     return sources
 
 
-def _place(source: str) -> tuple[str, str | None]:
+def run_and_step(source: str) -> tuple[str, str | None]:
     found = re.fullmatch(r"(.+)@(\d+|best)", source)
     return (found[1], found[2]) if found else (source, None)
 

@@ -69,7 +69,8 @@ def test_a_continuation_ends_with_its_document(trained):
 )
 def test_the_sampler_draws_from_the_right_distribution(options, weights):
     keys = jax.random.split(jax.random.key(0), 10_000)
-    ids = jax.jit(jax.vmap(Sampler(**options), (0, None)))(keys, jnp.log(jnp.array([1, 5, 3, 1])))
+    sampler = Sampler.stack([Sampler.of(**options)] * len(keys))
+    ids = jax.jit(Sampler.__call__)(sampler, keys, np.log([[1, 5, 3, 1]] * len(keys)))
     shares = np.bincount(ids, minlength=4) / len(ids)
     np.testing.assert_allclose(shares, np.array(weights) / sum(weights), rtol=0.15)
 

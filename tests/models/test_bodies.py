@@ -13,14 +13,13 @@ from moe_transformer.cli import main
 from moe_transformer.config import flatten
 from moe_transformer.data import Task, Text
 from moe_transformer.data.rows import Rows
-from moe_transformer.decoding.cached import extend, predict
-from moe_transformer.decoding.sampling import Sampler
+from moe_transformer.decoding.cached import predict
 from moe_transformer.models.model import resolve
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.settings import RUN_TIME
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
-from tests.bodies import BODIES, SIDES, WORDS, body_config, picture, train_body
+from tests.bodies import BODIES, SIDES, WORDS, body_config, decoded, orders, picture, train_body
 
 
 def test_every_body_is_tested_here():
@@ -191,13 +190,12 @@ def test_each_architecture_traces_a_training_step_and_a_decode_step(name):
 
     model = trainer.pure.model
     prompts = jax.eval_shape(lambda b: jax.tree.map(lambda a: a[0, :1], b), batches)
-    keys, length = jax.random.split(jax.random.key(0), 1), prompts["tokens"].shape[1]
+    length = prompts["tokens"].shape[1]
     if model.wiring(config) == "aligned":
-        ids = predict.eval_shape(model, prompts, keys, sampler=Sampler())
+        _, sampler, seeds, *_ = orders(1)
+        assert predict.eval_shape(model, prompts, seeds[:, :3], sampler).shape == (1, length)
     else:
-        options = {"sampler": Sampler(), "end_id": 0, "max_length": length}
-        ids = extend.eval_shape(model, prompts, np.ones(1, int), keys, **options)
-    assert ids.shape == (1, length)
+        assert len(jax.eval_shape(lambda *a: decoded(*a, length), model, prompts)) == 1
 
 
 def test_the_command_line_draws_reads_and_scores(bodies, tmp_path, capsys):

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import pytest
 
 from moe_transformer import register
-from moe_transformer.decoding.cached import extend, search
-from moe_transformer.decoding.sampling import Sampler
+from moe_transformer.decoding.cached import search
 from moe_transformer.models.model import resolve
 from moe_transformer.sharding import make_mesh
 from moe_transformer.tasks import Label
 from moe_transformer.training.trainer import Trainer
-from tests.bodies import BODIES, body_config
+from tests.bodies import BODIES, body_config, decoded
 from tests.experiments.test_built_ins import SMALL, built_in
 
 LAYERS = [
@@ -62,10 +61,6 @@ def test_a_body_takes_every_layer_and_router(body):
             return
         batch = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), batches)
         budgets, limits = jnp.ones(8, int), {"end_id": 256, "max_length": 16}
-        keys = jax.random.split(jax.random.key(0), 8)
-        for decode in (
-            functools.partial(extend, keys_B=keys, sampler=Sampler()),
-            functools.partial(search, size=2, length_penalty=0.6),
-        ):
-            found = jax.eval_shape(functools.partial(decode, **limits), model, batch, budgets)
-            assert found.shape == (8, 16)
+        assert len(jax.eval_shape(lambda *a: decoded(*a, 16), model, batch)) == 8
+        beam = functools.partial(search, size=2, length_penalty=0.6, **limits)
+        assert jax.eval_shape(beam, model, batch, budgets).shape == (8, 16)

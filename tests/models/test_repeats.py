@@ -11,8 +11,7 @@ from flax import nnx
 
 import moe_transformer as moe
 from moe_transformer import register
-from moe_transformer.decoding.cached import extend
-from moe_transformer.decoding.sampling import Sampler
+from moe_transformer.decoding import cached
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.models import abstract_model, build_model
 from moe_transformer.models.layer_paths import LayerPaths
@@ -21,6 +20,7 @@ from moe_transformer.models.stack import stack_repeats
 from moe_transformer.sharding import make_mesh
 from moe_transformer.tasks import Task
 from moe_transformer.training.trainer import Trainer
+from tests.bodies import orders
 from tests.tiny import by_layer, pack, tiny
 
 BATCH = pack(*([range(1, 1 + n), range(3, 8)] for n in range(1, 9)), length=16)
@@ -114,13 +114,9 @@ def test_decoding_neither_grows_with_depth_nor_copies_a_layers_weights_or_kv_cac
     def text(depth):
         config = tiny({"model.layers": f"(global,moe)*{depth}", "moe.hidden_sizes": 24})
         prompts = pack([[1]], length=4) | {"task": Task()}
-        arguments = prompts, np.ones(1, int), jax.random.split(jax.random.key(0), 1)
-        options = {"sampler": Sampler(), "end_id": 0, "max_length": 40}
-        return (
-            extend.lower(stack_repeats(abstract_model(config, 11)), *arguments, **options)
-            .compile()
-            .as_text()
-        )
+        model = stack_repeats(abstract_model(config, 11))
+        slots = cached.prefill.eval_shape(model, prompts, max_length=40)
+        return cached.step.lower(model, Task(), slots, orders(1)).compile().as_text()
 
     assert (shallow := text(5)).count(" = ") * 1.02 > text(30).count(" = ")
     assert "f32[20,16,24]" in shallow

@@ -1,6 +1,7 @@
 """Each group's metric at the budgets that all of them reached, against a baseline."""
 
 import dataclasses
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from moe_transformer.runs.paths import absolute, run_path
 
 TOLERANCE = 0.02
 """A run that ends within this share of a budget is read at its end."""
-_HIGHER_IS_BETTER = ("accuracy", "tokens_per_second", "mfu")
+_HIGHER_IS_BETTER = re.compile(r"acc|exact_match|f1|mcc|bleu|pass_at|tokens_per_second|mfu")
 
 
 @dataclasses.dataclass
@@ -86,7 +87,7 @@ def compare(
     budgets = {axis: min(float(s[-1]) for own in spent for s in own[axis]) for axis in axes}
     groups = [_group(*pair, own, budgets) for pair, own in zip(members, spent, strict=True)]
 
-    sign = -1 if maximize or metric.rpartition("/")[2] in _HIGHER_IS_BETTER else 1
+    sign = -1 if maximize or _HIGHER_IS_BETTER.match(metric.rpartition("/")[2]) else 1
     groups.sort(key=lambda g: sign * e.mean if (e := g.at_equal["tokens"]) else np.inf)
     base = _baseline(groups, baseline)
     for group in (group for group in groups if group is not base):

@@ -17,6 +17,7 @@ from moe_transformer.runs.early_stopping import has_ended
 from moe_transformer.runs.paths import absolute, run_path
 from moe_transformer.runs.record import RECORD_FILE, Record, read_record
 from moe_transformer.runs.run import TOKENIZER_FOLDER
+from moe_transformer.runs.task_scores import read_task_scores
 
 AXES = ("tokens", "flops", "seconds")
 _WITHOUT_EFFECT = frozenset(
@@ -35,6 +36,8 @@ class Curve:
     spent: dict[str, np.ndarray]
     """By axis."""
     is_finished: bool
+    options: str | None = None
+    """If the metric is a task's of the harness, those under which it was scored."""
 
     @property
     def seed(self) -> int:
@@ -74,7 +77,8 @@ def read_curves(folders: Iterable[str | Path], metric: str, notes: list[str]) ->
     curves, logged = [], set[str]()
     for folder in found.values():
         record, rows = read_record(folder), []
-        for row in read_metrics(folder):
+        scored, options = _task_rows(folder, metric, logged)
+        for row in scored or read_metrics(folder):
             logged |= row.keys()
             if isinstance(row.get(metric), int | float) and "tokens" in row:
                 rows.append({key: row[key] for key in ("step", metric, *AXES) if key in row})
@@ -84,14 +88,37 @@ def read_curves(folders: Iterable[str | Path], metric: str, notes: list[str]) ->
         spent = {
             a: np.array([r[a] for r in rows], float) for a in AXES if all(a in r for r in rows)
         }
-        is_finished = rows[-1]["step"] >= record.config["train"]["steps"]
+        is_finished = rows[-1]["step"] >= record.config["train"]["steps"] or not rows[-1]["step"]
         curves.append(
-            Curve(folder, record, np.array([r[metric] for r in rows]), spent, is_finished)
+            Curve(folder, record, np.array([r[metric] for r in rows]), spent, is_finished, options)
         )
     if not curves:
         hint = suggest(metric, logged) if logged else " ".join(notes)
         raise UserError(f"no run has logged {metric}. {hint}".strip())
     return curves
+
+
+def _task_rows(folder: Path, metric: str, logged: set[str]) -> tuple[list[Any], str | None]:
+    """Of the harness's scores, those under the latest options, with what each step had spent."""
+    rows = read_task_scores(folder)
+    logged.update(key for row in rows for key in row if key.startswith("eval/"))
+    key = metric if metric.startswith("eval/") else f"eval/{metric}"
+    if not (rows := [row for row in rows if key in row]):
+        return [], None
+    options = rows[-1]["options"]
+    values = {row["step"]: row[key] for row in rows if row["options"] == options}
+    counted = [row for row in read_metrics(folder) if "tokens" in row]
+    steps = [0, *(row["step"] for row in counted)]
+    spent = {
+        axis: np.interp(sorted(values), steps, [0, *(row[axis] for row in counted)])
+        for axis in AXES
+        if all(axis in row for row in counted)
+    }
+    found = [
+        {"step": step, metric: values[step], **{axis: own[i] for axis, own in spent.items()}}
+        for i, step in enumerate(sorted(values))
+    ]
+    return found, ", ".join(f"{name}={value}" for name, value in options.items())
 
 
 def _runs(folder: Path, notes: list[str]) -> Iterator[Path]:
@@ -120,7 +147,10 @@ def _runs(folder: Path, notes: list[str]) -> Iterator[Path]:
 def require_comparable(curves: Sequence[Curve], metric: str) -> None:
     """A figure per byte or per word does not depend on the tokenizer."""
     first, name = curves[0], metric.rpartition("/")[2]
-    if "/" not in metric:  # A speed.
+    if len(options := {curve.options for curve in curves}) > 1:
+        shown = " and ".join(sorted(f"({own or 'none'})" for own in options))
+        raise UserError(f"{metric} was scored under different options: {shown}. Score all alike.")
+    if "/" not in metric or first.options is not None:  # A speed, or a task with its own data.
         return
     is_per_token = name not in ("bits_per_byte", "bits_per_dim", "word_perplexity")
     hint = " On the same validation text, --metric eval/bits_per_byte can rank them."

@@ -19,7 +19,8 @@ from moe_transformer.models import Batch
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.routing import Router
 from moe_transformer.runs import Run
-from moe_transformer.runs.checkpoints import DamagedCheckpoint, StoredWeights, saved_steps
+from moe_transformer.runs.checkpoints import DamagedCheckpoint, saved_steps
+from moe_transformer.runs.weights import StoredWeights
 
 _log = logging.getLogger(__name__)
 TOKENS = 2**15

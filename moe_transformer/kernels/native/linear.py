@@ -1,4 +1,4 @@
-"""A dense projection and its two gradients."""
+"""A dense and a grouped projection, and their gradients."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,3 +32,29 @@ def native_linear(
 
     inputs = x, w, *slices.operands(w)
     return run_kernel(lambda x, w, *_: plain(x, w), forward, backward, *inputs, is_matmul=True)
+
+
+def native_grouped_linear(
+    plain: Callable[..., Array], x: Array, ids: Array, w_ExIxO: Array
+) -> Array:
+    """`plain(x, ids, w)`. Each gradient is a call of its own, so a frozen matrix costs none."""
+    in_bfloat16, experts = x.dtype == jnp.bfloat16, len(w_ExIxO)
+
+    def product(a: Array, ids: Array, w: Array, transposed: bool) -> Array:
+        shape = *a.shape[:-1], w.shape[1 if transposed else 2]
+        inputs = a, ids.reshape(-1, 1), w
+        return ffi.call("grouped_linear", inputs, [shape, shape], transposed, in_bfloat16)[0]
+
+    def forward(x: Array, ids: Array, w: Array, *stacked: Array, save: bool) -> Any:
+        if stacked:
+            ids = jnp.where((ids >= 0) & (ids < experts), ids + stacked[1] * experts, -1)
+            w = stacked[0].reshape(-1, *w.shape[1:])
+        return [product(x, ids, w, False).astype(x.dtype)], []
+
+    def backward(inputs: Sequence[Array], _: object, cotangents: Sequence[Array]) -> list[Any]:
+        (x, ids, w, *_), (dy,) = inputs, cotangents
+        (dw,) = ffi.call("grouped_outer", [x, ids.reshape(-1, 1), dy], [w.shape], in_bfloat16)
+        return [product(dy, ids, w, True), None, dw]
+
+    inputs = x, ids.astype(jnp.int32), w_ExIxO, *slices.operands(w_ExIxO)
+    return run_kernel(lambda x, ids, w, *_: plain(x, ids, w), forward, backward, *inputs)

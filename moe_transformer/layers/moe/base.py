@@ -14,9 +14,9 @@ from moe_transformer.kernels.moe.ffn import add_output_bias
 from moe_transformer.layers.ffn import FFN, UnitsConfig
 from moe_transformer.layers.layer import Layer
 from moe_transformer.layers.moe.expert_parallel import run_experts
-from moe_transformer.layers.moe.experts import Expert, MoEConfig
+from moe_transformer.layers.moe.experts import Expert, FFNExpert, MoEConfig
 from moe_transformer.linear import project
-from moe_transformer.parameters import is_param, matmul_flops, variables, weight
+from moe_transformer.parameters import Adapted, is_param, matmul_flops, variables, weight
 from moe_transformer.registry import register
 
 
@@ -69,7 +69,10 @@ class WithExperts(Layer):
     def experts(self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array) -> Array:
         slack, exchange = self.config.exchange_slack, self.config.exchange
         run = functools.partial(run_experts, self.expert, slack=slack, exchange=exchange)
-        inputs = x_BxLxD, ids_BxLxK, gates_BxLxK, self._weights()
+        weights = self._weights()
+        for name, w in weights.items() if type(self.expert) is FFNExpert else ():
+            weights[name] = (w.base, w.lora_a, w.lora_b) if isinstance(w, Adapted) else w
+        inputs = x_BxLxD, ids_BxLxK, gates_BxLxK, weights
         y_BxLxD = (jax.checkpoint(run) if self.config.diet else run)(*inputs)
         if not self.config.bias:
             return y_BxLxD

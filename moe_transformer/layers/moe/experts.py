@@ -12,6 +12,7 @@ from jax import Array
 
 from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
 from moe_transformer.kernels import expert_ffn
+from moe_transformer.kernels.activations import activate, activation_of
 from moe_transformer.kernels.moe.backends import known_backend
 from moe_transformer.kernels.moe.selection import TOKENS, selected_backend, tested_backend
 from moe_transformer.kernels.moe.spec import Shapes
@@ -99,8 +100,7 @@ class Expert(nnx.Module):
         """The gated sum, as from `expert_ffn`. A type with a kernel of its own replaces this."""
         linear = functools.partial(project_grouped, ids=ids_TxK.ravel())
         y_NxD = self.apply(x_TxD.repeat(ids_TxK.shape[1], 0), linear, weights)
-        y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
-        return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0).astype(x_TxD.dtype)
+        return _gated_sum(y_NxD, ids_TxK, gates_TxK).astype(x_TxD.dtype)
 
     def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str | None:
         """As a layer's, given its weights' shapes."""
@@ -123,15 +123,38 @@ class FFNExpert(Expert):
         }
 
     def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
+        if any(isinstance(w, tuple) for w in weights.values()):
+            return self._adapted(x_TxD, ids_TxK, gates_TxK, weights)
         activation, shapes = self.config.units(), _shapes(x_TxD, weights)
         backend = selected_backend(self.config.backend, activation, shapes, ids_TxK.shape[1])
         return expert_ffn(
             x_TxD, ids_TxK, gates_TxK, **weights, activation=activation, backend=backend
         )
 
+    def _adapted(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: dict[str, Any]) -> Array:
+        """An adapter adds to a product before the activation, so each product is a call."""
+        act, ids_N = activation_of(self.config.units()), ids_TxK.ravel()
+        times, x_NxD = (
+            functools.partial(project_grouped, ids=ids_N),
+            x_TxD.repeat(ids_TxK.shape[1], 0),
+        )
+        products = [
+            times(x_NxD, w[f"w_{name}"]) + (w[f"b_{name}"][ids_N] if self.config.bias else 0)
+            for name in ("in", "gate")[: 1 + self.config.gated]
+        ]
+        h_NxF = activate(act, products).astype(x_TxD.dtype)
+        for w_ExFxF in w["w_hidden"]:
+            h_NxF = act(times(h_NxF, w_ExFxF))
+        return _gated_sum(times(h_NxF, w["w_out"]), ids_TxK, gates_TxK).astype(x_TxD.dtype)
+
     def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str:
         own, x_TxD = self.config, jax.ShapeDtypeStruct((TOKENS, shapes["w_in"].shape[1]), dtype)
         return f"{tested_backend(own.backend, own.units(), _shapes(x_TxD, shapes))} expert kernel"
+
+
+def _gated_sum(y_NxD: Array, ids_TxK: Array, gates_TxK: Array) -> Array:
+    y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
+    return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0)
 
 
 def _shapes(x_TxD: Any, w: dict[str, Any]) -> Shapes:

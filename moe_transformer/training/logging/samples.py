@@ -20,7 +20,7 @@ def samples(run: Run, part: Dataset) -> list[tuple[Any, Any]]:
         pairs = part.pairs("validation", run.config.train.seq_len)
         inputs = [given for given, _ in itertools.islice(pairs, COUNT)]
     prompts = [frame.rows.piece(given)._replace(targets=NOTHING) for given in inputs]
-    found = outputs(frame, prompts, 0, Options())
+    found = outputs(frame, prompts, Options())
     return [
         (frame.input_value(given), frame.value(ids))
         for given, ids in zip(inputs, found, strict=True)

@@ -1,0 +1,150 @@
+"""A run as a model of EleutherAI's lm-evaluation-harness, under the name `moe`.
+
+It tokenises, truncates and rolls as the harness's own transformers back end does.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import lm_eval.models  # noqa: F401 (it adds its own models only to an empty registry)
+import numpy as np
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from moe_transformer.config import Experiment
+from moe_transformer.data import ChatTemplate
+from moe_transformer.data.rows import NOTHING, Piece
+from moe_transformer.data.tokenizer import identity
+from moe_transformer.decoding.engine import Engine, bucket
+from moe_transformer.decoding.framing import Frame, language_task
+from moe_transformer.decoding.jobs import Job
+from moe_transformer.decoding.options import Options
+from moe_transformer.decoding.packed import score_pieces
+from moe_transformer.errors import UserError
+from moe_transformer.registry import load_user_dir
+from moe_transformer.runs import Run, load
+from moe_transformer.runs.record import read_record
+from moe_transformer.ticker import Ticker
+
+_NEW_TOKENS, _SCORED_TOGETHER = 256, 2048
+
+
+@register_model("moe")
+class HarnessModel(TemplateLM):
+    """`max_length` is by default `train.seq_len`, or an imported model's own context length."""
+
+    def __init__(
+        self,
+        run_dir: Run | str | Path,
+        *,
+        step: int | str | None = None,
+        mesh: str | None = None,
+        user_dir: str | None = None,
+        max_length: int | None = None,
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__()
+        if user_dir:
+            load_user_dir(user_dir)
+        run = run_dir if isinstance(run_dir, Run) else load(str(run_dir), step=step, mesh=mesh)
+        self._frame = Frame(run, language_task(run), max_length or _context_length(run))
+        self._tokenizer, self._template = run.tokenizer, ChatTemplate(run.tokenizer)
+        self._is_imported = "imported" in read_record(run.directory).origin
+        self.max_length = self._frame.rows.length
+        self.batch_size = int(str(batch_size)) if str(batch_size).isdecimal() else 16
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._tokenizer.end_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        named = self._template.encode(self._template.special_tokens.get("bos_token", "")).tolist()
+        return [*named, *self._tokenizer.start_ids, self.eot_token_id][0]
+
+    @property
+    def tokenizer_name(self) -> str:
+        return identity(self._tokenizer)["sha256"]
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._template.source if chat_template else None
+
+    def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
+        if add_generation_prompt:
+            return self._template.render(chat_history, add_generation_prompt=True)
+        return self._template.render_unfinished(chat_history)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> Any:
+        ids, start = self._encode(string).tolist(), list(self._tokenizer.start_ids)
+        return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        pieces, found, ticker = [], list[Any](), Ticker("scoring")
+        for _, context, target in requests:
+            if len(target) > self.max_length:
+                raise UserError(
+                    f"a target has {len(target):,} tokens, and the model's context is "
+                    f"{self.max_length:,}. Raise train.seq_len by --set."
+                )
+            tokens = [*(context or [self.prefix_token_id]), *target][-self.max_length - 1 : -1]
+            pieces.append(Piece(NOTHING, np.array(tokens, np.int32), np.array(target, np.int32)))
+        for first in range(0, len(pieces), _SCORED_TOGETHER):
+            found += score_pieces(self._frame, pieces[first:][:_SCORED_TOGETHER], self.batch_size)
+            ticker.tick(len(found), "requests", len(found) / len(pieces))
+        for (key, *_), result in zip(requests, found, strict=True):
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, tuple(result))
+        return [*map(tuple, found)]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> Any:
+        owners, windows = [], []
+        for number, request in enumerate(requests):
+            # An imported model's start token is scored too, as the harness's own back end has it.
+            ids = self.tok_encode(request.args[0], add_special_tokens=self._is_imported)
+            for pair in utils.get_rolling_token_windows(
+                ids, self.prefix_token_id, self.max_length, 1
+            ):
+                owners.append(number)
+                windows.append((None, *utils.make_disjoint_window(pair)))
+        log_probs = [log_prob for log_prob, _ in self._loglikelihood_tokens(windows)]
+        return np.bincount(np.array(owners, int), log_probs, len(requests)).tolist()
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        jobs = [self._job(index, *request.args) for index, request in enumerate(requests)]
+        longest = max((len(job.piece.tokens) + job.left for job in jobs), default=1)
+        slots, ticker = min(self.batch_size, len(jobs)), Ticker("generating")
+        engine = Engine(self._frame, slots, capacity=bucket(longest, self.max_length))
+        for done, job in enumerate(engine.answer(jobs) if jobs else ()):
+            self.cache_hook.add_partial("generate_until", requests[done].args, job.text())
+            ticker.tick(done + 1, "requests", (done + 1) / len(jobs))
+        return [job.text() for job in jobs]
+
+    def _encode(self, text: str) -> np.ndarray:
+        is_chat = self._template.is_plain and text.startswith(self._template.render([]) or "\0")
+        return self._template.encode(text) if is_chat else self._tokenizer.encode(text)
+
+    def _job(self, index: int, context: str, given: dict[str, Any]) -> Job:
+        asked: Any = normalize_gen_kwargs(given, _NEW_TOKENS)
+        most, draws = asked.pop("max_gen_toks"), asked.pop("do_sample")
+        most = most if most < self.max_length else self.max_length // 2  # The harness would refuse.
+        temperature, stop = asked.pop("temperature", 1), [*filter(None, asked.pop("until"))]
+        cuts: Any = {name: asked.pop(name, None) or None for name in ("top_k", "top_p")}
+        if others := {k: v for k, v in asked.items() if v not in (None, 1)}:
+            raise UserError(f"this task's generation_kwargs {others} are not implemented.")
+        options = Options(max_new_tokens=most, temperature=temperature * draws, stop=stop, **cuts)
+        ids = (self.tok_encode(context) or [self.prefix_token_id])[most - self.max_length :]
+        job = Job(self._frame, Piece(NOTHING, np.array(ids, np.int32), NOTHING), options, index)
+        job.spell = self._template.decode
+        return job
+
+
+def _context_length(run: Run) -> int:
+    record = read_record(run.directory)
+    length, stored = run.config.train.seq_len, Experiment(record.config).train.seq_len
+    longest = record.origin.get("imported", {}).get("max_position_embeddings", 0)
+    return max(length, longest) if length == stored else length

@@ -1,0 +1,47 @@
+"""LoRA: which matrices get adapters."""
+
+import re
+from typing import Annotated
+
+import pydantic
+from flax import nnx
+
+from moe_transformer.config import Experiment, Section
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.parameters import Adapted, Weight, path_of, variables
+from moe_transformer.registry import register
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(re.sub(r"\s*,\s*(?![^{]*})", "|", text.strip(" ,")))
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression: {error}.") from None
+
+
+@register.section("lora")
+class LoRAConfig(Section):
+    rank: Annotated[int, pydantic.Field(ge=0, le=2**16)] = 0
+    """That of the adapters, which are then all that trains, unless a rule thaws more. 0 is none."""
+    alpha: pydantic.PositiveFloat | None = None
+    """An adapter is multiplied by alpha / rank. By default it is the rank."""
+    targets: Annotated[str, pydantic.AfterValidator(lambda text: _pattern(text) and text)] = (
+        r"^(en|de)coder/.*/w_(?!logits|shared_gate)\w+$"
+    )
+    """Patterns on the matrices' paths, between commas. By default the layers', but not routers'."""
+
+
+def add_adapters(model: nnx.Module, config: Experiment, rngs: nnx.Rngs) -> None:
+    if not (own := config[LoRAConfig]).rank:
+        return
+    found = [
+        (module, name, w)
+        for keys, module in list(nnx.iter_modules(model))
+        for name, w in vars(module).items()
+        if isinstance(w, Weight) and _pattern(own.targets).search(path_of((*keys, name)))
+    ]
+    if not found:
+        hint = suggest(own.targets, variables(model, Weight))
+        raise UserError(f"lora.targets={own.targets} matches no matrix. {hint}")
+    for module, name, w in found:
+        setattr(module, name, Adapted(w, own.rank, (own.alpha or own.rank) / own.rank, rngs))

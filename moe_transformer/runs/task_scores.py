@@ -1,0 +1,35 @@
+"""evaluations/tasks.jsonl: the scores on the harness's tasks, each with its step and options."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from moe_transformer.data.cache import in_bucket, write_atomically
+from moe_transformer.errors import UserError
+
+EVALUATIONS_FOLDER = "evaluations"
+_FILE = "tasks.jsonl"
+
+
+def flat_scores(scores: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    return {f"eval/{task}/{key}": v for task, own in scores.items() for key, v in own.items()}
+
+
+def add_task_scores(run_dir: Path, step: int, options: Any, scores: Mapping[str, float]) -> None:
+    (folder := run_dir / EVALUATIONS_FOLDER).mkdir(exist_ok=True)
+    with contextlib.nullcontext() if in_bucket(folder) else filelock.FileLock(folder / ".lock"):
+        rows = [*read_task_scores(run_dir), {"step": step, "options": options, **scores}]
+        write_atomically(folder / _FILE, (json.dumps(row).encode() + b"\n" for row in rows))
+
+
+def read_task_scores(run_dir: Path) -> list[dict[str, Any]]:
+    """In the order in which they were made."""
+    path = run_dir / EVALUATIONS_FOLDER / _FILE
+    try:
+        return [*map(json.loads, path.read_bytes().splitlines())] if path.exists() else []
+    except ValueError:
+        raise UserError(f"{path} is damaged. Mend it, or delete it and evaluate again.") from None

@@ -1,0 +1,125 @@
+"""LoRA and distillation."""
+
+import shutil
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+
+import moe_transformer as moe
+from moe_transformer.models import build_model
+from moe_transformer.parameters import arrays, with_arrays
+from moe_transformer.runs import read_metrics
+from moe_transformer.runs.checkpoints import saved_steps, stored_form
+from moe_transformer.sharding import make_mesh
+from moe_transformer.training.trainer import Trainer
+from tests.interop import stored
+from tests.tiny import curve, gradients, pack, tiny
+
+BATCH = pack([range(1, 11), range(2, 7)], [[4, 2, 9]], length=16)
+LORA = {"lora.rank": 2, "lora.alpha": 6}
+
+
+def test_adapters_give_the_merged_matrices_outputs_and_gradients():
+    layers = "mla,global[bias=all],gated_delta,moe[bias=yes,shared_size=4],ffn[blocks=2],lstm"
+    plain = tiny({"model.layers": layers})
+    model = build_model(plain.override(LORA | {"lora.targets": "w_, embedding"}), 11)
+    base, rng = build_model(plain, 11), np.random.default_rng(0)
+    values = arrays(model)
+    assert all((values[path] == array).all() for path, array in arrays(base).items())
+    adapters = {
+        p: rng.normal(0, 0.2, a.shape).astype("f") for p, a in values.items() if "lora" in p
+    }
+
+    def apart(adapters):
+        own = with_arrays(model, values | adapters)
+        return own.logits(own(BATCH)[0]).var()
+
+    def merged(adapters):
+        paths = [p.removesuffix("/lora_a") for p in adapters if p.endswith("/lora_a")]
+        sums = {p: values[p] + 3 * adapters[f"{p}/lora_a"] @ adapters[f"{p}/lora_b"] for p in paths}
+        own = with_arrays(base, values | sums)
+        return own.logits(own(BATCH)[0]).var()
+
+    found, wanted = (jax.jit(jax.value_and_grad(f))(adapters) for f in (apart, merged))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 2e-3, 1e-5), found, wanted)
+
+
+@pytest.mark.slow
+def test_the_adapters_gradients_are_the_same_on_a_mesh():
+    config = tiny(
+        LORA | {"train.batch_size": 4, "model.layers": "(global,moe)*2", "model.scan_repeats": 2}
+    )
+    batch = pack(*[[range(1, 11)], [[4, 2, 9]]] * 2, length=16)
+    one, many = (
+        gradients(Trainer(config, 11, make_mesh(m)), batch)[0]
+        for m in ("data=1", "expert=2,tensor=2")
+    )
+    assert all("lora" in path for path in one) and any(map(np.any, one.values()))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-6), one, many)
+
+
+def test_a_lora_run_keeps_its_base_once_and_resumes_forks_and_exports(imported, corpus, tmp_path):
+    base = moe.load(imported("mixtral"), mesh="data=1")
+    train = {"steps": 4, "batch_size": 2, "seq_len": 16, "learning_rate": 0.02, "log_every": 1}
+    config = base.config.override(
+        LORA | {"train": train | {"checkpoint_every": 1, "keep_checkpoints": 1}}
+    )
+    data = {"problem": "text_file", "data": corpus, "mesh": "data=1"}
+    whole, cut = (shutil.copytree(base.directory, tmp_path / name) for name in ("whole", "cut"))
+    run = moe.train(config, whole, **data)
+    moe.train(config, cut, steps=2, **data)
+    moe.fork(cut, tmp_path / "fork")
+    shutil.rmtree(cut)
+    moe.train(config, tmp_path / "fork", mesh="data=1")
+    assert curve(tmp_path / "fork")[-1] == curve(whole)[-1] and saved_steps(whole) == [0, 4]
+    assert all("lora" in path or "trained_k" in path for path in stored_form(whole, 4, "trained"))
+    frozen = arrays(run.model)
+    assert frozen["decoder/moe_0/w_in"].dtype == ml_dtypes.bfloat16
+    assert all((frozen[path] == array).all() for path, array in arrays(base.model).items())
+
+    ids = np.arange(3, 12)
+    first, last = (stored.logits(moe.load(whole, step=step, mesh="data=1"), ids) for step in (0, 4))
+    np.testing.assert_allclose(first, stored.logits(base, ids), atol=1e-5)
+    moe.export_hf(whole, tmp_path / "out")
+    moe.import_hf(tmp_path / "out", tmp_path / "back")
+    np.testing.assert_allclose(
+        stored.logits(moe.load(tmp_path / "back", mesh="data=1"), ids), last, atol=1e-4
+    )
+    assert np.abs(last - first).max() > 0.1
+    shutil.rmtree(whole / "checkpoints/0")
+    with pytest.raises(moe.UserError, match="frozen weights are in an earlier checkpoint"):
+        moe.load(whole)
+
+
+def test_an_imported_model_is_evaluated_on_pairs_before_any_training(imported):
+    run = moe.load(imported("llama"), mesh="data=1", settings={"generated.max_length": 2})
+    assert moe.evaluate(run, problem="copy", beam=1)["loss"] > 0
+
+
+def test_a_dense_student_learns_from_its_teachers_probabilities(
+    trained, corpus, imported, tmp_path
+):
+    settings = {"model.layers": "ffn", "model.dropout": 0, "train.objective": "distill"}
+    settings |= {"distill": {"teacher": str(trained.directory), "weight": 0.75, "temperature": 2}}
+    config = tiny(settings | {"train.batch_size": 2, "train.steps": 20})
+    trainer = Trainer(config, 257, make_mesh("data=1"))
+    _, stats = gradients(trainer, BATCH)
+    ours, theirs = (
+        scipy.special.softmax(jax.jit(lambda m: m.logits(m(BATCH)[0]))(model) / 2, -1)
+        for model in (trainer.model(trainer.init().weights), trained.model)
+    )
+    kl = scipy.special.rel_entr(theirs, ours).sum(-1)[BATCH["weights"] > 0].mean()
+    total = stats.means["loss"] + stats.losses["distill"]
+    assert total == pytest.approx(0.25 * stats.means["loss"] + 0.75 * 4 * kl, rel=1e-4)
+
+    data = {"problem": "text_file", "data": corpus, "mesh": "data=1"}
+    moe.train(config, tmp_path / "student", **data)
+    first, *_, last = (row["train/distill_kl"] for row in read_metrics(tmp_path / "student"))
+    assert last < 0.8 * first
+    with pytest.raises(moe.UserError, match="has another tokenizer"):
+        moe.train(
+            config.override({"distill.teacher": str(imported("llama"))}), tmp_path / "other", **data
+        )
