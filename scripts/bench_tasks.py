@@ -48,25 +48,22 @@ def main() -> None:
                 start = time.perf_counter()
                 results[name] = simple_evaluate(model, tasks=[task], task_manager=manager, **asked)
                 seconds[name] = time.perf_counter() - start
-            print(
-                f"{task}: {seconds['ours']:.1f} s, compiling included, against {seconds['theirs']:.1f} s"
-            )
+            print("{}: {:.1f} s with compiling, against {:.1f} s".format(task, *seconds.values()))
             for name, own in results.items():
                 print(
                     f"  {name:7}",
                     {k: v for k, v in own["results"][task].items() if "stderr" not in k},
                 )
-            print(
-                f"  {_agreement(*([row['resps'] for row in own['samples'][task]] for own in results.values()))}",
-                flush=True,
-            )
+            answers = ([row["resps"] for row in own["samples"][task]] for own in results.values())
+            print(f"  {_agreement(*answers)}", flush=True)
 
 
 def _agreement(ours: Any, theirs: Any) -> str:
     a, b = np.array(ours), np.array(theirs)
     if a.dtype.kind == "U":
         return f"{(a == b).sum()} of {a.size} texts are the same"
-    return f"log-likelihoods differ by up to {np.max(abs(a - b) / np.maximum(abs(b), 1e-9)):.1e} of their size"
+    worst = np.max(abs(a - b) / np.maximum(abs(b), 1e-9))
+    return f"log-likelihoods differ by up to {worst:.1e} of their size"
 
 
 if __name__ == "__main__":
