@@ -29,12 +29,18 @@ class Chat(MaskedProblem):
         return [file for files in self._files.values() for file in files]
 
     def examples(self, split: str) -> Iterator[tuple[None, str]]:
-        for row in (row for file in self._files[split] for row in read_rows(file, False)):
-            text = json.dumps(_conversation(row), ensure_ascii=False, default=str)
-            yield None, Row(row.where, {"": text}).text("", "")
+        return ((None, _as_text(row)) for row in self._rows(split))
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> tuple[Any, Any]:
-        return _template(tokenizer).with_mask(**json.loads(text))
+        try:
+            return _template(tokenizer).with_mask(**json.loads(text))
+        except UserError as error:
+            rows = (row for split in self._files for row in self._rows(split))
+            where = next((row.where for row in rows if _as_text(row) == text), "a conversation")
+            raise UserError(f"{where}: {error}") from None
+
+    def _rows(self, split: str) -> Iterator[Row]:
+        return (row for file in self._files[split] for row in read_rows(file, False))
 
     @functools.cached_property
     def _files(self) -> dict[str, list[Path]]:
@@ -43,6 +49,11 @@ class Chat(MaskedProblem):
         return split_files(
             path, self.config[DataConfig], lambda f: is_table(f, root, False), wanted
         )
+
+
+def _as_text(row: Row) -> str:
+    text = json.dumps(_conversation(row), ensure_ascii=False, default=str)
+    return Row(row.where, {"": text}).text("", "")
 
 
 def _conversation(row: Row) -> dict[str, Any]:

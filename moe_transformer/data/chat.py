@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -67,9 +68,11 @@ class ChatTemplate:
     def encode(self, text: str) -> np.ndarray:
         return self._with_spans(text, ())[0]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Text that continues other text, without special tokens."""
-        return self._tokenizer.continuing.decode([i for i in ids if i not in self._special_ids])
+    def between_special(self, text: str) -> list[str]:
+        """The parts of a text that are not special tokens."""
+        added = self._backend.get_added_tokens_decoder().values() if self._backend else ()
+        special = "|".join(re.escape(token.content) for token in added if token.special)
+        return [part for part in (re.split(special, text) if special else [text]) if part]
 
     def with_mask(self, messages: Sequence[Message], tools: Any = None) -> tuple[Any, Any]:
         """The ids, and which of them are the assistant's, each turn's end token included."""
@@ -80,6 +83,12 @@ class ChatTemplate:
         mask = np.zeros(len(ids), bool)
         for start, stop in spans:
             mask |= (stops > start) & (starts < stop)
+        last = np.flatnonzero(mask)[-1:]
+        is_open = len(last) and ids[last[0]] not in self._ends.values()
+        if (
+            is_open and messages[-1]["role"] == "assistant"
+        ):  # The template leaves it to a next turn.
+            return np.insert(ids, last + 1, self._tokenizer.end_id), np.insert(mask, last + 1, 1)
         return ids, mask
 
     def turn_end_ids(self) -> tuple[int, ...]:
@@ -97,28 +106,30 @@ class ChatTemplate:
         spelled = {self._backend.id_to_token(i): i for i in ids}
         return {text: i for text, i in spelled.items() if text and text.strip()}
 
-    @functools.cached_property
-    def _special_ids(self) -> set[int]:
-        added = self._backend.get_added_tokens_decoder() if self._backend else {}
-        return {i for i, token in added.items() if token.special}
-
     def _span(self, messages: Sequence[Message], i: int, tools: Any, text: str) -> tuple[int, int]:
         """A template may change earlier turns as later ones come, so a mark finds the text."""
         render = functools.partial(self.render, tools=tools)
         prompt = render(messages[:i], add_generation_prompt=True) if i else ""
-        marked = render([*messages[:i], {**messages[i], "content": _MARK}, *messages[i + 1 :]])
-        before, found, after = marked.partition(_MARK)
-        if not found or messages[i].get("tool_calls"):
-            own = render(messages[: i + 1]).rstrip()
-            if not (text.startswith(own) and text.startswith(prompt)):
-                raise UserError(f"the chat template does not show where message {i + 1} is.")
-            return len(prompt), len(own)
+        is_call = bool(messages[i].get("tool_calls"))
+        if is_call and (span := self._by_prefix(render(messages[: i + 1]), prompt, text)):
+            return span
+        mark = {k: v for k, v in messages[i].items() if k != "tool_calls"} | {"content": _MARK}
+        before, found, after = render([*messages[:i], mark, *messages[i + 1 :]]).partition(_MARK)
+        if not found:
+            if span := self._by_prefix(render(messages[: i + 1]), prompt, text):
+                return span
+            raise UserError(f"the chat template does not show where message {i + 1} is.")
         start = _shared(before, text)
         stop = len(text) - _shared(after[::-1], text[start:][::-1])
         rest = text[stop:].lstrip()
         end = max((own for own in self._ends if rest.startswith(own)), key=len, default=None)
         stop = len(text) - len(rest) + len(end) if end else stop
         return min(start, len(prompt)) if i and text.startswith(prompt) else start, stop
+
+    @staticmethod
+    def _by_prefix(own: str, prompt: str, text: str) -> tuple[int, int] | None:
+        fits = text.startswith(own := own.rstrip()) and text.startswith(prompt)
+        return (len(prompt), len(own)) if fits else None
 
     def _with_spans(self, text: str, cuts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """And `[2, N]`: the characters that each token is from, at least as finely as `cuts`."""

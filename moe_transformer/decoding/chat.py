@@ -45,7 +45,9 @@ class Chat:
         next(self._engine.answer([job]))
         if not job.has_stopped and most != asked:
             _log.warning(f"the reply is cut short at {most:,} tokens.")
-        self.messages = [*messages, {"role": "assistant", "content": job.text()}]
+        # As gpt-oss does, a model may mark off its answer by tokens that its template refuses.
+        answer = "".join(self._template.between_special(job.text())[-1:])
+        self.messages = [*messages, {"role": "assistant", "content": answer}]
         return job.text()
 
     def _fitted(self, messages: list[Message]) -> Any:

@@ -119,10 +119,12 @@ class HarnessModel(TemplateLM):
         longest = max((len(job.piece.tokens) + job.left for job in jobs), default=1)
         slots, ticker = min(self.batch_size, len(jobs)), Ticker("generating")
         engine = Engine(self._frame, slots, capacity=bucket(longest, self.max_length))
+        texts = []
         for done, job in enumerate(engine.answer(jobs) if jobs else ()):
-            self.cache_hook.add_partial("generate_until", requests[done].args, job.text())
+            texts.append("".join(self._template.between_special(job.text())))
+            self.cache_hook.add_partial("generate_until", requests[done].args, texts[-1])
             ticker.tick(done + 1, "requests", (done + 1) / len(jobs))
-        return [job.text() for job in jobs]
+        return texts
 
     def _encode(self, text: str) -> np.ndarray:
         is_chat = self._template.is_plain and text.startswith(self._template.render([]) or "\0")
@@ -139,7 +141,7 @@ class HarnessModel(TemplateLM):
         options = Options(max_new_tokens=most, temperature=temperature * draws, stop=stop, **cuts)
         ids = (self.tok_encode(context) or [self.prefix_token_id])[most - self.max_length :]
         job = Job(self._frame, Piece(NOTHING, np.array(ids, np.int32), NOTHING), options, index)
-        job.spell = self._template.decode
+        job.spell = self._tokenizer.continuing.decode  # A stop string may be a special token.
         return job
 
 

@@ -32,8 +32,10 @@ def renamed(sparse: Model, dense: Model) -> dict[str, str]:
                 elif inner := getattr(getattr(new, name), "inner", None):
                     yield from pairs(inner, getattr(old, name).inner, f"{prefix}/{name}/inner")
 
-    stacks = {name: stack for name, stack in vars(sparse).items() if isinstance(stack, Stack)}
-    return dict(pair for n, stack in stacks.items() for pair in pairs(stack, getattr(dense, n), n))
+    tops = (path for name in vars(sparse) for path in (name, f"{name}/inner"))
+    stacks = (p for p in tops if isinstance(module_at(sparse, p, None), Stack))
+    both = ((module_at(sparse, p), module_at(dense, p, None), p) for p in stacks)
+    return dict(pair for new, old, p in both if old is not None for pair in pairs(new, old, p))
 
 
 def inherit(
@@ -102,8 +104,8 @@ def _shared_out(dense: Deferred, group: int, is_out: bool, experts: np.ndarray) 
     return experts
 
 
-def module_at(model: Model, path: str) -> Any:
+def module_at(model: Model, path: str, *default: Any) -> Any:
     module = model
     for name in path.split("/"):
-        module = getattr(module, name)
+        module = getattr(module, name, *default)
     return module

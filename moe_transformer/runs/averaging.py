@@ -10,7 +10,7 @@ from flax import nnx
 from moe_transformer.errors import UserError
 from moe_transformer.models import abstract_model
 from moe_transformer.parameters import arrays, placeholders
-from moe_transformer.runs.checkpoints import restore, saved_steps
+from moe_transformer.runs.checkpoints import Stored, restore, saved_steps
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
@@ -33,12 +33,18 @@ def average(
         raise UserError("give --step or --last, not both.")
     if last is not None and not 1 <= last <= len(saved):
         raise UserError(f"--last {last}: {run_dir} has {len(saved)} checkpoints.")
+    model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
+    layout, is_default = placeholders(model), not steps and not last
     steps = sorted({saved_step(run_dir, step, saved) for step in steps or saved[-(last or 0) :]})
+    for step in list(steps):
+        forms = Stored(run_dir, step, "weights", layout).forms
+        if lacking := [path for path in layout if (path,) not in forms]:
+            if not is_default:
+                raise UserError(f"step {step} is from before {lacking[0]} was added.")
+            steps.remove(step)
     if len(steps) < 2:
         raise UserError("an average needs two checkpoints or more. See train.keep_checkpoints.")
 
-    model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
-    layout = placeholders(model)
     sums = {path: np.zeros(a.shape, np.float32) for path, a in arrays(model, nnx.Param).items()}
     for step in steps:
         weights = restore(run_dir, step, "weights", layout)

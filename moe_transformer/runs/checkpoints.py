@@ -181,12 +181,16 @@ def _cause(error: BaseException) -> str:
 class _Kept:
     """Orbax's `PreservationPolicy`: the newest so many, the best, and their frozen weights."""
 
+    run_dir: Path
     newest: int
     best: int | None = None
     base: int | None = None
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         kept = {*sorted(c.step for c in checkpoints)[-self.newest :], self.best, self.base}
+        for step in [c.step for c in checkpoints if c.step in kept]:
+            with contextlib.suppress(DamagedCheckpoint):
+                kept.add(base_step(self.run_dir, step))
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
@@ -203,7 +207,8 @@ class CheckpointWriter:
 
     def __init__(self, run_dir: Path, keep: int) -> None:
         require_storable(run_dir)
-        self._folder, self._kept, self._step = run_dir / CHECKPOINTS_FOLDER, _Kept(keep), 0
+        self._folder, self._step = run_dir / CHECKPOINTS_FOLDER, 0
+        self._kept = _Kept(run_dir, keep)
 
     @functools.cached_property
     def _manager(self) -> Any:

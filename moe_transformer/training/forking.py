@@ -44,7 +44,7 @@ def fork(
     data = ("data", *map(section_name, sections))
     for key, (before, _) in changes.items():
         is_fixed = step and (key in FIXED or key.partition(".")[0] in data)
-        if is_fixed or key == "model.parametrization":
+        if is_fixed or key == "model.parametrization" or (key == "lora.rank" and before and step):
             raise UserError(
                 f"{key} must stay {before}, as a fork keeps the stored arrays and its place in the "
                 "data. To take the weights alone, train a new run with rules.warm_start."

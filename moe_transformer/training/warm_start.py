@@ -46,7 +46,7 @@ def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
 
 
 def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
-    """Changes `model` in place, and says what came from where."""
+    """Changes `model` in place, and says what came from where. An adapter not taken is merged."""
     ours, loaded = variables(model), set[str]()
     renames = config[RulesConfig].patterns("rename", ours)
     for source, paths in _sources(config, model).items():
@@ -60,23 +60,29 @@ def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
             elif theirs[name].shape != ours[path].shape:
                 faults.append(f"{path} (it is {ours[path].shape}, and there {theirs[name].shape})")
             else:
-                _copy(theirs[name], ours[path])
                 taken[path] = name
         if not taken:
             raise UserError(f"rules.warm_start can load nothing from {source}:{_listed(faults)}")
+        used = set(taken.values())
+        for path, name in taken.items():
+            value, adapter = theirs[name][...], {f"{name}/lora_a", f"{name}/lora_b"}
+            if adapter <= theirs.keys() - used:
+                value += theirs[f"{name}/lora_a"][...] @ theirs[f"{name}/lora_b"][...]
+                used |= adapter
+            _store(value, ours[path])
         if cluster.is_leader():
-            _report(run, taken, faults)
+            _report(run, taken, used, faults)
         loaded |= taken.keys()
     if loaded and (fresh := sorted(ours.keys() - loaded)) and cluster.is_leader():
         _log.info(f"started afresh:{_listed(fresh)}")
 
 
-def _report(run: Run, taken: Mapping[str, str], faults: list[str]) -> None:
+def _report(run: Run, taken: Mapping[str, str], used: set[str], faults: list[str]) -> None:
     shown = (path if path == name else f"{path} (from {name})" for path, name in taken.items())
     _log.info(f"loaded from step {run.step} of {run.directory}:{_listed(shown)}")
     if faults:
         _log.warning(f"not loaded from {run.directory}:{_listed(faults)}")
-    if unused := sorted(variables(run.model).keys() - taken.values()):
+    if unused := sorted(variables(run.model).keys() - used):
         _log.info(f"left unused in {run.directory}:{_listed(unused)}")
 
 
@@ -100,10 +106,10 @@ def _renamed(config: Experiment, path: str, pattern: str | None) -> str:
         raise UserError(f"rules.rename.{pattern} has a replacement that fails: {error}.") from None
 
 
-def _copy(source: nnx.Variable, target: nnx.Variable) -> None:
+def _store(value: jax.Array, target: nnx.Variable) -> None:
     """What the layer reads is the same, whichever way each run stores it."""
     old, multiplier = target.get_raw_value(), target.get_metadata().get("multiplier", 1)
-    value = source[...] if multiplier == 1 else source[...] / multiplier
+    value = value if multiplier == 1 else value / multiplier
     target.set_value(jax.device_put(value.astype(old.dtype).copy(), old.sharding))
 
 

@@ -42,6 +42,15 @@ def test_it_starts_with_the_same_loss_and_its_experts_grow_apart(corpus, cli, tm
     assert read_record(sparse).origin == {"upcycled": {"source": str(dense), "step": 3}}
 
 
+def test_the_layer_that_predicts_further_tokens_is_upcycled_too(tmp_path):
+    native_run(tmp_path / "dense", DENSE | {"train.objective": "multi_token"})
+    moe.upcycle(tmp_path / "dense", tmp_path / "sparse")
+    old, new = (
+        moe.load(tmp_path / n, mesh="data=1").model.mtp_0.inner for n in ("dense", "sparse")
+    )
+    assert (new.moe_0.w_out[...] == old.ffn_0.w_out[...]).all()
+
+
 def test_an_encoder_and_a_wrapped_layer_are_upcycled(tmp_path):
     layers = {"model.layers": "cross+ffn", "model.encoder_layers": "mod(ffn)"}
     native_run(tmp_path / "dense", DENSE | layers | {"model.name": "transformer_moe"})

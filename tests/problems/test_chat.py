@@ -28,6 +28,12 @@ TEMPLATES = {
     "moving": "{% for m in messages[1:] %}{% if m.role == 'user' %}[{% if loop.revindex < 3 %}"
     "{{ messages[0].content }} {% endif %}{{ m.content }}]{% else %}{{ m.content | trim }}"
     "{{ eos_token }}{% endif %}{% endfor %}",
+    "open": "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}",
+    # As Qwen3's, it shows the last reply in another way.
+    "tools": "{% for m in messages %}<{{ m.role }}>{% if loop.last and m.role == 'assistant' %}~"
+    "{% endif %}{{ m.content }}{{ m.tool_calls or '' }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}",
 }
 
 
@@ -48,12 +54,21 @@ def learned(ids, mask):
         (lambda: as_hugging_face(ByteTokenizer()), "Héllo $Hi$"),
         (lambda: with_template(TEMPLATES["turns"]), "Héllo $Hi$"),
         (lambda: with_template(TEMPLATES["moving"]), "Héllo$Hi$"),
+        (lambda: with_template(TEMPLATES["open"]), "Héllo Hi$"),
     ],
 )
 def test_the_loss_falls_on_the_replies_and_their_ends(tokenizer, wanted):
     template = ChatTemplate(tokenizer())
     assert learned(*template.with_mask(MESSAGES)) == wanted
     assert template.turn_end_ids() == (256,)
+
+
+def test_a_tool_call_is_learned_though_later_turns_change_how_it_is_shown():
+    call = {"role": "assistant", "content": "", "tool_calls": [7]}
+    messages = [MESSAGES[1], call, {"role": "tool", "content": "8"}, MESSAGES[4]]
+    template = ChatTemplate(with_template(TEMPLATES["tools"]))
+    assert learned(*template.with_mask(messages)) == "[7]$~Hi$"
+    assert template.between_special(f"a{END}b{END}") == ["a", "b"]
 
 
 def test_the_plain_template_is_the_same_after_an_export():
@@ -75,13 +90,15 @@ def test_a_template_runs_in_the_sandbox():
             ChatTemplate(with_template(source)).render(MESSAGES)
 
 
-def dataset(path, rows):
+def dataset(path, rows, tokenizer=None):
     path.parent.mkdir(exist_ok=True)
     if path.suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
     else:
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return moe.register.problem["chat"](moe.Experiment(), path.parent).prepare(ByteTokenizer())
+    return moe.register.problem["chat"](moe.Experiment(), path.parent).prepare(
+        tokenizer or ByteTokenizer()
+    )
 
 
 def test_every_form_gives_the_same_packed_batch_and_long_ones_are_counted(tmp_path):
@@ -120,3 +137,10 @@ def test_every_form_gives_the_same_packed_batch_and_long_ones_are_counted(tmp_pa
 def test_a_bad_row_is_refused_with_its_line(tmp_path, row, cause):
     with pytest.raises(moe.UserError, match=f"train.jsonl, line 2.*{cause}"):
         dataset(tmp_path / "train.jsonl", [{"messages": MESSAGES}, row])
+
+
+def test_a_row_that_the_template_refuses_is_named_by_its_line(tmp_path):
+    source = "{{ raise_exception('no') if messages[0].role == 'system' }}" + TEMPLATES["turns"]
+    rows = [{"messages": MESSAGES[1:]}, {"messages": MESSAGES}]
+    with pytest.raises(moe.UserError, match=r"test.jsonl, line 2: the chat template fails"):
+        dataset(tmp_path / "test.jsonl", rows, with_template(source)).counts("test", 64)

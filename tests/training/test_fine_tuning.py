@@ -13,6 +13,7 @@ from moe_transformer.models import build_model
 from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps, stored_form
+from moe_transformer.runs.record import read_record
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.interop import stored
@@ -92,6 +93,32 @@ def test_a_lora_run_keeps_its_base_once_and_resumes_forks_and_exports(imported, 
     shutil.rmtree(whole / "checkpoints/0")
     with pytest.raises(moe.UserError, match="frozen weights are in an earlier checkpoint"):
         moe.load(whole)
+
+
+@pytest.mark.slow
+def test_what_lora_learned_outlasts_averaging_warm_starts_and_thawing(imported, corpus, tmp_path):
+    base, ids = moe.load(imported("llama"), mesh="data=1"), np.arange(3, 12)
+    train = {"steps": 2, "batch_size": 2, "seq_len": 16, "learning_rate": 0.05}
+    config = base.config.override(LORA | {"train": train | {"checkpoint_every": 1}})
+    data = {"problem": "text_file", "data": corpus, "mesh": "data=1"}
+    folder = shutil.copytree(base.directory, tmp_path / "run")
+    tuned = stored.logits(moe.train(config, folder, **data), ids)
+
+    moe.average(folder, tmp_path / "mean")
+    assert read_record(tmp_path / "mean").origin["averaged"]["steps"] == [1, 2]
+    with pytest.raises(moe.UserError, match="step 0 is from before"):
+        moe.average(folder, tmp_path / "all", last=3)
+    with pytest.raises(moe.UserError, match=r"lora\.rank must stay 2"):
+        moe.fork(folder, tmp_path / "fork", settings={"lora.rank": 0})
+    warm = {"lora.rank": 0, "rules.warm_start": {".": str(folder)}, "train.learning_rate": 1e-12}
+    started = moe.train(config.override(warm), tmp_path / "warm", **data)
+    np.testing.assert_allclose(stored.logits(started, ids), tuned, atol=1e-4)
+
+    thawed = {"rules.freeze": {".": False}, "train.steps": 3, "train.keep_checkpoints": 2}
+    moe.train(config.override(thawed), folder, mesh="data=1")
+    np.testing.assert_allclose(
+        stored.logits(moe.load(folder, step=2, mesh="data=1"), ids), tuned, atol=1e-4
+    )
 
 
 def test_an_imported_model_is_evaluated_on_pairs_before_any_training(imported):
