@@ -52,3 +52,21 @@ def architectures() -> dict[str, Any]:
         f"{name}_laptop" for name in ("attention_lm_moe", "deepseek_v3", "qwen3_next", "gpt_oss")
     ]
     return _grid({"train.seed": [0, 1, 2], "hparams": names})
+
+
+@register.sweep
+def scaling_ladder() -> dict[str, Any]:
+    """For `moe scaling`: 3 widths by 3 lengths, with 1, 8 or 32 experts, and a larger run."""
+
+    def rung(width: int, steps: int, experts: int) -> dict[str, Any]:
+        size = {"model.hidden_size": width, "moe.hidden_sizes": width, "train.steps": steps}
+        return size | ({"moe.num_experts": experts} if experts else _TWIN)
+
+    rungs = [
+        rung(width, steps, experts)
+        for width in (24, 48, 96)
+        for experts, lengths in ((0, (300, 600, 1200)), (8, (600,)), (32, (300, 600, 1200)))
+        for steps in lengths
+    ]
+    shared: Any = {"train.batch_size": [16], "train.eval_every": [0], "train.learning_rate": [6e-3]}
+    return _grid({"variant": [*rungs, rung(128, 2400, 32)], **shared})

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moe_transformer.config import Experiment, Section, hparams
     from moe_transformer.data.preparing import prepare
     from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
-    from moe_transformer.experiments import check, compare, report, sweep
+    from moe_transformer.experiments import check, compare, prune, report, scaling, sweep
     from moe_transformer.interop import export_hf, import_hf, upcycle
     from moe_transformer.runs import average, load
     from moe_transformer.training import evaluate, evaluate_tasks, fork, train, watch
@@ -40,9 +40,11 @@ __all__ = [
     "load",
     "load_user_dir",
     "prepare",
+    "prune",
     "register",
     "report",
     "route",
+    "scaling",
     "score",
     "sweep",
     "train",
@@ -68,6 +70,8 @@ _HOMES = {
     "check": "experiments",
     "compare": "experiments",
     "report": "experiments",
+    "prune": "experiments",
+    "scaling": "experiments",
     "sweep": "experiments",
     "import_hf": "interop",
     "export_hf": "interop",

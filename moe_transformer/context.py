@@ -40,7 +40,7 @@ class Context:
     """The longest gradient that a token passes from one layer to the one before. 0 is any."""
     probe: bool = _static(False)
     """Whether stacks report the size of each layer's output."""
-    trace: Literal["routing", "attention"] | None = _static(None)
+    trace: Literal["routing", "attention", "saliency"] | None = _static(None)
     """What layers add to `Stats.traces`. Only a call without a state asks."""
     tokens: Array | None = None
     """[B, L]: the input ids."""

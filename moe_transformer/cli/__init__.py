@@ -20,7 +20,9 @@ from moe_transformer.cli import (
     listing,
     plan,
     prepare,
+    prune,
     report,
+    scaling,
     score,
     show,
     sweep,
@@ -53,6 +55,8 @@ _app.command("score")(score.command)
 _app.command("sweep")(sweep.command)
 _app.command("trial")(trial.command)
 _app.command("compare")(compare.command)
+_app.command("scaling")(scaling.command)
+_app.command("prune")(prune.command)
 _app.command("report")(report.command)
 _app.command("fork")(fork.command)
 _app.command("average")(average.command)

@@ -29,12 +29,13 @@ def command(
         bool, typer.Option("--maximize", help="Higher is better, as it is for accuracy.")
     ] = False,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
     """Compare runs at equal tokens, FLOPs and time, with confidence intervals over their seeds."""
-    if markdown and as_json:
-        raise UserError("give --markdown or --json, not both.")
+    if markdown + as_csv + as_json > 1:
+        raise UserError("give one of --markdown, --csv and --json, not both.")
 
     from moe_transformer import compare
     from moe_transformer.experiments.comparisons import plots, tables
@@ -44,5 +45,7 @@ def command(
         plots.plot(comparison, plot)
     if as_json:
         print(json.dumps(dataclasses.asdict(comparison)))
+    elif as_csv:
+        print(tables.as_csv(comparison))
     else:
         print(tables.as_markdown(comparison) if markdown else tables.as_text(comparison))

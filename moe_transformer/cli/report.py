@@ -1,6 +1,7 @@
 """`moe report`."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 import typer
 
@@ -19,10 +20,13 @@ def command(
     step: options.Step = None,
     settings: options.Settings = None,
     mesh: options.Mesh = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print its numbers instead.")] = False,
     user_dir: options.UserDir = None,
 ) -> None:
     """Write one HTML page on a run: its curves, its experts' load and tokens, and its attention."""
-    from moe_transformer import report
+    from moe_transformer.experiments import report, report_numbers
 
     run = load_runs(run_dir, None, step, settings, mesh)
-    print(report(run, out, split=split, problem=problem, data=data))
+    asked: Any = {"split": split, "problem": problem, "data": data}
+    page = report(run, out, **asked) if out or not as_json else None
+    print(json.dumps(report_numbers(run, **asked)) if as_json else page)

@@ -21,6 +21,16 @@ def command(
     trials: Annotated[
         int | None, typer.Option(metavar="N", help="How many in all. By default run_cap.")
     ] = None,
+    equal: Annotated[
+        str | None,
+        typer.Option(metavar="flops|seconds", help="Give every candidate as much, by its steps."),
+    ] = None,
+    budget: Annotated[
+        float | None, typer.Option(help="How much. By default what the first candidate takes.")
+    ] = None,
+    tune_rate: Annotated[
+        bool, typer.Option("--tune-rate", help="Tune each candidate's learning rate first.")
+    ] = False,
     mesh: options.Mesh = None,
     wandb: options.Wandb = None,
     retry_failed: Annotated[
@@ -42,8 +52,17 @@ def command(
     from moe_transformer.experiments.sweeps.worker import pinned
 
     changes = parse_assignments(settings or ())
-    chosen = read_definition(definition, pinned(hparams, problem, data, changes), trials)
+    chosen = read_definition(
+        definition,
+        pinned(hparams, problem, data, changes),
+        trials,
+        equal=equal,
+        budget=budget,
+        tune_rate=tune_rate or None,
+    )
     if for_wandb:
+        if chosen.equal or chosen.tune_rate:
+            raise UserError("wandb's agent runs no pilots, so no --equal and no --tune-rate.")
         flags = ["--out", out, *(["--mesh", mesh] if mesh else [])]
         flags += [flag for folder in user_dir or () for flag in ("--user-dir", str(folder))]
         print(wandb_yaml(chosen, flags), end="")

@@ -21,15 +21,26 @@ from moe_transformer.tasks import Image, Text
 _ROWS = 16
 
 
-class Routes(NamedTuple):
-    """One layer's choices for T tokens."""
-
+class _Choices(NamedTuple):
     token_ids: np.ndarray
     """[T]. -1 where a token is part of an image."""
     expert_ids: np.ndarray
     """[T, K]. -1 is no expert: the choice was dropped or skipped."""
     gates: np.ndarray
     """[T, K]."""
+
+
+class Routes(_Choices):
+    """One layer's choices for T tokens. It unpacks as its `token_ids`, `expert_ids` and `gates`."""
+
+    logits: np.ndarray
+    """[T, E]: the router's."""
+
+    @classmethod
+    def of(cls, *arrays: np.ndarray) -> "Routes":
+        routes = cls(*arrays[:3])
+        routes.logits = arrays[3]
+        return routes
 
 
 def route(
@@ -57,20 +68,21 @@ def route(
     batches = (frame.batch(padded[i : i + rows]) for i in range(0, len(padded), rows))
     if not (found := routes_of(run, batches)):
         raise UserError(f"no layer of {run.directory} routes these tokens to experts.")
-    return {layer: Routes(*(a[kept] for a in routes)) for layer, routes in found.items()}
+    return {layer: Routes.of(*(a[kept] for a in (*r, r.logits))) for layer, r in found.items()}
 
 
 def routes_of(run: Run, batches: Iterator[Batch]) -> dict[str, Routes]:
     """Of the real tokens of these batches, in order."""
-    parts: dict[str, list[Routes]] = {}
+    parts: dict[str, list[Any]] = {}
     for batch in batches:
         found = traces(run, batch, "routing")
         for layer in (key.rpartition("/")[0] for key in found if key.endswith("/gates")):
             ids_BxLxK, gates_BxLxK = found[f"{layer}/expert_ids"], found[f"{layer}/gates"]
             tokens_BxL, valid_BxL = slots(batch, layer, ids_BxLxK.shape[1])
-            own = Routes(*(a[valid_BxL] for a in (tokens_BxL, ids_BxLxK, gates_BxLxK)))
+            logits_BxLxE = found.get(f"{layer}/logits", gates_BxLxK[..., :0])
+            own = [a[valid_BxL] for a in (tokens_BxL, ids_BxLxK, gates_BxLxK, logits_BxLxE)]
             parts.setdefault(layer, []).append(own)
-    return {k: Routes(*map(np.concatenate, zip(*own, strict=True))) for k, own in parts.items()}
+    return {k: Routes.of(*map(np.concatenate, zip(*own, strict=True))) for k, own in parts.items()}
 
 
 def traces(run: Run, batch: Batch, kind: str) -> dict[str, np.ndarray]:

@@ -4,7 +4,9 @@ from moe_transformer.experiments.checker.promises import check
 from moe_transformer.experiments.checker.report import CheckReport
 from moe_transformer.experiments.comparisons.comparison import Comparison, compare
 from moe_transformer.experiments.planning import Plan, plan
-from moe_transformer.experiments.reports.page import report
+from moe_transformer.experiments.pruning import prune
+from moe_transformer.experiments.reports.page import report, report_numbers
+from moe_transformer.experiments.scaling_laws.study import scaling
 from moe_transformer.experiments.sweeps.ledger import Trial
 from moe_transformer.experiments.sweeps.worker import sweep
 
@@ -16,6 +18,9 @@ __all__ = [
     "check",
     "compare",
     "plan",
+    "prune",
     "report",
+    "report_numbers",
+    "scaling",
     "sweep",
 ]

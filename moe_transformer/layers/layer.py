@@ -14,6 +14,8 @@ from moe_transformer.context import Context
 
 BY_SOURCE = " by source"
 """Ends the name of a statistic whose first axis is over the sources of a blend."""
+EXPERTS_PER_TOKEN = "experts_per_token"
+"""The mean by which a layer says how many of its experts ran, and so what they cost."""
 State = Any
 """A layer's memory of earlier tokens: a pytree of arrays whose first axis is the batch."""
 
@@ -68,7 +70,8 @@ class Layer(nnx.Module):
     breaks: Mapping[str, str] = {}
     """The promises that it breaks by its nature, each with the reason. See docs/checking.md."""
     inner_share: float = 1.0
-    """The share of the tokens that it sends through `inner`, for counting FLOPs."""
+    """The share of the tokens that it sends through `inner`, for counting FLOPs. A run goes by the
+    mean `share`, if the layer logs one."""
     task_limit: int | None = None
     """The most tasks that it has weights for."""
     inner: "Layer"
@@ -90,7 +93,10 @@ class Layer(nnx.Module):
         return None
 
     def mixing_flops(self, length: int) -> float:
-        """Forward FLOPs per token in a document of `length`, other than products with weights."""
+        """Forward FLOPs per token in a document of `length`, other than products with weights.
+
+        Unless a plug-in says, they are counted from a trace of its call.
+        """
         return 0
 
     @classmethod

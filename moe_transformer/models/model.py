@@ -66,6 +66,10 @@ class Model(nnx.Module):
         """The decode state before any token. It holds whatever an encoder makes of the inputs."""
         raise NotImplementedError
 
+    def tokens_through(self, path: str, task: Task, length: int, input_length: int) -> int:
+        """How often a row with these lengths uses the layer or weight at `path`, to count FLOPs."""
+        return length
+
     def add_stack(
         self, name: str, config: Experiment, rngs: nnx.Rngs, layers: str, *, causal: bool = True
     ) -> None:

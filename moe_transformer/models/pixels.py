@@ -83,9 +83,11 @@ class ImageInput(nnx.Module):
             )
             for fan_in, fan_out in itertools.pairwise(widths)
         )
-        shrink = own.stride ** len(self.convolutions)
-        sides = -(-shape[0] // shrink), -(-shape[1] // shrink)
-        self.grid = Grid(config, str(model.encoder_layers), sides)
+        shrinks = (own.stride**depth for depth in range(1, len(widths)))
+        sides = [(-(-shape[0] // shrink), -(-shape[1] // shrink)) for shrink in shrinks]
+        self.positions = tuple(map(math.prod, sides))
+        """Of each convolution's output."""
+        self.grid = Grid(config, str(model.encoder_layers), sides[-1])
 
     def __call__(self, images_BxHxWxC: Array) -> Array:
         x = (jnp.asarray(images_BxHxWxC) / 64 - 2).astype(self.dtype)

@@ -1,12 +1,18 @@
-"""Counts a model's parameters and FLOPs from its shapes."""
+"""Counts a model's parameters and FLOPs: from its shapes, and by the routing of a step."""
 
+import contextlib
 import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from flax import nnx
 
 from moe_transformer.layers import Layer
+from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.models.model import Model
-from moe_transformer.parameters import active_size, matmul_flops, variables
+from moe_transformer.models.traced_flops import traced_flops
+from moe_transformer.parameters import active_size, matmul_flops, path_of, variables
+from moe_transformer.tasks import Task
 
 
 def model_size(model: Model, length: int) -> dict[str, int]:
@@ -15,17 +21,94 @@ def model_size(model: Model, length: int) -> dict[str, int]:
     A multiply-add is 2 FLOPs. Only matmuls count, and a training step costs three times as many.
     `length` is that of a text. An image that is generated has its own.
     """
-    total, active, length = 0, 0.0, getattr(model.tasks[0].targets, "size", length)
-    layers = {"/".join(map(str, k)): m for k, m in nnx.iter_graph(model) if isinstance(m, Layer)}
-    wrapped = {f"{path}/inner/": m.inner_share for path, m in layers.items() if m.wraps}
+    length, count = getattr(model.tasks[0].targets, "size", length), FlopCount(model)
+    params = variables(model, nnx.Param)
+    return {
+        "params_total": sum(param.get_raw_value().size for param in params.values()),
+        "params_active": round(sum(count.share(p) * active_size(w) for p, w in params.items())),
+        "flops_per_token": round(sum(count.share(c.path) * c.flops for c in count.costs(length))),
+    }
 
-    def share(path: str) -> float:
+
+def declared_flops(layer: Layer, length: int) -> float:
+    """Of a token, in a layer that wraps no others and in the layers that it is made of."""
+    parts = (part for _, part in nnx.iter_modules(layer) if isinstance(part, Layer))
+    weights = sum(map(matmul_flops, variables(layer, nnx.Param).values()))
+    return weights + sum(part.mixing_flops(length) for part in parts)
+
+
+def undeclared_flops(layer: Layer, width: int, length: int) -> float:
+    """What the trace of a plug-in that has no `mixing_flops` shows, beyond its weights'."""
+    is_silent = type(layer).mixing_flops is Layer.mixing_flops and not layer.wraps
+    if is_silent and not type(layer).__module__.startswith("moe_transformer."):
+        for causal in (True, False):
+            with contextlib.suppress(Exception):  # It may refuse either, or need other inputs.
+                traced = traced_flops(layer, width, length, causal=causal).least
+                return max(traced - declared_flops(layer, length), 0)
+    return 0
+
+
+class Cost(NamedTuple):
+    path: str
+    flops: float
+    """For a token that gets this far."""
+    routed_by: str = ""
+    """If it is that of experts, their layer."""
+    expected: float = 1
+    """The number of those that it is for."""
+
+
+class FlopCount:
+    """Of a model with a module for each layer."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._layers = {path_of(k): m for k, m in nnx.iter_modules(model) if isinstance(m, Layer)}
+        self._wrappers = {path: m.inner_share for path, m in self._layers.items() if m.wraps}
+        self._rows: dict[Any, list[Cost]] = {}
+
+    def share(self, path: str, means: Mapping[str, Any] = {}) -> Any:
         """Of the tokens, those that get this far."""
-        return math.prod(part for prefix, part in wrapped.items() if path.startswith(prefix))
+        around = (item for item in self._wrappers.items() if path.startswith(f"{item[0]}/inner/"))
+        return math.prod(means.get(f"{p}/share", own) if own < 1 else 1 for p, own in around)
 
-    flops = sum(share(p) * m.mixing_flops(math.ceil(share(p) * length)) for p, m in layers.items())
-    for path, param in variables(model, nnx.Param).items():
-        total += param.get_raw_value().size
-        active += share(path) * active_size(param)
-        flops += share(path) * matmul_flops(param)
-    return {"params_total": total, "params_active": round(active), "flops_per_token": round(flops)}
+    def costs(self, length: int, input_length: int = 0) -> Iterator[Cost]:
+        for path, layer in self._layers.items():
+            whole = input_length if input_length and path.startswith("encoder") else length
+            own, width = math.ceil(self.share(path) * whole), self._model.config.hidden_size
+            yield Cost(path, layer.mixing_flops(own) + undeclared_flops(layer, width, own))
+        for path, param in variables(self._model, nnx.Param).items():
+            owner, shape = path, param.get_raw_value().shape
+            while owner and owner not in self._layers:
+                owner = owner.rpartition("/")[0]
+            is_routed = hasattr(self._layers.get(owner), "router") and len(shape) == 3
+            if is_routed and "/router/" not in path:
+                yield Cost(
+                    path, matmul_flops(param), owner, active_size(param) / math.prod(shape[1:])
+                )
+            else:
+                yield Cost(path, matmul_flops(param))
+
+    def of_row(self, task: Task, length: int, input_length: int) -> float:
+        """Forward, if each router takes the experts that it expects to."""
+        return sum(self.share(c.path) * c.flops for c in self._row(task, length, input_length))
+
+    def change(self, task: Task, length: int, input_length: int, means: Mapping[str, Any]) -> Any:
+        """What the routing that a step's `means` describe adds to that. For `top_k` it is 0."""
+        total: Any = 0.0
+        for cost in self._row(task, length, input_length):
+            used = means.get(f"{cost.routed_by}/{EXPERTS_PER_TOKEN}", cost.expected)
+            ratio = used / round(cost.expected, 6) if cost.routed_by else 1
+            total += cost.flops * (self.share(cost.path, means) * ratio - self.share(cost.path))
+        return total
+
+    def _row(self, task: Task, length: int, input_length: int) -> list[Cost]:
+        if (key := (task, length, input_length)) not in self._rows:
+            sizes = task, length, input_length
+            seen = self._model.tokens_through("encoder", *sizes)
+            self._rows[key] = [
+                cost._replace(flops=cost.flops * self._model.tokens_through(cost.path, *sizes))
+                for cost in self.costs(length, seen)
+                if cost.flops
+            ]
+        return self._rows[key]

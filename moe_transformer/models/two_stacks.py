@@ -89,6 +89,20 @@ class TwoStacks(Model):
         context = self._decoder_context(batch, task, None).replace(**memory)
         return self.decoder.init_state(context, max_length, self.config.dtype)
 
+    def tokens_through(self, path: str, task: Task, length: int, input_length: int) -> int:
+        part, name, *rest = [*path.split("/"), ""]
+        if part.startswith("encoder"):
+            is_image = isinstance(task.inputs, Image)
+            return (
+                len(self.inputs[task.name].grid.order)
+                if is_image
+                else input_length * _is_encoded(task)
+            )
+        if part == "inputs" and name == task.name and isinstance(task.inputs, Image):
+            return self.inputs[name].positions[int(rest[1])]
+        uses = {"symbols": task.targets == Text(), "decoder": _is_decoded(task)}
+        return length * uses.get(part, name == task.name)
+
     def _encode(self, batch: Batch, task: Task, key: Array | None) -> tuple[dict[str, Any], Stats]:
         segments_BxS, positions_BxS = batch["input_segments"], batch["input_positions"]
         if isinstance(task.inputs, Image):

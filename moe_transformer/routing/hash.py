@@ -26,6 +26,8 @@ class Hash(Router):
         if context.tokens is None:
             raise UserError("the router hash needs token ids, and an image's encoder has none.")
         hashes_BxLxE = mix(mix(context.tokens.astype(jnp.uint32))[..., None] + self.salts[...])
-        _, ids_BxLxK = rows.top_k((hashes_BxLxE >> 8).astype(jnp.float32), self.k)
+        _, ids_BxLxK = rows.top_k(
+            self.without_masked((hashes_BxLxE >> 8).astype(jnp.float32)), self.k
+        )
         gates_BxLxK = jnp.full(ids_BxLxK.shape, 1 / self.k)
         return Routing(ids_BxLxK, gates_BxLxK, jnp.zeros(hashes_BxLxE.shape))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +23,20 @@ class Routing:
     """A router's decision. It may hold anything at padding, which the layer masks."""
 
     expert_ids: Array
-    """[B, L, K] int32. -1 is no expert."""
+    """[B, L, K] int32. -1 is no expert, so a token may use any number up to K."""
     gates: Array
     """[B, L, K] float32: the weight of each chosen expert's output."""
     logits: Array
-    """[B, L, E] float32: every expert's score."""
+    """[B, L, E] float32: every expert's score. Any columns beyond the layer's experts are
+    zero-computation experts, which return their input."""
     load: Array | None = None
     """[B, L, E]: a differentiable chance that each expert is chosen, if the router has one."""
     shares: Array | None = None
     """[B, L, E]: the scores as shares of 1, if they are not the logits' softmax."""
+    losses: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """The router's own weighted scalars, which training adds. `token_mean` leaves out padding."""
+    metrics: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """Means over real tokens, which are logged."""
 
     @property
     def probabilities(self) -> Array:
@@ -63,6 +68,8 @@ class Router(nnx.Module):
     """Whether the choices are the tokens' own, so that a capacity can apply to them."""
     breaks: Mapping[str, str] = {}
     """The promises that it breaks by its nature, each with the reason. See docs/checking.md."""
+    masked: Any = ()
+    """The experts that it must not choose: their ids, or a variable with a flag for each."""
 
     def __init__(self, config: Experiment, width: int, num_experts: int, k: int, rngs: nnx.Rngs):
         self.num_experts = num_experts
@@ -70,6 +77,21 @@ class Router(nnx.Module):
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         raise NotImplementedError
+
+    def expected_experts(self) -> float:
+        """For a token, on average. It sizes the dense twin and `moe show`; a run counts its own."""
+        return self.k
+
+    def without_masked(self, scores_BxLxE: Array) -> Array:
+        """So low for a masked expert that a softmax gives it nothing."""
+        if isinstance(self.masked, tuple) and not self.masked:
+            return scores_BxLxE
+        return jnp.where(self.is_masked(jnp.arange(scores_BxLxE.shape[-1])), -1e9, scores_BxLxE)
+
+    def is_masked(self, ids: Array) -> Array:
+        if isinstance(self.masked, tuple):
+            return (ids[..., None] == jnp.array(self.masked, int)).any(-1)
+        return self.masked[...].at[ids].get(mode="fill", fill_value=False)
 
 
 class LinearRouter(Router):
@@ -81,4 +103,6 @@ class LinearRouter(Router):
         self.w_logits = weight(rngs, (width, num_experts), (None, None), std=0.3 * width**-0.5)
 
     def logits(self, x_BxLxD: Array) -> Array:
-        return project(x_BxLxD.astype(jnp.float32), self.w_logits, precision="highest")
+        """[B, L, E], in float32."""
+        logits_BxLxE = project(x_BxLxD.astype(jnp.float32), self.w_logits, precision="highest")
+        return self.without_masked(logits_BxLxE)

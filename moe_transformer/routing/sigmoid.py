@@ -51,7 +51,8 @@ class Sigmoid(TopK):
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
         scores_BxLxE = jax.nn.sigmoid(logits_BxLxE)
-        _, ids_BxLxK = rows.top_k(self.groups.limited(scores_BxLxE + self.bias[...]), self.k)
+        biased_BxLxE = self.without_masked(scores_BxLxE + self.bias[...])
+        _, ids_BxLxK = rows.top_k(self.groups.limited(biased_BxLxE), self.k)
         gates_BxLxK = self.normalized(jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1))
         shares_BxLxE = jax.nn.softmax(jax.nn.log_sigmoid(logits_BxLxE))
         routing = Routing(

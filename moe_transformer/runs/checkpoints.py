@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -80,7 +80,7 @@ class Stored:
     """
 
     def __init__(
-        self, run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
+        self, run_dir: Path, step: int, item: str, layout: Any, optional: Container[str] = ()
     ) -> None:
         places = [(step, item)]
         if item != "optimizer" and (base := base_step(run_dir, step)) != step:
@@ -120,9 +120,7 @@ class Stored:
         return {keys: found[keys] for keys in wanted}
 
 
-def restore(
-    run_dir: Path, step: int, item: str, layout: Any, optional: Collection[str] = ()
-) -> Any:
+def restore(run_dir: Path, step: int, item: str, layout: Any, optional: Container[str] = ()) -> Any:
     return Stored(run_dir, step, item, layout, optional).restore(layout)
 
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_transformer.config import Experiment
 from moe_transformer.data import Tokenizer
 from moe_transformer.data.cache import in_bucket
 from moe_transformer.errors import UserError
+from moe_transformer.models import abstract_model, model_size
 from moe_transformer.runs.checkpoints import CheckpointWriter
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.record import RECORD_FILE, Record
@@ -20,11 +22,18 @@ def create_run(
     run_dir: Path, record: Record, tokenizer: Tokenizer, weights: Mapping[str, Any]
 ) -> None:
     """A run whose checkpoint of step 0 has `weights`, which may be `Deferred`, and no optimizer."""
+    size = counted_size(record, tokenizer)
     with new_folder(run_dir) as folder:
         tokenizer.save(folder / TOKENIZER_FOLDER)
         with CheckpointWriter(folder, keep=1) as checkpoints:
             checkpoints.save(0, {"weights": {p: Deferred.of(a) for p, a in weights.items()}})
-        record.write(folder)
+        record.model_copy(update={"size": size}).write(folder)
+
+
+def counted_size(record: Record, tokenizer: Tokenizer) -> dict[str, int]:
+    config = Experiment(record.config)
+    model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
+    return model_size(model, config.train.seq_len)
 
 
 def require_vacant(folder: Path, ours: Path | None = None) -> None:

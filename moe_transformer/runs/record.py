@@ -40,6 +40,8 @@ class Record(pydantic.BaseModel, frozen=True):
     """Its weights' source, if not the seed: `imported`, `upcycled`, `averaged`, `forked`."""
     kernels: dict[str, str] = {}
     """On accelerators, the kernel that was measured to be best for each case, and any faults."""
+    size: dict[str, int] = {}
+    """`params_total`, `params_active` and `flops_per_token`. Release 1 did not store them."""
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+from flax import nnx
 from jax.sharding import Mesh
 
 from moe_transformer.config import Experiment, flatten
@@ -18,7 +19,7 @@ from moe_transformer.errors import UserError
 from moe_transformer.kernels.choices import remember_faults
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.models.model import body, choose_kernels
+from moe_transformer.models.model import body, choose_kernels, initial_arrays
 from moe_transformer.models.stack import stack_repeats, unstack_repeats
 from moe_transformer.parameters import Weight, arrays, layout, variables, with_arrays
 from moe_transformer.runs.checkpoints import saved_steps
@@ -142,6 +143,16 @@ def as_stored(
     return run.directory, run.step if step is None else step, loaded | dict(settings or {})
 
 
+@dataclasses.dataclass
+class _RouterState:
+    """The paths that may differ under another router: all of a router's but its weights."""
+
+    params: set[str]
+
+    def __contains__(self, path: Any) -> bool:
+        return "/router/" in path and path not in self.params
+
+
 def load_unstacked(
     run_dir: Path, step: Step, settings: Mapping[str, Any] | None, mesh: str | None
 ) -> Run:
@@ -154,18 +165,26 @@ def load_unstacked(
     )
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
     remember_faults(record.kernels)
+    replaceable = _RouterState(set(arrays(model, nnx.Param)))
     with jax.set_mesh(devices):
         choose_kernels(model, config.model.dtype)
 
     def read(step: int) -> Any:
         """A matrix that is stored in bfloat16 stays so."""
-        stored = StoredWeights(run_dir, step, config, places := layout(model, devices))
+        stored = StoredWeights(run_dir, step, config, places := layout(model, devices), replaceable)
         for path in variables(model, Weight):
             if stored.dtypes[path] == jax.numpy.bfloat16:
                 places[path] = places[path].update(dtype=stored.dtypes[path])
         with cluster.together():
             require_memory(f"the weights of {run_dir}", places)
-        return stored.restore(places)
+        weights = stored.restore(places)
+        if fresh := [path for path in stored.absent if path in replaceable]:
+            with jax.set_mesh(devices):
+                values = initial_arrays(
+                    model, config, tokenizer.vocab_size, jax.random.key(0), only=fresh
+                )
+            weights |= {path: jax.device_put(values[path], places[path].sharding) for path in fresh}
+        return weights
 
     step, weights = newest_readable(run_dir, step, read) if is_newest else (step, read(step))
     model = with_arrays(model, weights)

@@ -1,6 +1,7 @@
 """A checkpoint's weights, as evaluation, decoding and conversions use them."""
 
 import functools
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,19 @@ class StoredWeights:
     An adapter that the step does not have yet is zero, and so changes nothing.
     """
 
-    def __init__(self, run_dir: Path, step: int, config: Experiment, layout: Any) -> None:
+    def __init__(
+        self,
+        run_dir: Path,
+        step: int,
+        config: Experiment,
+        layout: Any,
+        optional: Container[str] = (),
+    ) -> None:
         is_averaged = config.train.ema_decay and has_item(run_dir, step, "average")
-        self._stored = Stored(run_dir, step, "average" if is_averaged else "weights", layout)
+        self._stored = Stored(
+            run_dir, step, "average" if is_averaged else "weights", layout, optional
+        )
+        self.absent = [path for path in layout if (path,) not in self._stored.forms]
         forms, self._layout = self._stored.forms, layout
         self.dtypes = {p: np.dtype(forms.get((p,), like).dtype) for p, like in layout.items()}
 

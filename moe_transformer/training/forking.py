@@ -58,6 +58,7 @@ def fork(
     history = [entry for entry in record.history if entry["step"] <= step]
     fields = {
         "config": config.to_dict(),
+        "size": trainer.size,
         "history": [*history, {"step": step, **environment(), "changed": changes}],
         "origin": record.derived("forked", run_dir, step=step),
     }

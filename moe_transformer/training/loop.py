@@ -214,7 +214,7 @@ class _Loop:
             saves = self.is_due(self.train.checkpoint_every, stop)
             # Looking one step behind lets the device work while the next batch is made.
             while len(unchecked) > (0 if logs or saves else 1):
-                self.note_if_skipped(*unchecked.pop(0))
+                self.note_ended(*unchecked.pop(0))
             if logs:
                 self.log(stats, latest)
                 latest = {}
@@ -230,7 +230,7 @@ class _Loop:
                 break
         profiler.before(stop, self.state)
         for step, stats in unchecked:
-            self.note_if_skipped(step, stats)
+            self.note_ended(step, stats)
 
     def batch(self, done: int) -> Batch:
         """This process's share. A row's place in the data does not depend on who loads it."""
@@ -307,8 +307,9 @@ class _Loop:
         if self.train.keep_best and self.early_stopping.best() == self.step > self.saved:
             self.save(checked=True)
 
-    def note_if_skipped(self, step: int, stats: Stats) -> None:
+    def note_ended(self, step: int, stats: Stats) -> None:
         self.bad_steps = int(stats.means["skipped_in_a_row"])
+        self.meter.count_routing(stats)
         if self.bad_steps >= self.train.max_bad_steps:
             self.batches.rest()
             fault = first_fault(self.trainer, self.state, self.batch(step - 1), step - 1)

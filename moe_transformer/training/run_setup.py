@@ -150,6 +150,7 @@ def _lead(
         history=_history(run_dir, stored, config, mesh),
         origin=stored.origin if stored else {},
         kernels=stored.kernels if stored else {},
+        size=trainer.size,
     )
     if not exists:
         run_dir.mkdir(parents=True, exist_ok=True)

@@ -14,15 +14,19 @@ from jax import Array
 from moe_transformer.config import Experiment
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model
+from moe_transformer.models.size import FlopCount
 from moe_transformer.optim.param_groups import Factors, ParamGroups
 from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.parameters import Arrays, arrays, with_arrays
 from moe_transformer.sharding import on_cpu
+from moe_transformer.tasks import Task
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import Objective
 
 LAYER_GRAD_NORMS = "layer_grad_norms"
 """A statistic that has one value for each layer."""
+FLOPS_CHANGE = "flops_change"
+"""What the step's routing added to the forward FLOPs that a row was expected to take."""
 
 
 class TrainState(NamedTuple):
@@ -66,6 +70,7 @@ class Step(NamedTuple):
     norms: LayerNorms
     qk_clip: QKClip
     objective: Objective
+    flops: FlopCount
 
     def train_step(self, state: TrainState, batch: Batch, hyper: Hyper) -> tuple[TrainState, Stats]:
         """`batch` holds stacked micro-batches. Skips the update if the gradients are not finite."""
@@ -91,6 +96,9 @@ class Step(NamedTuple):
         before = state.optimizer["skipped"]
         counts = {"total": before["total"] + is_bad, "in_a_row": (before["in_a_row"] + 1) * is_bad}
         more = {"grad_norm": norm, LAYER_GRAD_NORMS: norms, "learning_rate": hyper.learning_rate}
+        more[FLOPS_CHANGE] = jnp.float32(
+            self.flops.change(*row_sizes(self.model, batch), stats.means)
+        )
         more |= {"skipped_steps": counts["total"], "skipped_in_a_row": counts["in_a_row"]}
         new = new._replace(frozen=state.frozen, optimizer=new.optimizer | {"skipped": counts})
         return new, stats | Stats(means=more)
@@ -145,6 +153,12 @@ class Step(NamedTuple):
             return {}
         share = (1 - decay) / -jnp.expm1((done + 1) * math.log(decay))
         return optax.incremental_update(optax.tree.cast(params, jnp.float32), ema, share)
+
+
+def row_sizes(model: Model, batch: Any) -> tuple[Task, int, int]:
+    """The task of a batch, stacked or not, and the lengths of a row's tokens and inputs."""
+    input_length = batch["input_segments"].shape[-1] if "input_segments" in batch else 0
+    return batch.get("task", model.tasks[0]), batch["tokens"].shape[-1], input_length
 
 
 def _unless(skips: Array, update: Callable[..., Any], state: TrainState, grads: Arrays) -> Any:

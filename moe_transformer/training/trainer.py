@@ -27,6 +27,7 @@ from moe_transformer.layers.loss_weights import collect_loss_weights
 from moe_transformer.models import Batch, Model, abstract_model, model_size
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import choose_kernels, initial_arrays
+from moe_transformer.models.size import FlopCount
 from moe_transformer.models.stack import stack_repeats
 from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.optim.param_groups import ParamGroups, frozen_paths
@@ -106,7 +107,16 @@ class Trainer:
         groups, diet = ParamGroups(config, layers, self.paths), set(arrays(layers, is_diet))
         optimizer = build_optimizer(config, self._params, diet, groups.per_repeat)
         norms, qk_clip = LayerNorms(layers, self.paths), QKClip(layers, self.paths)
-        self.pure = Step(config, model, optimizer, groups, norms, qk_clip, build_objective(config))
+        self.pure = Step(
+            config,
+            model,
+            optimizer,
+            groups,
+            norms,
+            qk_clip,
+            build_objective(config),
+            FlopCount(layers),
+        )
         self._schedule = register.schedule[train.schedule](config)
         self.loss_weights = collect_loss_weights(model)
         self.loss_weights["train"] = dict(output_loss_weights(config).items)

@@ -240,3 +240,18 @@ class DeclaresAndCrashes(WholeBlocksOnly):
     def __init__(self, config, width, rngs):
         super().__init__(config, width, rngs)
         self.breaks = {"any_length": "it needs whole blocks"}
+
+
+class Mixes(Sound):
+    def fault(self, x, context):
+        return gather(x, context, jnp.greater_equal)
+
+
+class Understates(Mixes):
+    def mixing_flops(self, length):
+        return 1
+
+
+class Overstates(Sound):
+    def mixing_flops(self, length):
+        return 1e6

@@ -8,7 +8,7 @@ import pytest
 from moe_transformer import UserError, check, register
 from moe_transformer.experiments.checker import promises
 from moe_transformer.layers import Layer
-from moe_transformer.models import abstract_model, build_model
+from moe_transformer.models import abstract_model, build_model, model_size
 from tests.experiments import planted
 from tests.tiny import pack, tiny
 
@@ -75,6 +75,10 @@ FAULTS = {
         "SkipsLastBlock": "position 4 differs from the same document in a padded row, at length 5",
         "DeclaresAndCrashes": "IndexError: *",
     },
+    "flops": {
+        "Understates": "* declare 129 FLOPs *, and its trace has at least 1,152, at length 64",
+        "Overstates": "* declare 1,000,128 FLOPs *, and its trace has at most 128, at length 64",
+    },
 }
 
 
@@ -85,6 +89,15 @@ def test_a_fault_is_caught_with_its_smallest_case(only, promise, layer):
     finding = only(promise, layer=layer)
     assert finding.result == "broken"
     assert re.fullmatch(re.escape(FAULTS[promise][layer]).replace(r"\*", ".*"), finding.detail)
+
+
+def test_mixing_that_a_layer_does_not_declare_is_counted_from_its_trace():
+    def flops(layer, length):
+        return model_size(abstract_model(tiny({"model.layers": layer}), 11), length)[
+            "flops_per_token"
+        ]
+
+    assert [flops("Mixes", n) - flops("Sound", n) for n in (8, 64)] == [2 * 8 * 16, 2 * 64 * 16]
 
 
 def test_every_promise_has_a_planted_fault():

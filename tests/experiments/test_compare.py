@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import shutil
@@ -127,3 +128,16 @@ def test_a_run_that_was_cut_short_sets_no_budget_and_displaces_no_rerun(run, tmp
         result = moe.compare(folders, maximize=True)
         assert [group.runs for group in result.groups] == [[str(other)], [str(again)]]
         assert result.budgets["tokens"] == 60 and str(short) in result.notes[-1]
+
+
+def test_seeds_are_paired_and_csv_keeps_text_as_text(run, tmp_path):
+    base, other = [3.0, 3.3, 2.7], [2.9, 3.21, 2.59]
+    for seed in range(3):
+        run("base", seed, base[seed], {"moe.dense_twin": True})
+        run("other", seed, other[seed], problem="=1+1")
+    result = moe.compare([tmp_path])
+    own, interval = result.groups[0].final, scipy.stats.ttest_rel(other, base).confidence_interval()
+    assert own.difference_margin == pytest.approx(np.ptp(interval) / 2) and own.verdict == "better"
+    first, _ = csv.DictReader(tables.as_csv(result).splitlines())
+    assert first["run.problem"] == "'=1+1"
+    assert float(first["final_difference"]) == pytest.approx(-0.1)

@@ -18,7 +18,7 @@ import yaml
 
 import moe_transformer as moe
 from moe_transformer.cli import main
-from moe_transformer.experiments.sweeps import agents, validation, worker
+from moe_transformer.experiments.sweeps import agents, pilots, validation, worker
 from moe_transformer.experiments.sweeps.definition import read_definition
 from moe_transformer.experiments.sweeps.parameter import Parameter
 from moe_transformer.experiments.sweeps.validation import validate
@@ -306,3 +306,23 @@ def test_a_trial_that_the_agent_stops_exits_0(monkeypatch):
     monkeypatch.setattr(agents, "train", mock.Mock(side_effect=SystemExit(143)))
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["trial", "--out=unused", '{"hparams": "attention_lm_moe_debug"}'])
+
+
+def test_each_candidate_gets_the_same_flops_and_its_own_best_rate(sweep, monkeypatch, tmp_path):
+    def train(config, folder, stop_when=None, **_):
+        folder.mkdir(exist_ok=True)
+        loss = math.log(config.train.learning_rate * config.moe.k / 0.04) ** 2
+        with (folder / "metrics.jsonl").open("w") as file:
+            for step in range(1, config.train.steps + 1):
+                row = {"step": step, "tokens": step, "flops": step * config.moe.k, "seconds": step}
+                print(json.dumps(row | {"eval/loss": loss}), file=file)
+
+    for module in (worker, pilots):
+        monkeypatch.setattr(module, "train", train)
+    monkeypatch.setattr(pilots, "has_ended", lambda _: True)
+    definition = grid(parameters={"train.seed": {"values": [0, 1]}, "moe.k": {"values": [1, 4]}})
+    settings = {"train.steps": 100, RATE: 0.01}
+    trials = sweep(definition, settings=settings, equal="flops", tune_rate=True)
+    assert [[*t.found.values()] for t in trials] == [[100, 0.04], [25, 0.01]] * 2
+    with pytest.raises(moe.UserError, match="cannot also vary"):
+        moe.sweep(grid(), tmp_path / "other", tune_rate=True)

@@ -13,6 +13,7 @@ from moe_transformer.experiments.checker.cached import cached_equals_full
 from moe_transformer.experiments.checker.causal import causal
 from moe_transformer.experiments.checker.excused import has_unexcused
 from moe_transformer.experiments.checker.failures import Broken, Untested, case
+from moe_transformer.experiments.checker.flops import flops
 from moe_transformer.experiments.checker.mesh import mesh_blind
 from moe_transformer.experiments.checker.padding import padding_blind
 from moe_transformer.experiments.checker.placement import any_length, batch_blind, packing_blind
@@ -36,6 +37,7 @@ PROMISES = {
     "mesh_blind": Promise(mesh_blind),
     "alive": Promise(alive),
     "any_length": Promise(any_length),
+    "flops": Promise(flops),
 }
 
 

@@ -66,8 +66,8 @@ class Subject:
         self._tasks = min((m.task_limit for m in layers if m.task_limit), default=_TASKS)
         self._has_grid = any(m.reads_coordinates for m in layers)
         self.block_sizes = sorted({size for m in layers for size in m.block_sizes if size > 0})
-        self._width = config.model.hidden_size
-        self._output_width = VOCAB_SIZE if whole_model else self._width
+        self.width = config.model.hidden_size
+        self._output_width = VOCAB_SIZE if whole_model else self.width
         self._forward, self._backward = quick_jit(self._call), quick_jit(self._differentiate)
         self._start = quick_jit(self._init_state)
 
@@ -82,7 +82,7 @@ class Subject:
 
     def documents(self) -> Documents:
         """A fresh source, so that one promise's cases do not depend on another's."""
-        return Documents(self.block_sizes, self._width, self._output_width)
+        return Documents(self.block_sizes, self.width, self._output_width)
 
     def outputs(self, mode: Mode, inputs: Inputs) -> np.ndarray:
         return _finite(self._forward(mode, self.weights, inputs, None)[0], inputs)

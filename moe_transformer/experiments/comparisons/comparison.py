@@ -39,6 +39,9 @@ class Estimate:
     difference: float | None = None
     """From the baseline's mean."""
     difference_margin: float | None = None
+    seeds: list[int] = dataclasses.field(default_factory=list)
+    is_paired: bool = False
+    """Whether that margin is of the differences seed by seed, as when both have the same seeds."""
 
 
 @dataclasses.dataclass
@@ -52,6 +55,8 @@ class Group:
     """The seeds' mean metric."""
     at_equal: dict[str, Estimate | None]
     """By axis. None if its first value came after the budget."""
+    final: Estimate | None = None
+    """At each run's last value, whatever that cost."""
 
 
 @dataclasses.dataclass
@@ -60,7 +65,7 @@ class Comparison:
     budgets: dict[str, float]
     """`tokens`, `flops` and `seconds`: the most that every group reached."""
     groups: list[Group]
-    """The best at equal tokens comes first."""
+    """The best at equal tokens comes first, or if one has no value there, the best at the end."""
     notes: list[str]
 
 
@@ -88,12 +93,16 @@ def compare(
     groups = [_group(*pair, own, budgets) for pair, own in zip(members, spent, strict=True)]
 
     sign = -1 if maximize or _HIGHER_IS_BETTER.match(metric.rpartition("/")[2]) else 1
-    groups.sort(key=lambda g: sign * e.mean if (e := g.at_equal["tokens"]) else np.inf)
+    # Runs that were given equal FLOPs or seconds may have no value at equal tokens.
+    is_known = all(group.at_equal["tokens"] for group in groups)
+    groups.sort(key=lambda g: sign * (g.at_equal["tokens"].mean if is_known else g.final.mean))  # type: ignore[union-attr]
     base = _baseline(groups, baseline)
     for group in (group for group in groups if group is not base):
         for axis, own in group.at_equal.items():
             if own:
                 _judge(own, base.at_equal[axis], sign)
+        if group.final:
+            _judge(group.final, base.final, sign)
     return Comparison(metric, budgets, groups, [*_caveats(groups, curves), *notes])
 
 
@@ -120,8 +129,10 @@ def _group(
             is_midway |= bool(x[-1] > reach) or not curve.is_finished
             read = np.interp(budgets[axis], x, curve.values) if x[-1] > reach else curve.values[-1]
             values.append(float(read))
-        return Estimate(values, statistics.fmean(values), margin(values), is_midway)
+        return Estimate(values, statistics.fmean(values), margin(values), is_midway, seeds=seeds)
 
+    seeds, last = [curve.seed for curve in curves], [float(curve.values[-1]) for curve in curves]
+    is_short = not all(curve.is_finished for curve in curves)
     grid = min(spent["tokens"], key=lambda tokens: tokens[-1])
 
     def mean(series: Sequence[np.ndarray]) -> list[float]:
@@ -134,6 +145,7 @@ def _group(
         {axis: mean(own) for axis, own in spent.items()},
         mean([curve.values for curve in curves]),
         {axis: estimate(axis) for axis in budgets},
+        Estimate(last, statistics.fmean(last), margin(last), is_short, seeds=seeds),
     )
 
 
@@ -150,23 +162,38 @@ def _judge(own: Estimate, base: Estimate | None, sign: int) -> None:
     own.verdict = "untested"
     if base:
         own.difference = own.mean - base.mean
-        own.difference_margin = margin(own.values, base.values)
+        own.difference_margin, own.is_paired = _noise(own, base), _are_paired(own, base)
     if own.difference is not None and own.difference_margin is not None:
         is_clear = abs(own.difference) > own.difference_margin
         direction = "worse" if sign * own.difference > 0 else "better"
         own.verdict = direction if is_clear else "within noise"
 
 
+def _are_paired(a: Estimate, b: Estimate) -> bool:
+    """A seed gives two runs the same data order, and the same values for the arrays they share."""
+    return len(a.seeds) > 1 and sorted(a.seeds) == sorted(b.seeds)
+
+
+def _noise(a: Estimate, b: Estimate) -> float | None:
+    if not _are_paired(a, b):
+        return margin(a.values, b.values)
+    theirs = dict(zip(b.seeds, b.values, strict=True))
+    return margin([value - theirs[seed] for seed, value in zip(a.seeds, a.values, strict=True)])
+
+
 def _caveats(groups: Sequence[Group], curves: Sequence[Curve]) -> Iterable[str]:
     best, close = groups[0].at_equal["tokens"], []
     for number, group in enumerate(groups[1:], 2):
         if best and (own := group.at_equal["tokens"]):
-            noise = margin(own.values, best.values)
+            noise = _noise(own, best)
             close += [str(number)] * (noise is not None and abs(own.mean - best.mean) <= noise)
     if close:
         yield f"At equal tokens, row 1 is within noise of row {', '.join(close)}."
     if len(groups) > 1 and any(len(group.runs) == 1 for group in groups):
         yield "One seed cannot tell a difference from noise. Add runs with another --seed."
+    for axis in AXES:
+        if lacking := [str(curve.directory) for curve in curves if axis not in curve.spent]:
+            yield f"There is no column for {axis}, which {lacking[0]} did not log."
     devices = {entry.get("devices") for curve in curves for entry in curve.record.history} - {None}
     if len(devices) > 1:
         yield f"The times are from different devices: {', '.join(sorted(map(str, devices)))}."

@@ -1,5 +1,7 @@
 """A comparison as text."""
 
+import csv
+import io
 import json
 import re
 from typing import Any
@@ -22,6 +24,30 @@ def as_markdown(comparison: Comparison) -> str:
     return "\n".join([*lines, "", *(f"- {_escaped(note)}" for note in _notes(comparison))])
 
 
+def as_csv(comparison: Comparison) -> str:
+    """A row for each group. Numbers are whole, and no text can be taken for a formula."""
+    fields = "mean", "margin", "difference", "difference_margin", "verdict", "is_midway"
+    columns, axes = ["final", *(f"at_equal_{a}" for a in comparison.budgets)], comparison.budgets
+    rows: list[list[Any]] = [[*comparison.groups[0].settings, "seeds", *axes]]
+    rows[0] += (f"{column}_{field}" for column in columns for field in fields)
+    for group in comparison.groups:
+        cells = (
+            getattr(e, f, None) for e in (group.final, *group.at_equal.values()) for f in fields
+        )
+        spent = (group.spent[axis][-1] for axis in axes)
+        rows.append([*group.settings.values(), len(group.runs), *spent, *cells])
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
+        [*map(_inert, row)] for row in rows
+    )
+    return text.getvalue().removesuffix("\n")
+
+
+def _inert(value: Any) -> Any:
+    if not isinstance(value, str):
+        return json.dumps(value) if isinstance(value, list | dict) else value
+    return f"'{printable(value)}" if value.lstrip()[:1] in tuple("=+-@") else printable(value)
+
+
 def shown(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
@@ -30,18 +56,19 @@ def shown(value: Any) -> str:
 
 def _cells(comparison: Comparison) -> list[list[str]]:
     budgets = [f"at {size:.3g} {TITLES[axis]}" for axis, size in comparison.budgets.items()]
-    rows = [["", *comparison.groups[0].settings, "seeds", "seconds", *budgets]]
+    rows = [["", *comparison.groups[0].settings, "seeds", "seconds", "final", *budgets]]
     for number, group in enumerate(comparison.groups, 1):
         start = [str(number), *map(shown, group.settings.values()), str(len(group.runs))]
         seconds = f"{group.spent['seconds'][-1]:.1f}" if "seconds" in group.spent else "-"
-        rows.append([*start, seconds, *map(_estimate, group.at_equal.values())])
+        cells = (
+            _estimate(own) if own else f"first logged at {group.spent[axis][0]:.3g}"
+            for axis, own in group.at_equal.items()
+        )
+        rows.append([*start, seconds, _estimate(group.final) if group.final else "-", *cells])
     return rows
 
 
-def _estimate(estimate: Estimate | None) -> str:
-    if estimate is None:
-        return "not logged so early"
-
+def _estimate(estimate: Estimate) -> str:
     def interval(mean: float, margin: float | None, sign: str = "") -> str:
         return f"{mean:{sign}.3f}" + ("" if margin is None else f" ± {margin:.3f}")
 
@@ -53,7 +80,12 @@ def _estimate(estimate: Estimate | None) -> str:
 
 def _notes(comparison: Comparison) -> list[str]:
     notes = [f"{comparison.metric}, and its difference from the baseline, with 95% intervals."]
-    if any(e and e.is_midway for group in comparison.groups for e in group.at_equal.values()):
+    cells = [e for group in comparison.groups for e in (group.final, *group.at_equal.values())]
+    if any(e and e.is_paired for e in cells):
+        notes.append("A row that has the baseline's seeds is compared with it seed by seed.")
+    if None in cells:
+        notes.append("A row whose first value came after a budget needs a lower train.eval_every.")
+    if any(e and e.is_midway for e in cells):
         notes.append(
             "† Read before its schedule's end. A run planned for this budget may do better."
         )

@@ -1,6 +1,9 @@
 """Puts a run's report together."""
 
+import functools
+import operator
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -10,7 +13,7 @@ from moe_transformer.evaluation.scores import open_data
 from moe_transformer.experiments.reports.history import history
 from moe_transformer.experiments.reports.routing_analysis import analyse_routing, by_domain
 from moe_transformer.models import model_size
-from moe_transformer.runs import Run
+from moe_transformer.runs import Run, read_metrics
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.run import as_run
 
@@ -47,3 +50,34 @@ def report(
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, [page.encode(errors="replace")])
     return path
+
+
+def report_numbers(
+    run: Run | str | Path,
+    *,
+    split: str = "validation",
+    problem: str | None = None,
+    data: str | Path | None = None,
+) -> dict[str, Any]:
+    """The report's figures as JSON values: `size`, the last `metrics`, and each of the `layers`.
+
+    A layer's `saturation` is, by checkpoint, the share of its last choices that were already made.
+    In a mixture or a blend, the layers are under `parts`.
+    """
+    run = as_run(run)
+    named = (dataset := open_data(run, split, problem, data)).parts_by_name()
+    parts = {
+        n: analyse_routing(run, p, split, draws=False)
+        for n, p in named.items()
+        if split in p.splits
+    }
+    rows = (row for row in read_metrics(run.directory) if row["step"] <= run.step)
+    metrics: dict[str, Any]
+    size, metrics = (
+        model_size(run.model, run.config.train.seq_len),
+        functools.reduce(operator.or_, rows, {}),
+    )
+    routing = (
+        {"layers": next(iter(parts.values()))} if dataset.parts() == [dataset] else {"parts": parts}
+    )
+    return {"step": run.step, "size": size, "metrics": metrics, **routing}

@@ -32,14 +32,20 @@ MAX_HEADS = 4
 MAX_ATTENTION_LAYERS = 12
 
 
-def analyse_routing(run: Run, part: Dataset, split: str) -> dict[str, Any]:
+def first_batches(run: Run, part: Dataset, split: str, tokens: int = TOKENS) -> list[Batch]:
     seq_len, pieces = run.config.train.seq_len, sharding.shards("batch", run.mesh)
     rows = pieces * max(min(2048 // seq_len, 16) // pieces, 1)
     source: Any = (
         {**batch, "task": part.tasks[0]} for batch in part.eval_batches(split, rows, seq_len)
     )
     batches: list[Batch] = [next(source)]
-    batches += itertools.islice(source, max(TOKENS // batches[0]["tokens"].size - 1, 0))
+    batches += itertools.islice(source, max(tokens // batches[0]["tokens"].size - 1, 0))
+    return batches
+
+
+def analyse_routing(run: Run, part: Dataset, split: str, *, draws: bool = True) -> dict[str, Any]:
+    """If it `draws`, what the page shows, and else its numbers."""
+    batches, pieces = first_batches(run, part, split), sharding.shards("batch", run.mesh)
     found = routes_of(run, iter(batches))
     routers = {
         "/".join(map(str, path[:-1])): module.num_experts
@@ -48,9 +54,29 @@ def analyse_routing(run: Run, part: Dataset, split: str) -> dict[str, Any]:
     }
     sizes = {name: routers.get(name, own.expert_ids.max() + 1) for name, own in found.items()}
     pairs = {name: experts.together(own, sizes[name]) for name, own in found.items()}
+    layers = {name: _layer(run, own, sizes[name]) for name, own in found.items()}
+    steps, since, until = _changes(run, batches, found)
+    if not draws:
+        return {
+            name: {
+                "tokens": own["tokens"],
+                "experts_per_token": float((found[name].expert_ids >= 0).sum(1).mean()),
+                "load": [float(share) for share, _ in own["experts"]],
+                "dead": own["dead"],
+                "typical_tokens": [tokens for _, tokens in own["experts"]],
+                "chosen_together": pairs[name].tolist(),
+                "saturation": dict(zip(steps, (1 - a for a in until[name]), strict=True)),
+                "changed": dict(zip(steps[1:], since[name], strict=True)),
+            }
+            for name, own in layers.items()
+        }
+    curves = {
+        "changed since the checkpoint before": {n: (steps[1:], a) for n, a in since.items()},
+        f"not those of step {run.step}": {n: (steps, a) for n, a in until.items()},
+    }
     return {
-        "layers": {name: _layer(run, own, sizes[name]) for name, own in found.items()},
-        "changes": _changes(run, batches, found) if found else None,
+        "layers": layers,
+        "changes": pictures.lines(curves) if found and steps[1:] else None,
         "together": pictures.matrices(
             {name: a for name, a in pairs.items() if a.any()}, "also chosen", "expert", 3
         ),
@@ -90,8 +116,9 @@ def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:
     }
 
 
-def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> str | None:
-    earlier = [step for step in saved_steps(run.directory) if step < run.step]
+def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> tuple[Any, Any, Any]:
+    """The steps and, by layer, the change in choices since the step before and until the last."""
+    earlier = [step for step in saved_steps(run.directory) if step < run.step and last]
     places, found = layout(run.model, run.mesh), {}
     for step in earlier[:: max(-(-len(earlier) // (MAX_CHECKPOINTS - 1)), 1)]:
         try:
@@ -101,15 +128,10 @@ def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> str
         else:
             model = with_arrays(run.model, weights)
             found[step] = routes_of(dataclasses.replace(run, model=model), iter(batches))
-    if not found:
-        return None
     steps, each = [*found, run.step], [*found.values(), last]
     pairs = list(itertools.pairwise(each))
-    since = {n: (steps[1:], [experts.change(a[n], b[n]) for a, b in pairs]) for n in last}
-    until = {n: (steps, [experts.change(a[n], last[n]) for a in each]) for n in last}
-    return pictures.lines(
-        {"changed since the checkpoint before": since, f"not those of step {run.step}": until}
-    )
+    since = {n: [experts.change(a[n], b[n]) for a, b in pairs] for n in last}
+    return steps, since, {n: [experts.change(a[n], last[n]) for a in each] for n in last}
 
 
 def _attention(run: Run, batch: Batch) -> str | None:

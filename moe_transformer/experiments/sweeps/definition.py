@@ -63,6 +63,12 @@ class Definition(_Strict, frozen=True):
     metric: Metric = Metric()
     early_terminate: Hyperband | None = None
     run_cap: Annotated[int, pydantic.Field(ge=1, le=MAX_TRIALS)] | None = None
+    equal: Literal["flops", "seconds"] | None = None
+    """What every candidate gets as much of, by its number of steps."""
+    budget: pydantic.PositiveFloat | None = None
+    """How much. By default what the first candidate takes."""
+    tune_rate: bool = False
+    """Whether each candidate's learning rate is tuned first."""
     name: str | None = None
     description: str | None = None
     project: str | None = None
@@ -81,6 +87,17 @@ class Definition(_Strict, frozen=True):
             raise ValueError(
                 f"the grid has {self._points():,} points, and the limit is {MAX_TRIALS:,} trials."
             )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _is_fair(self) -> Self:
+        if self.budget and not self.equal:
+            raise ValueError("a budget needs equal: flops or seconds.")
+        if self.equal and not self.budget and self.method != "grid":
+            raise ValueError(f"a {self.method} search has no first candidate, so give a budget.")
+        for key, is_set in (("train.steps", self.equal), ("train.learning_rate", self.tune_rate)):
+            if is_set and key in self.varied(self.parameters):
+                raise ValueError(f"{key} is found for each candidate, so it cannot also vary.")
         return self
 
     def size(self) -> int | None:
@@ -117,9 +134,12 @@ class Definition(_Strict, frozen=True):
 
 
 def read_definition(
-    source: str | Path | Mapping[str, Any], pinned: Mapping[str, Any], run_cap: int | None = None
+    source: str | Path | Mapping[str, Any],
+    pinned: Mapping[str, Any],
+    run_cap: int | None = None,
+    **fairness: Any,
 ) -> Definition:
-    """Each of `pinned` becomes a parameter with that one value."""
+    """Each of `pinned` becomes a parameter with that one value. `fairness` replaces keys."""
     where, fields = "the sweep", source
     if not isinstance(source, Mapping):
         is_name = NAME.fullmatch(where := str(source)) and not Path(source).is_file()
@@ -131,7 +151,7 @@ def read_definition(
         if parameters.setdefault(key, spec) is not spec:
             raise UserError(f"{where} has the parameter {key} twice.")
     parameters |= {key: {"value": value} for key, value in flatten(pinned, keep_empty=True).items()}
-    cap = {} if run_cap is None else {"run_cap": run_cap}
+    cap = {k: v for k, v in (fairness | {"run_cap": run_cap}).items() if v is not None}
     try:
         return Definition.model_validate({**fields, "parameters": parameters, **cap})
     except pydantic.ValidationError as error:

@@ -29,6 +29,8 @@ class Trial(pydantic.BaseModel):
     error: str | None = None
     starts: list[int] = []
     """The saved step from which each attempt began."""
+    found: dict[str, Any] = {}
+    """The steps and the rate that pilot runs gave its candidate."""
 
 
 class Ledger(pydantic.BaseModel):

@@ -15,6 +15,7 @@ from moe_transformer.data.locations import absolute_text, is_there, locate
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.experiments.sweeps.definition import Definition, read_definition
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, Trial, editing, read_ledger
+from moe_transformer.experiments.sweeps.pilots import Pilots
 from moe_transformer.experiments.sweeps.recipe import recipe
 from moe_transformer.experiments.sweeps.same_data import records, require_same_data
 from moe_transformer.experiments.sweeps.validation import validate
@@ -47,18 +48,24 @@ def sweep(
     mesh: str | None = None,
     wandb: str | None = None,
     retry_failed: bool = False,
+    equal: str | None = None,
+    budget: float | None = None,
+    tune_rate: bool | None = None,
 ) -> list[Trial]:
     """Runs or resumes a sweep, given as a registered name, a YAML file or a mapping.
 
     `hparams`, `problem`, `data` and `settings` hold for every trial, and `trials` replaces
-    `run_cap`. `retry_failed` starts the failed trials again. It returns every trial, once none is
-    left to start.
+    `run_cap`. `retry_failed` starts the failed trials again. `equal`, `budget` and `tune_rate`
+    replace those keys. It returns every trial, once none is left to start.
     """
     if "://" in str(out):
         raise UserError(f"--out {out}: workers share a sweep by file locks, so use a local folder.")
     require_mode(wandb)
     make_mesh(mesh)
-    chosen = read_definition(definition, pinned(hparams, problem, data, settings), trials)
+    fairness = {"equal": equal, "budget": budget, "tune_rate": tune_rate}
+    chosen = read_definition(
+        definition, pinned(hparams, problem, data, settings), trials, **fairness
+    )
     if not chosen.size():
         raise UserError(f"a {chosen.method} search has no end. Give --trials, or a run_cap.")
     worker = _Worker(chosen, Path(out), {"mesh": mesh, "wandb": wandb}, retry_failed)
@@ -201,8 +208,12 @@ class _Worker:
         folder, name = self.out / trial.name, self.definition.metric.name
         stopping = self.definition.early_terminate
         rungs, is_stopped = stopping.rungs() if stopping else set(), False
-        config, problem, data = wanted = recipe(trial.values | self.reading)
-        require_same_data(self.out, read_ledger(self.out).trials, wanted)
+        require_same_data(
+            self.out, read_ledger(self.out).trials, recipe(trial.values | self.reading)
+        )
+        pilots = Pilots(self.definition, self.out, self.reading, self.options["mesh"])
+        trial.found = trial.found or pilots.settings(trial.values)
+        config, problem, data = recipe(trial.values | self.reading | trial.found)
         steps: set[int] = set()
 
         def stop_when(row: Row) -> bool:

@@ -15,7 +15,13 @@ from moe_transformer.layers.attention.by_group import GroupAttention
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import State, Stats
-from moe_transformer.layers.moe.routed import RoutedConfig, routing_stats, routing_traces
+from moe_transformer.layers.moe.routed import (
+    RoutedConfig,
+    chosen_ids,
+    routing_stats,
+    routing_traces,
+    usage,
+)
 from moe_transformer.linear import project, project_grouped
 from moe_transformer.parameters import weight
 from moe_transformer.registry import register
@@ -57,7 +63,9 @@ class ExpertAttention(GroupAttention):
         routing = self.router(x.astype(jnp.float32), context)
 
         # From here each of a token's k choices is a token of its own.
-        ids_BxN = jnp.where(context.valid[..., None], routing.expert_ids, -1).reshape(batch, -1)
+        chosen = chosen_ids(self.router, routing, context)
+        chosen = jnp.where(chosen < experts.num_experts, chosen, -1)
+        ids_BxN = chosen.reshape(batch, -1)
         copies = routing.expert_ids.shape[-1]
 
         by_expert = functools.partial(project_grouped, ids=ids_BxN)
@@ -82,8 +90,10 @@ class ExpertAttention(GroupAttention):
             return found.reshape(batch, length, -1, *found.shape[2:]).mean(2)
 
         stats = routing_stats(self._loss_weights, routing, context)
-        ids, gates = (a.reshape(batch, length, -1) for a in (ids_BxN, gates))
-        stats |= routing_traces(ids, gates, context)
+        ids, gates, logits = (
+            a.reshape(batch, length, -1) for a in (ids_BxN, gates, routing.logits)
+        )
+        stats |= routing_traces(ids, gates, logits, context) | usage(chosen, context)
         return y, state, stats | weight_traces(by_token, v[:, :length], context)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
@@ -101,7 +111,9 @@ class ExpertAttention(GroupAttention):
 
     def _matrix(self, rngs: nnx.Rngs, shape: tuple[int, int], axes: tuple[str, str]) -> nnx.Param:
         count = self.experts.num_experts
-        return weight(rngs, (count, *shape), (None, *axes), active=self.router.k / count)
+        return weight(
+            rngs, (count, *shape), (None, *axes), active=self.router.expected_experts() / count
+        )
 
 
 def _repeated(context: Context, times: int) -> Context:

@@ -28,7 +28,8 @@ class WithExperts(Layer):
         config = config.override({"moe": config[MoEConfig].fine_grained()})
         self.config = moe = config[MoEConfig]
         self.expert: Expert = register.expert[moe.expert](config)
-        active = self.add_routing(config, width, rngs) / moe.num_experts
+        expected = self.add_routing(config, width, rngs)
+        active = ((moe.dense_twin and moe.twin_experts) or expected) / moe.num_experts
 
         def matrix(fan_in: int, fan_out: int, *axes: str | None) -> nnx.Param:
             shape, axes = (moe.num_experts, fan_in, fan_out), axes or (None, None)

@@ -44,6 +44,8 @@ class MoEConfig(UnitsConfig, RoutedConfig):
     """Whether experts have bfloat16 weights, factored moments and recomputed activations."""
     dense_twin: bool = False
     """Puts in each layer's place a dense FFN of the same FLOPs, those of the router included."""
+    twin_experts: pydantic.PositiveFloat | None = None
+    """The experts a token that the twin is sized for, such as a run's `experts_per_token`."""
     capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
     """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""
     backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"

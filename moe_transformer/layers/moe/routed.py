@@ -12,7 +12,7 @@ from jax import Array
 
 from moe_transformer.config import Count, Experiment, Section, name_in, section_name
 from moe_transformer.context import Context
-from moe_transformer.layers.layer import BY_SOURCE, Stats
+from moe_transformer.layers.layer import BY_SOURCE, EXPERTS_PER_TOKEN, Stats
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.registry import register
 from moe_transformer.routing import Router, Routing, balance
@@ -32,6 +32,8 @@ class RoutedConfig(Section):
     """Experts for each token."""
     router: Annotated[str, name_in(register.router)] = "top_k"
     """See `moe list routers`."""
+    masked_experts: tuple[pydantic.NonNegativeInt, ...] = ()
+    """Experts that no token may use, by their numbers from 0. The router chooses among the rest."""
     losses: _Weights = FrozenDict()
     """Weights of load balancing losses, as in `moe.losses.z=0`, over the router's own."""
 
@@ -40,10 +42,19 @@ class RoutedConfig(Section):
         if self.k > self.num_experts:
             name = section_name(type(self))
             raise ValueError(f"{name}.k={self.k} is above {name}.num_experts={self.num_experts}.")
+        masked = set(self.masked_experts)
+        if masked and not (max(masked) < self.num_experts >= len(masked) + self.k):
+            raise ValueError(
+                f"{section_name(type(self))}.masked_experts must be below {self.num_experts}, and "
+                f"leave {self.k} experts."
+            )
         return self
 
     def build_router(self, config: Experiment, width: int, rngs: nnx.Rngs) -> Router:
-        return register.router[self.router](config, width, self.num_experts, self.k, rngs)
+        router = register.router[self.router](config, width, self.num_experts, self.k, rngs)
+        if self.masked_experts:
+            router.masked = self.masked_experts
+        return router
 
     def loss_weights(self, router: Router) -> LossWeights:
         """A step computes a built-in loss even at a weight of 0. Another might not be finite."""
@@ -63,15 +74,28 @@ def routing_stats(weights: LossWeights, routing: Routing, context: Context) -> S
         losses={
             name: scale * register.balance_loss[name](routing, context)
             for name, scale in weights.read(context).items()
-        },
-        means={"router_entropy": token_mean(entropy_BxL, context)},
+        }
+        | dict(routing.losses),
+        means={"router_entropy": token_mean(entropy_BxL, context), **routing.metrics},
         counts=counts,
     )
 
 
-def routing_traces(ids_BxLxK: Array, gates_BxLxK: Array, context: Context) -> Stats:
+def chosen_ids(router: Router, routing: Routing, context: Context) -> Array:
+    """With -1 at padding, and for a masked expert that the router chose all the same."""
+    is_real_BxLxK = context.valid[..., None] & ~router.is_masked(routing.expert_ids)
+    return jnp.where(is_real_BxLxK, routing.expert_ids, -1)
+
+
+def usage(ids_BxLxK: Array, context: Context) -> Stats:
+    """Of the ids that the experts are given."""
+    return Stats(means={EXPERTS_PER_TOKEN: token_mean((ids_BxLxK >= 0).sum(-1), context)})
+
+
+def routing_traces(
+    ids_BxLxK: Array, gates_BxLxK: Array, logits_BxLxE: Array, context: Context
+) -> Stats:
     if context.trace != "routing":
         return Stats()
-    return Stats(
-        traces={"expert_ids": ids_BxLxK, "gates": jnp.where(ids_BxLxK < 0, 0, gates_BxLxK)}
-    )
+    gates_BxLxK = jnp.where(ids_BxLxK < 0, 0, gates_BxLxK)
+    return Stats(traces={"expert_ids": ids_BxLxK, "gates": gates_BxLxK, "logits": logits_BxLxE})

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -13,7 +14,7 @@ from moe_transformer.errors import UserError
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.layers.moe.experts import MoEConfig
-from moe_transformer.layers.moe.routed import routing_stats, routing_traces
+from moe_transformer.layers.moe.routed import chosen_ids, routing_stats, routing_traces, usage
 from moe_transformer.registry import register
 from moe_transformer.routing.capacity import limit
 
@@ -38,7 +39,7 @@ class MoE(WithExperts):
             self.capacity = max(math.ceil(round(tokens * self.router.k / moe.num_experts, 6)), 1)
             self.block_sizes = (math.ceil(tokens),)
             self.breaks = {"packing_blind": "the documents of a row share an expert's slots"}
-        return self.router.k
+        return self.router.expected_experts()
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
@@ -51,14 +52,31 @@ class MoE(WithExperts):
             dropped = asked - routing.counts(context.valid).sum()
             stats |= Stats(means={"drop_rate": dropped / jnp.maximum(asked, 1)})
             state = None if state is None else taken_BxE
-        ids_BxLxK = jnp.where(context.valid[..., None], routing.expert_ids, -1)
-        stats |= routing_traces(ids_BxLxK, routing.gates, context)
-        y_BxLxD = self.experts(x_BxLxD, ids_BxLxK, routing.gates)
-        return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats
+        ids_BxLxK, gates_BxLxK = chosen_ids(self.router, routing, context), routing.gates
+        stats |= routing_traces(ids_BxLxK, gates_BxLxK, routing.logits, context)
+        is_zero_BxLxK = ids_BxLxK >= self.config.num_experts
+        ids_BxLxK = jnp.where(is_zero_BxLxK, -1, ids_BxLxK)
+        y_BxLxD = self.experts(x_BxLxD, ids_BxLxK, gates_BxLxK)
+        if routing.logits.shape[-1] > self.config.num_experts:
+            passed_BxLx1 = gates_BxLxK.sum(-1, where=is_zero_BxLxK, keepdims=True)
+            y_BxLxD += (passed_BxLx1 * x_BxLxD).astype(y_BxLxD.dtype)
+        if context.trace == "saliency":
+            stats |= self._saliency(x_BxLxD, ids_BxLxK, gates_BxLxK)
+        return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats | usage(ids_BxLxK, context)
+
+    def _saliency(self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array) -> Stats:
+        """The norm of each choice's gated output."""
+
+        def norms(choice: Any) -> Array:
+            y_BxLxD = self.experts(x_BxLxD, *(a_BxL[..., None] for a_BxL in choice))
+            return jnp.linalg.norm(y_BxLxD.astype(jnp.float32), axis=-1)
+
+        norms_KxBxL = jax.lax.map(norms, [jnp.moveaxis(a, -1, 0) for a in (ids_BxLxK, gates_BxLxK)])
+        return Stats(traces={"expert_ids": ids_BxLxK, "norms": jnp.moveaxis(norms_KxBxL, 0, -1)})
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         """Each expert's slots in use."""
-        shape = len(context.positions), self.config.num_experts
+        shape = len(context.positions), max(self.config.num_experts, self.router.num_experts)
         return jnp.zeros(shape, jnp.int32) if self.capacity else None
 
     @classmethod

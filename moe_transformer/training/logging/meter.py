@@ -1,15 +1,17 @@
 """Counts what training has spent: tokens, FLOPs and time."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 
 import numpy as np
 
 from moe_transformer.distributed import cluster
+from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
 from moe_transformer.runs.metrics import Row
-from moe_transformer.tasks import Image
+from moe_transformer.training.step import FLOPS_CHANGE, row_sizes
 from moe_transformer.training.trainer import Trainer
 
 
@@ -21,13 +23,13 @@ class Meter:
         # Along `tensor` or `context`, several processes hold the same rows.
         rows = sum(cluster.gather(sum(map(len, trainer.local_rows))))
         self._copies = rows / trainer.train.batch_size
-        # An encoder of images has no count of tokens to multiply this by.
-        is_counted = not any(isinstance(task.inputs, Image) for task in trainer.tasks)
-        self._slot_flops = 3 * trainer.size["flops_per_token"] * is_counted
+        self._step, self._rows = trainer.pure, trainer.train.batch_size
+        self._row_flops = functools.cache(trainer.pure.flops.of_row)
+        self._changes: list[float] = []
         self._peak = trainer.peak_flops
         self._spent = np.zeros(2)
-        """This process's targets and slots since the last row."""
-        self._unpaid_steps = 0
+        """This process's targets and expected FLOPs since the last row."""
+        self._unpaid_steps = self._unrouted_steps = 0
         self._is_warm = False
         self.start()
 
@@ -44,11 +46,19 @@ class Meter:
         self.start()
 
     def count(self, batch: Batch) -> None:
-        spent = np.count_nonzero(batch["weights"]), batch["tokens"].size
+        flops = (
+            3 * len(batch["tokens"]) * round(self._row_flops(*row_sizes(self._step.model, batch)))
+        )
+        spent = np.array([np.count_nonzero(batch["weights"]), flops], float)
+        self._unrouted_steps += 1
         self._spent += spent
         self._timed += spent
         self._timed_steps += 1
         self._unpaid_steps += 1
+
+    def count_routing(self, stats: Stats) -> None:
+        """Of a step that has ended."""
+        self._changes.append(3 * self._rows * float(stats.means[FLOPS_CHANGE]))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -60,17 +70,17 @@ class Meter:
         """The keys of a row. Every process must call it."""
         elapsed = time.perf_counter() - self._since
         both = np.sum(cluster.gather([self._spent.tolist(), self._timed.tolist()]), 0)
-        (tokens, slots), (timed_tokens, timed_slots) = (both / self._copies).tolist()
+        (tokens, flops), (timed_tokens, timed_flops) = (both / self._copies).tolist()
         self._before["tokens"] += round(tokens)
-        self._before["flops"] += round(slots) * self._slot_flops
+        change = np.mean(self._changes or [0])  # For the steps from before a resume too.
+        self._before["flops"] += round(flops + change * self._unrouted_steps)
+        self._changes, self._unrouted_steps = [], 0
         if self._is_warm:
             self._before["seconds"] += elapsed * self._unpaid_steps / self._timed_steps
             self._unpaid_steps = 0
         row = self._before | {"tokens_per_second": timed_tokens / elapsed}
-        if not self._slot_flops:
-            del row["flops"]
-        elif self._peak:
-            row["mfu"] = timed_slots * self._slot_flops / elapsed / self._peak
+        if self._peak:
+            row["mfu"] = (timed_flops + change * self._timed_steps) / elapsed / self._peak
         self._spent[:] = 0
         self.start()
         return row

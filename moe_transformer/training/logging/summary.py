@@ -7,7 +7,7 @@ import numpy as np
 
 from moe_transformer.layers import Stats
 from moe_transformer.layers.layer import BY_SOURCE
-from moe_transformer.training.step import LAYER_GRAD_NORMS
+from moe_transformer.training.step import FLOPS_CHANGE, LAYER_GRAD_NORMS
 
 _HEADLINES = ("bits_per_byte", "bits_per_dim", "accuracy")
 
@@ -41,6 +41,7 @@ def headline(row: Mapping[str, float], prefix: str = "") -> str:
 def _row(stats: Stats, unweighted: Set[str]) -> dict[str, Any]:
     row = {name: np.asarray(value).tolist() for name, value in _whole(stats.means | stats.maxima)}
     row.pop(LAYER_GRAD_NORMS, None)
+    row.pop(FLOPS_CHANGE, None)
     row["aux_loss"] = sum(map(float, stats.losses.values()), 0.0)
     for name, value in stats.losses.items():
         if value or name.rpartition("/")[2] not in unweighted:

@@ -1,0 +1,184 @@
+"""`moe prune`: keeps the best experts of each layer, as a new run."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from moe_transformer.config import Experiment
+from moe_transformer.decoding.routes import traces
+from moe_transformer.errors import UserError, suggest
+from moe_transformer.evaluation.scores import batch_totals, fit_to_problem, open_data
+from moe_transformer.experiments.reports.routing_analysis import first_batches
+from moe_transformer.interop.equivalents import merged_weights
+from moe_transformer.interop.settings import spell_layers
+from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.models import Batch, Model, abstract_model
+from moe_transformer.models.layer_string import Blocks, parse
+from moe_transformer.parameters import logical_axes, path_of, placeholders
+from moe_transformer.runs import Run
+from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.deferred import Deferred
+from moe_transformer.runs.paths import run_path
+from moe_transformer.runs.record import environment, read_record
+from moe_transformer.runs.run import as_run
+
+_log = logging.getLogger(__name__)
+CRITERIA, RANDOM_DRAWS = ("frequency", "saliency"), 3
+_REPLACED = "num_experts", "masked_experts", "num_groups", "groups_per_token"
+
+
+def prune(
+    run: Run | str | Path,
+    out: str | Path,
+    *,
+    keep: int,
+    by: str = "frequency",
+    problem: str | None = None,
+    data: str | Path | None = None,
+) -> dict[str, Any]:
+    """Makes a run at step 0. Returns the experts `kept`, and the `losses` at several counts.
+
+    `frequency` is how often an expert is chosen, and `saliency` the mean norm of its gated output
+    when it is (Lasby et al., 2025). Both are taken on the start of the training split, and the
+    losses on that of the validation split.
+    """
+    if by not in CRITERIA:
+        raise UserError(f"--by {by} is not known. {suggest(by, CRITERIA)}")
+    require_vacant(out := run_path(out))
+    run = as_run(run)
+    layers = _layers(run.model)
+    if not layers:
+        raise UserError(f"{run.directory} has no moe layer to prune.")
+    least = max(min(own.router.k, own.config.k) for own in layers.values())
+    most = min(own.config.num_experts for own in layers.values())
+    if not least <= keep <= most:
+        raise UserError(f"--keep {keep}: use {least} to {most}, or fewer with --set moe.k=N.")
+    config = _pruned_config(run.config, keep)
+    fitted = fit_to_problem(run, problem, data)
+    parts = open_data(fitted, "train", problem, data).parts()
+
+    def batches(split: str) -> list[Batch]:
+        own = [part for part in parts if split in part.splits]
+        return [batch for part in own for batch in first_batches(fitted, part, split)]
+
+    ranked = _ranked(fitted, batches("train"), by)
+    kept = {path: np.sort(order[:keep]) for path, order in ranked.items()}
+    counts = {keep, most, *(n for n in (most >> i for i in range(1, 4)) if n >= least)}
+    losses = _losses(
+        fitted, batches("validation") or batches("train"), ranked, sorted(counts)[::-1], by
+    )
+    _write(run, out, config, kept, {"keep": keep, "by": by})
+    _log.info(f"step {run.step} of {run.directory} is step 0 of {out}, with {keep} experts a layer")
+    return {"kept": {path: ids.tolist() for path, ids in kept.items()}, "losses": losses}
+
+
+def _layers(model: Model) -> dict[str, MoE]:
+    return {path_of(keys): own for keys, own in nnx.iter_modules(model) if isinstance(own, MoE)}
+
+
+def _ranked(run: Run, batches: Sequence[Batch], by: str) -> dict[str, np.ndarray]:
+    """Each layer's experts, the best first."""
+    totals = {
+        path: np.zeros((2, own.config.num_experts)) for path, own in _layers(run.model).items()
+    }
+    for batch in batches:
+        found = traces(run, batch, "saliency")
+        for path in (path for path in totals if f"{path}/norms" in found):
+            ids, norms = found[f"{path}/expert_ids"], found[f"{path}/norms"]
+            np.add.at(totals[path][0], ids[ids >= 0], 1)
+            np.add.at(totals[path][1], ids[ids >= 0], norms[ids >= 0])
+    scores = {p: n if by == "frequency" else sums / n.clip(1) for p, (n, sums) in totals.items()}
+    return {path: np.argsort(-own, kind="stable") for path, own in scores.items()}
+
+
+def _losses(
+    run: Run,
+    batches: Sequence[Batch],
+    ranked: Mapping[str, np.ndarray],
+    counts: Sequence[int],
+    by: str,
+) -> list[dict[str, Any]]:
+    """With the others masked, by a variable, so that one program serves every choice."""
+    model, rng = nnx.clone(run.model), np.random.default_rng(0)
+
+    def loss(orders: Mapping[str, np.ndarray], count: int) -> float:
+        for path, layer in _layers(model).items():
+            layer.router.masked = nnx.data(nnx.Variable(np.argsort(orders[path]) >= count))
+        with jax.set_mesh(run.mesh):
+            nats, _, tokens = np.sum([jax.device_get(batch_totals(model, b)) for b in batches], 0)
+        return float(nats / tokens)
+
+    draws = [{p: rng.permutation(own) for p, own in ranked.items()} for _ in range(RANDOM_DRAWS)]
+    return [
+        {"experts": n, by: loss(ranked, n), "random": float(np.mean([loss(d, n) for d in draws]))}
+        for n in counts
+    ]
+
+
+def _pruned_config(config: Experiment, keep: int) -> Experiment:
+    def plain(blocks: Blocks) -> Blocks:
+        def own(spec: Any) -> Any:
+            kept = (
+                s
+                for s in spec.settings
+                if spec.name != "moe" or s[0].split(".")[-1] not in _REPLACED
+            )
+            return dataclasses.replace(spec, settings=tuple(kept), inner=plain(spec.inner))
+
+        return tuple(tuple(map(own, specs)) for specs in blocks)
+
+    changes: dict[str, Any] = {
+        "moe": config.moe.fine_grained() | {"num_experts": keep, "masked_experts": ()}
+    }
+    changes["moe"]["k"] = min(changes["moe"]["k"], keep)
+    for key in ("layers", "encoder_layers"):
+        if (text := getattr(config.model, key)) and plain(parse(text)) != parse(text):
+            changes[f"model.{key}"] = spell_layers(plain(parse(text)))
+    for name in ("top_k", "sigmoid"):
+        if getattr(config, name).num_groups > 1:
+            _log.warning(
+                "the experts that are kept form no groups, so a token may use any of them."
+            )
+            changes[name] = {"num_groups": 1, "groups_per_token": 1}
+    if config.moe.router == "zero_experts":
+        changes["zero_experts.count"] = config.zero_experts.count or max(
+            config.moe.num_experts // 2, 1
+        )
+    return config.override(changes | ({"lora.rank": 0} if config.lora.rank else {}))
+
+
+def _write(
+    run: Run, out: Path, config: Experiment, kept: Mapping[str, np.ndarray], how: Any
+) -> None:
+    record, sizes = read_record(run.directory), (run.tokenizer.vocab_size, run.model.tasks)
+    old = abstract_model(run.config, *sizes)
+    _, weights = merged_weights(run.directory, run.step, run.config, old)
+    new, axes, layers = abstract_model(config, *sizes), logical_axes(old), _layers(old)
+    chosen: dict[str, Deferred] = {}
+    for path, like in placeholders(new).items():
+        chosen[path], layer = weights[path], next((p for p in kept if path.startswith(f"{p}/")), "")
+        if layer and weights[path].shape != like.shape:
+            axis = 0 if axes[path][0] == "experts" else -1
+            zero_experts = np.arange(layers[layer].config.num_experts, weights[path].shape[axis])
+            take = functools.partial(
+                np.take, indices=np.append(kept[layer], zero_experts), axis=axis
+            )
+            shape = take(np.broadcast_to(False, weights[path].shape)).shape
+            chosen[path] = weights[path].map(take, weights[path].dtype, *shape)
+        if chosen[path].shape != like.shape:
+            raise UserError(f"{path} cannot be cut to {like.shape} by its experts.")
+    fields = {
+        "config": config.to_dict(),
+        "history": [
+            {"step": 0, **environment(), "changed": Experiment(record.config).differences(config)}
+        ],
+        "origin": record.derived("pruned", run.directory, step=run.step, **how),
+    }
+    create_run(out, record.model_copy(update=fields), run.tokenizer, chosen)

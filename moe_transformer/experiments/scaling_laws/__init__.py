@@ -1,0 +1,1 @@
+"""`moe scaling`: a scaling law over a folder of runs."""

@@ -1,0 +1,41 @@
+import json
+
+import numpy as np
+import pytest
+
+import moe_transformer as moe
+from moe_transformer.experiments import report_numbers
+from tests.interop import stored
+
+
+def test_a_pruned_run_is_the_masked_one_and_trains(trained, tmp_path):
+    found = moe.prune(trained, tmp_path / "out", keep=2)
+    (kept,) = found["kept"].values()
+    masked = {"moe.masked_experts": sorted({0, 1, 2, 3} - set(kept))}
+    pruned = moe.load(tmp_path / "out", mesh="data=1")
+    loss = moe.evaluate(moe.load(trained.directory, settings=masked, mesh="data=1"))["loss"]
+    assert moe.evaluate(pruned)["loss"] == pytest.approx(loss, abs=1e-5)
+    whole, half = found["losses"]
+    assert whole["frequency"] == whole["random"] == pytest.approx(moe.evaluate(trained)["loss"])
+    assert (half["experts"], half["frequency"]) == (2, pytest.approx(loss, abs=1e-5))
+    (numbers,) = report_numbers(trained, split="train")["layers"].values()
+    assert sorted(np.argsort(numbers["load"])[2:]) == kept
+    assert list(json.loads(json.dumps(numbers))["saturation"].items())[-1] == ("60", 1)
+    again = moe.train(pruned.config.override({"train.steps": 2}), pruned.directory, mesh="data=1")
+    assert again.step == 2
+    with pytest.raises(moe.UserError, match="use 2 to 4"):
+        moe.prune(trained, tmp_path / "none", keep=1)
+
+
+@pytest.mark.slow
+def test_saliency_drops_an_expert_with_no_output_and_the_rest_export(corpus, tmp_path):
+    stored.native_run(source := tmp_path / "run", {"moe.router": "top_k"})
+    run = moe.load(source, mesh="data=1")
+    w_out = run.model.decoder.moe_0.w_out
+    w_out[...] = w_out[...].at[2].set(0)
+    found = moe.prune(
+        run, tmp_path / "out", keep=3, by="saliency", problem="text_file", data=corpus
+    )
+    assert found["kept"] == {"decoder/moe_0": [0, 1, 3]}
+    moe.export_hf(tmp_path / "out", tmp_path / "exported")
+    assert json.loads((tmp_path / "exported/config.json").read_text())["num_local_experts"] == 3
