@@ -1,4 +1,4 @@
-"""The classic sets of `aligned`, which compare kinds of layer. See docs/classic_sets.md."""
+"""The classic sets of `aligned`, which compare kinds of layer. See docs/tensor2tensor.md."""
 
 from moe_transformer import Experiment, register
 

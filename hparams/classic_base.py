@@ -1,4 +1,4 @@
-"""What the sets named after Tensor2Tensor's have in common. See docs/classic_sets.md."""
+"""What the sets named after Tensor2Tensor's have in common. See docs/tensor2tensor.md."""
 
 from moe_transformer import Experiment
 

@@ -1,4 +1,4 @@
-"""The classic sets of `image_transformer`. See docs/classic_sets.md."""
+"""The classic sets of `image_transformer`. See docs/tensor2tensor.md."""
 
 from moe_transformer import Experiment, register
 

@@ -1,4 +1,4 @@
-"""The classic language models. See docs/classic_sets.md."""
+"""The classic language models. See docs/tensor2tensor.md."""
 
 from moe_transformer import Experiment, register
 

@@ -1,4 +1,4 @@
-"""The classic sets of `transformer_moe` and `multimodel`. See docs/classic_sets.md."""
+"""The classic sets of `transformer_moe` and `multimodel`. See docs/tensor2tensor.md."""
 
 from moe_transformer import Experiment, register
 

@@ -19,10 +19,13 @@ _USER_PACKAGE = "_moe_user_"
 
 
 class Registry:
-    """The entries of one kind. Call it to decorate an entry, and index it to look one up."""
+    """The entries of one kind. Call it to decorate an entry, and index it to look one up.
 
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
+    The `later` names were free in release 1, so a plug-in may have one. Ours is then builtin_NAME.
+    """
+
+    def __init__(self, kind: str, later: str = "") -> None:
+        self._kind, self._later = kind, later.split()
         self._entries: dict[str, Any] = {}
 
     @overload
@@ -38,8 +41,13 @@ class Registry:
     def _add(self, name: str, entry: _T) -> _T:
         if not NAME.fullmatch(name):
             raise UserError(f"{name!r} cannot name a {self._kind}: use letters, digits and _.")
+        old = self._entries.get(name, entry)
+        if name in self._later and _is_built_in(old) != _is_built_in(entry):
+            pair = sorted((old, entry), key=_is_built_in)
+            self._entries[name], self._entries[f"builtin_{name}"] = pair
+            return entry
         # A notebook cell that runs again redefines its own entry, which is no clash.
-        if _origin(self._entries.get(name, entry)) != _origin(entry):
+        if _origin(old) != _origin(entry):
             raise UserError(
                 f"the {self._kind} {name} is registered twice: "
                 f"by {_origin(self._entries[name])} and by {_origin(entry)}."
@@ -67,12 +75,17 @@ class Registry:
 class register:
     """The registries. docs/extending.md says what each entry must be."""
 
-    problem = Registry("problem")
-    hparams = Registry("hparam set")
-    sweep = Registry("sweep")
+    problem = Registry("problem", "blend chat tokens")
+    hparams = Registry(
+        "hparam set",
+        "attention_lm_moe_gpu attention_lm_moe_quickstart attention_lm_moe_shakespeare_quick "
+        "deepseek_v3 deepseek_v3_laptop gpt_oss_20b gpt_oss_laptop qwen3_next_80b_a3b "
+        "qwen3_next_laptop",
+    )
+    sweep = Registry("sweep", "architectures scaling_ladder")
     model = Registry("model")
-    layer = Registry("layer")
-    router = Registry("router")
+    layer = Registry("layer", "gated_delta mla")
+    router = Registry("router", "relu top_p zero_experts")
     expert = Registry("expert type")
     balance_loss = Registry("balance loss")
     optimizer = Registry("optimizer")
@@ -83,7 +96,12 @@ class register:
     tokenizer = Registry("tokenizer")
     metric = Registry("metric")
     family = Registry("Hugging Face family")
-    section = Registry("config section")
+    section = Registry("config section", "distill gated_delta lora mla mtp relu top_p zero_experts")
+
+
+def _is_built_in(entry: Any) -> bool:
+    package = entry.__module__.partition(".")[0]
+    return package in ("moe_transformer", "moe_transformer_problems", "moe_transformer_hparams")
 
 
 def _origin(entry: Any) -> str:

@@ -10,16 +10,25 @@ import typer
 from moe_transformer import hparams
 from moe_transformer.cli import _app
 from moe_transformer.config import parse_assignments
-from scripts import document_settings
+from scripts import document_api, document_settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("[A-Z]*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_page_of_settings_is_current_and_describes_each():
     lines = list(document_settings.lines())
     assert document_settings.PAGE.read_text("utf-8").splitlines() == lines
     assert not [line for line in lines if line.endswith("|  |")]
+
+
+def test_the_api_reference_is_current():
+    assert document_api.PAGE.read_text("utf-8").splitlines() == list(document_api.lines())
+
+
+def test_the_contents_list_every_page():
+    listed = re.findall(r"\]\((\w+\.md)\)", (ROOT / "docs/README.md").read_text("utf-8"))
+    assert {*listed, "README.md"} == {page.name for page in ROOT.glob("docs/*.md")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -48,7 +48,7 @@ def evaluate(
     beam: int = 4,
     length_penalty: float = 0.6,
 ) -> Scores:
-    """`loss`, `accuracy` and the other figures of docs/training.md, by default on the run's data.
+    """`loss`, `accuracy` and the other figures of docs/evaluation.md, by default on the run's data.
 
     The problem's own metrics, such as `bleu`, are taken on outputs found by this beam search.
     """

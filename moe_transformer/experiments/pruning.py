@@ -21,6 +21,7 @@ from moe_transformer.interop.settings import spell_layers
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Batch, Model, abstract_model
 from moe_transformer.models.layer_string import Blocks, parse
+from moe_transformer.models.lora import without_adapters
 from moe_transformer.parameters import logical_axes, path_of, placeholders
 from moe_transformer.runs import Run
 from moe_transformer.runs.creation import create_run, require_vacant
@@ -151,7 +152,7 @@ def _pruned_config(config: Experiment, keep: int) -> Experiment:
         changes["zero_experts.count"] = config.zero_experts.count or max(
             config.moe.num_experts // 2, 1
         )
-    return config.override(changes | ({"lora.rank": 0} if config.lora.rank else {}))
+    return without_adapters(config.override(changes))
 
 
 def _write(

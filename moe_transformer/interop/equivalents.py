@@ -8,6 +8,7 @@ import numpy as np
 from moe_transformer.config import Experiment
 from moe_transformer.models import Model
 from moe_transformer.models.layer_string import parse
+from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.models.stack import layer_kinds
 from moe_transformer.parameters import placeholders
 from moe_transformer.runs.deferred import Deferred
@@ -23,9 +24,9 @@ def merged_weights(
     weights = StoredWeights(run_dir, step, config, placeholders(model)).deferred()
     for path in [path.removesuffix("/lora_a") for path in weights if path.endswith("/lora_a")]:
         a, b = weights.pop(f"{path}/lora_a"), weights.pop(f"{path}/lora_b")
-        scale = (config.lora.alpha or config.lora.rank) / config.lora.rank
+        scale = ((own := config[LoRAConfig]).alpha or own.rank) / own.rank
         weights[path] = weights[path].map(functools.partial(_merged, a, b, scale), np.float32)
-    return config.override({"lora.rank": 0}) if config.lora.rank else config, weights
+    return without_adapters(config), weights
 
 
 def _merged(a: Deferred, b: Deferred, scale: float, w: np.ndarray) -> np.ndarray:

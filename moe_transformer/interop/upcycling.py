@@ -21,6 +21,7 @@ from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
+from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.models.model import body, resolve
 from moe_transformer.parameters import placeholders, with_arrays
 from moe_transformer.runs.creation import create_run, require_vacant
@@ -62,8 +63,8 @@ def upcycle(
     config = _sparse_config(before, settings or {})
     # A trainer checks the rules, one of which may name a layer that is gone.
     sparse = Trainer(config, vocab_size, make_mesh("data=1"), tasks).unstacked
-    if config.lora.rank:  # Training adds the adapters.
-        sparse = abstract_model(config.override({"lora.rank": 0}), vocab_size, tasks)
+    if config[LoRAConfig].rank:  # Training adds the adapters.
+        sparse = abstract_model(without_adapters(config), vocab_size, tasks)
     sources = renamed(sparse, dense)
     layers = {new: old for new, old in sources.items() if isinstance(module_at(sparse, new), MoE)}
     if not layers:
@@ -71,7 +72,7 @@ def upcycle(
     for source in layers.values():
         if module_at(dense, source).w_in.get_value().ndim > 2:
             raise UserError(f"{source} has ffn.blocks or ffn.tasks, which an expert cannot hold.")
-    weights = inherit(sparse, config.override({"lora.rank": 0}), vocab_size, stored, sources)
+    weights = inherit(sparse, without_adapters(config), vocab_size, stored, sources)
     require_room(weights, {out: total_bytes(weights)})
     ticker = Ticker("comparing outputs")
     for done, (path, source) in enumerate(layers.items(), 1):

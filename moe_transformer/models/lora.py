@@ -6,7 +6,7 @@ from typing import Annotated
 import pydantic
 from flax import nnx
 
-from moe_transformer.config import Experiment, Section
+from moe_transformer.config import Experiment, Section, section_name
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.parameters import Adapted, Weight, path_of, variables
 from moe_transformer.registry import register
@@ -29,6 +29,11 @@ class LoRAConfig(Section):
         r"^(en|de)coder/.*/w_(?!logits|shared_gate)\w+$"
     )
     """Patterns on the matrices' paths, between commas. By default the layers', but not routers'."""
+
+
+def without_adapters(config: Experiment) -> Experiment:
+    name = section_name(LoRAConfig)
+    return config.override({f"{name}.rank": 0}) if config[LoRAConfig].rank else config
 
 
 def add_adapters(model: nnx.Module, config: Experiment, rngs: nnx.Rngs) -> None:

@@ -17,7 +17,7 @@ from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
 from moe_transformer.models.initial import choose_storage, draw_matrices, initializers
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.lora import add_adapters
+from moe_transformer.models.lora import LoRAConfig, add_adapters
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.stack import Stack, layer_kinds, stack_sections
 from moe_transformer.parameters import Arrays, Weight, arrays, weight, with_arrays
@@ -239,5 +239,6 @@ def resolve(config: Experiment, sections: Iterable[type[Section]] = ()) -> Exper
     objective = register.objective[config.train.objective]
     used = {*body(config).sections_used(config), *sections}
     used.update(objective.sections_used(config) if hasattr(objective, "sections_used") else ())
-    always = "model", "init", "moe", "data", "train", *["lora"] * bool(config.lora.rank)
+    used.update([LoRAConfig] if config[LoRAConfig].rank else ())
+    always = "model", "init", "moe", "data", "train"
     return config.including({*always, *map(section_name, used)})

@@ -15,6 +15,7 @@ from moe_transformer.context import fold_name, name_number
 from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.models.layer_paths import LayerPaths
+from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.optim.low_memory import stochastic_round
@@ -26,7 +27,7 @@ Factors = Mapping[str, Mapping[str, Any]]
 
 def frozen_paths(config: Experiment, model: Model) -> set[str]:
     params = variables(model, nnx.Param)
-    usual = {p: config.lora.rank > 0 and not ADD_ON.search(p) for p in params}
+    usual = {p: config[LoRAConfig].rank > 0 and not ADD_ON.search(p) for p in params}
     frozen = {
         p for p, is_so in (usual | config[RulesConfig].values("freeze", params)).items() if is_so
     }

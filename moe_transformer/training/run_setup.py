@@ -17,6 +17,7 @@ from moe_transformer.data.vocabulary import with_own_tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
+from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.model import abstract_model, require_fit, resolve
 from moe_transformer.parameters import layout
 from moe_transformer.registry import register
@@ -129,7 +130,7 @@ def _lead(
     vocab_size = tokenizer.vocab_size if tokenizer else config.data.expected_vocab_size()
     # Tokenising can take hours, so a model that cannot be built is refused before it.
     require_mesh_fit(config, model := abstract_model(config, vocab_size, tasks), mesh)
-    if not config.lora.rank:  # Or they may be narrower than they seem.
+    if not config[LoRAConfig].rank:  # Or they may be narrower than they seem.
         require_memory("the parameters", layout(model, mesh))
     tokenizer = tokenizer or inherited_tokenizer(config, model)
     dataset = _started(source.prepare(tokenizer, tasks), config)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from moe_transformer.config import Experiment
 from moe_transformer.distributed import cluster
 from moe_transformer.models.layer_paths import unstack_layout
+from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.parameters import Arrays
 from moe_transformer.runs.checkpoints import (
     TRAINED,
@@ -36,7 +37,9 @@ class Saver:
     def __init__(self, trainer: Trainer, run_dir: Path, step: int) -> None:
         self._trainer = trainer
         self._base: int | None = None
-        self._omitted = set(stored_layout(trainer).frozen) if trainer.config.lora.rank else set()
+        self._omitted = (
+            set(stored_layout(trainer).frozen) if trainer.config[LoRAConfig].rank else set()
+        )
         if self._omitted and step in saved_steps(run_dir):
             self._base = base_step(run_dir, step)
             if self._base != step:  # What has trained since is no longer as it is there.
@@ -63,7 +66,7 @@ class Saver:
 
 def narrow_paths(config: Experiment, run_dir: Path) -> set[str]:
     """Under LoRA, those of the matrices that are stored in bfloat16, and stay so if frozen."""
-    steps = saved_steps(run_dir) if config.lora.rank else []
+    steps = saved_steps(run_dir) if config[LoRAConfig].rank else []
     for step in reversed([step for step in steps if has_item(run_dir, step, "weights")]):
         with contextlib.suppress(DamagedCheckpoint):  # Reading it will say so.
             forms = stored_form(run_dir, step, "weights")

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from moe_transformer import UserError, load_user_dir, register
+from moe_transformer import Section, UserError, load_user_dir, register
+from moe_transformer.models import abstract_model
+from moe_transformer.routing import TopK
+from tests.tiny import tiny
 
 ROOT = Path(__file__).parents[2]
 
@@ -61,3 +64,14 @@ def test_a_name_cannot_be_taken_twice():
     assert "ffn" in register.layer
     with pytest.raises(UserError, match="registered twice"):
         register.layer("ffn")(type("Mine", (), {}))
+
+
+def test_a_plug_in_keeps_a_name_that_release_1_left_free(monkeypatch):
+    built_in = register.router["relu"]
+    for registry in (register.router, register.section):
+        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+    mine = register.router("relu")(type("Mine", (TopK,), {}))
+    register.section("lora")(type("Mine", (Section,), {"__module__": __name__}))
+    assert (register.router["relu"], register.router["builtin_relu"]) == (mine, built_in)
+    for name, kind in (("relu", mine), ("builtin_relu", built_in)):
+        assert type(abstract_model(tiny({"moe.router": name}), 11).decoder.moe_0.router) is kind

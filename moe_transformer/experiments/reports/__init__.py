@@ -1,1 +1,1 @@
-"""`moe report`: one HTML page on a run and its experts. See docs/experiments.md."""
+"""`moe report`: one HTML page on a run and its experts. See docs/analysis.md."""
