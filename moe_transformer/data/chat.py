@@ -68,6 +68,10 @@ class ChatTemplate:
     def encode(self, text: str) -> np.ndarray:
         return self._with_spans(text, ())[0]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """Text that continues other text, without special tokens."""
+        return "".join(self.between_special(self._tokenizer.continuing.decode(ids)))
+
     def between_special(self, text: str) -> list[str]:
         """The parts of a text that are not special tokens."""
         added = self._backend.get_added_tokens_decoder().values() if self._backend else ()

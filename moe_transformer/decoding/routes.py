@@ -23,16 +23,19 @@ _ROWS = 16
 
 class _Choices(NamedTuple):
     token_ids: np.ndarray
-    """[T]. -1 where a token is part of an image."""
     expert_ids: np.ndarray
-    """[T, K]. -1 is no expert: the choice was dropped or skipped."""
     gates: np.ndarray
-    """[T, K]."""
 
 
 class Routes(_Choices):
     """One layer's choices for T tokens. It unpacks as its `token_ids`, `expert_ids` and `gates`."""
 
+    token_ids: np.ndarray
+    """[T]. -1 where a token is part of an image."""
+    expert_ids: np.ndarray
+    """[T, K]. -1 is no expert: the choice was dropped or skipped."""
+    gates: np.ndarray
+    """[T, K]."""
     logits: np.ndarray
     """[T, E]: the router's."""
 

@@ -55,7 +55,7 @@ class Sampler(NamedTuple):
             )
             p_BxK = jax.nn.softmax(top_BxK)
             top_BxK = jnp.where(p_BxK.cumsum(1) - p_BxK < self.top_p[:, None], top_BxK, -jnp.inf)
-            ranks_B = jax.vmap(jax.random.categorical)(keys_B, top_BxK.at[:, 0].set(0))
+            ranks_B = (top_BxK.at[:, 0].set(0) + jax.vmap(_noise)(keys_B, ids_BxK)).argmax(1)
             return jnp.take_along_axis(ids_BxK, ranks_B[:, None], 1)[:, 0]
 
         tokens_B = jnp.zeros(len(logits_BxV), jnp.int32)
@@ -68,6 +68,11 @@ class Sampler(NamedTuple):
             found_B = jax.lax.cond(takes_B.any(), way, lambda: jnp.zeros(len(logits_BxV), int))
             tokens_B = jnp.where(takes_B, found_B, tokens_B)
         return tokens_B
+
+
+def _noise(key: Array, ids_K: Array) -> Array:
+    """Gumbel noise by id, as rounding, which depends on the batch, can swap two ranks."""
+    return jax.vmap(lambda own: jax.random.gumbel(jax.random.fold_in(key, own)))(ids_K)
 
 
 def row_keys(seeds_BxN: Array) -> Array:

@@ -9,6 +9,7 @@ from flax import nnx
 
 from moe_transformer.layers import Layer
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
+from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models.model import Model
 from moe_transformer.models.traced_flops import traced_flops
 from moe_transformer.parameters import active_size, matmul_flops, path_of, variables
@@ -38,14 +39,28 @@ def declared_flops(layer: Layer, length: int) -> float:
 
 
 def undeclared_flops(layer: Layer, width: int, length: int) -> float:
-    """What the trace of a plug-in that has no `mixing_flops` shows, beyond its weights'."""
+    """What the trace of a plug-in that has no `mixing_flops` shows, beyond its weights'.
+
+    A router may be the plug-in. The trace leaves out the kernel of its experts.
+    """
     is_silent = type(layer).mixing_flops is Layer.mixing_flops and not layer.wraps
-    if is_silent and not type(layer).__module__.startswith("moe_transformer."):
+    parts = layer, getattr(layer, "router", layer)
+    if is_silent and not all(
+        type(part).__module__.startswith("moe_transformer.") for part in parts
+    ):
+        params = variables(layer, nnx.Param).items()
+        experts = sum(matmul_flops(w) for path, w in params if _is_routed(layer, f"/{path}", w))
         for causal in (True, False):
             with contextlib.suppress(Exception):  # It may refuse either, or need other inputs.
                 traced = traced_flops(layer, width, length, causal=causal).least
-                return max(traced - declared_flops(layer, length), 0)
+                return max(
+                    traced - declared_flops(layer, length) + experts * isinstance(layer, MoE), 0
+                )
     return 0
+
+
+def _is_routed(layer: Layer | None, path: str, param: nnx.Variable) -> bool:
+    return hasattr(layer, "router") and param.get_raw_value().ndim == 3 and "/router/" not in path
 
 
 class Cost(NamedTuple):
@@ -81,8 +96,7 @@ class FlopCount:
             owner, shape = path, param.get_raw_value().shape
             while owner and owner not in self._layers:
                 owner = owner.rpartition("/")[0]
-            is_routed = hasattr(self._layers.get(owner), "router") and len(shape) == 3
-            if is_routed and "/router/" not in path:
+            if _is_routed(self._layers.get(owner), path, param):
                 yield Cost(
                     path, matmul_flops(param), owner, active_size(param) / math.prod(shape[1:])
                 )

@@ -18,7 +18,7 @@ class Reverse(Layer):
 def test_a_sound_layer_exits_0_with_a_table(moe):
     code, out, _ = moe("check", "--layer=timing", "--set=model.hidden_size=4")
     assert code == 0
-    assert [line.split()[1] for line in out.splitlines()[2:]] == ["kept"] * 8
+    assert [line.split()[1] for line in out.splitlines()[2:]] == ["kept"] * 9
 
 
 def test_a_leaking_plug_in_exits_1(moe, tmp_path, monkeypatch):

@@ -91,4 +91,4 @@ def test_json_lines_score_texts_with_line_breaks(moe, trained, tmp_path):
     code, out, _ = moe("score", "--run-dir", trained.directory, "--from-file", file, "--json")
     first, second = map(json.loads, out.splitlines())
     assert first | rows[0] == first and first["tokens"] == 6 and first["log_prob"] < 0
-    assert code == 2 and second["log_prob"] is None
+    assert code == 0 and second["tokens"] == 99  # In windows.

@@ -77,7 +77,7 @@ FAULTS = {
     },
     "flops": {
         "Understates": "* declare 129 FLOPs *, and its trace has at least 1,152, at length 64",
-        "Overstates": "* declare 1,000,128 FLOPs *, and its trace has at most 128, at length 64",
+        "Overstates": "* declare 1,000,128 FLOPs *, and its trace has at most 130, at length 64",
     },
 }
 

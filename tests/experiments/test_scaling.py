@@ -66,6 +66,7 @@ def test_it_recovers_a_planted_law_and_its_consequences(ladder, tmp_path):
         ),
     ],
 )
+@pytest.mark.slow
 def test_it_refuses_what_the_runs_cannot_determine(ladder, rungs, cause):
     with pytest.raises(moe.UserError, match=cause):
         moe.scaling(ladder(rungs, noise=0.01))

@@ -8,7 +8,7 @@ import moe_transformer as moe
 from moe_transformer.data import Task, Text, TextProblem, Tokenizer, hugging_face
 from moe_transformer.data.published import read_tokenizer
 from moe_transformer.data.rows import NOTHING, Rows
-from moe_transformer.decoding import outputs
+from moe_transformer.decoding.jobs import Job
 from moe_transformer.interop.files import Repository
 from moe_transformer.interop.vocabularies import as_hugging_face
 from tests.data.test_tokenizers import CODE, learn
@@ -77,7 +77,8 @@ def test_a_continuation_keeps_its_space_and_ends_at_any_stop_token(imported, add
     the, cat = adding.encode("the cat")
     run = moe.load(imported("mixtral"), mesh="data=1")
     run.tokenizer._stop_ids = END, 0
-    monkeypatch.setattr(outputs, "extend", lambda *_, **__: np.array([[cat, the, 0, cat]] * 2))
+    add = Job.add
+    monkeypatch.setattr(Job, "add", lambda job, _, ends: add(job, [cat, the, 0, cat], ends))
     assert moe.generate(run, ["the", ""], max_new_tokens=9) == [" cat the", "cat the"]
 
 

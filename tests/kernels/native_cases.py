@@ -12,7 +12,7 @@ from moe_transformer.kernels import ClampedSwiGLU, expert_ffn, rows, slices
 from moe_transformer.kernels.attention import Scoring, Span
 from moe_transformer.kernels.attention.spans import fastest_span_attention
 from moe_transformer.kernels.delta_rule import chunked_delta_rule, delta_rule
-from moe_transformer.kernels.linear import linear
+from moe_transformer.kernels.linear import grouped_linear, linear
 from tests.kernels.oracle import random_arrays, random_ids
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -167,7 +167,17 @@ def biased_experts():
     )
 
 
+def grouped():
+    ids = np.arange(2 * 37, dtype=np.int32).reshape(2, 37) ** 2 % 5 - 1
+    return Case(
+        lambda x, w: grouped_linear(x, ids, w),
+        lambda x, w: jnp.einsum("bli,blio->blo", x, w[ids]) * (ids >= 0)[..., None],
+        normal((2, 37, 19), (4, 19, 7), dtypes=(F32, F32)),
+    )
+
+
 CASES = {
+    "a matrix for each token": grouped(),
     "experts with biases and a clamp": biased_experts(),
     "the delta rule": delta(37, 5, 19),
     "the delta rule, in several stretches of spans": delta(4200, 2, 3),

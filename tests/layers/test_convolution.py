@@ -84,7 +84,7 @@ def test_dropout_acts_in_training(name):
 def test_flops_are_the_multiply_adds_of_the_taps_and_the_projection():
     for name, wanted in {"conv": 3 * WIDTH**2, "sepconv": 3 * WIDTH + WIDTH**2}.items():
         layer = build(name, {})
-        layer.tasks = (Task(),)
+        layer.tasks, layer.config = (Task(),), Experiment().model
         assert model_size(layer, 8)["flops_per_token"] == 2 * wanted
 
 

@@ -85,7 +85,7 @@ def assert_as_recorded(calls, data):
         tolerance = 2e-2 if any(a.dtype == jnp.bfloat16 for a in inputs) else 2e-5
         for i, want in enumerate(outputs):
             got, data = np.frombuffer(data, want.dtype, want.size), memoryview(data)[want.nbytes :]
-            if not (kernel.startswith("experts") and i == 1):  # That is the workspace.
+            if not (kernel.startswith(("experts", "grouped")) and i == 1):  # The workspace.
                 atol = tolerance * np.abs(want).max(where=np.abs(want) < 1e20, initial=0)
                 np.testing.assert_allclose(got, want.ravel(), 0, atol, False, f"{kernel} {i}")
     assert not len(data)

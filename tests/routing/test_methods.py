@@ -163,7 +163,7 @@ def test_two_layers_that_collapse_onto_different_experts_each_have_a_loss_near_4
     config = tiny({"moe": {"router": "switch", "num_experts": 4, "losses": {"balance": 1}}})
     stack, x = Stack(config, 4, nnx.Rngs(0), "moe+moe"), jnp.ones((1, 300, 4))
     weights = {f"moe_{i}/router/w_logits": np.outer(np.ones(4), 2.5 * np.eye(4)[i]) for i in (0, 1)}
-    row = summarise(holding(stack, **weights)(x, whole(x))[2], {}, set())
+    row = summarise(holding(stack, **weights)(x, whole(x))[2], {}, {}, set())
     assert row["train/aux_loss"] == pytest.approx(8, abs=0.01)
     assert row["train/moe_1/experts/load"] == [0, 1, 0, 0]
     assert row["train/moe_0/experts/dead"] == 3

@@ -91,7 +91,7 @@ def test_a_run_is_charged_for_the_experts_that_ran(settings, corpus, tmp_path):
     moe.train(config, tmp_path, problem="text_file", data=corpus, mesh="data=1")
     rows = list(read_metrics(tmp_path))
     used = [row["train/decoder/moe_0/experts_per_token"] for row in rows]
-    fixed, expert = 2 * 16 * (257 + 4), 2 * 3 * 16 * 16
+    fixed, expert = 2 * 16 * (384 + 4), 2 * 3 * 16 * 16  # The vocabulary is padded.
     wanted = np.cumsum([3 * 8 * 16 * (fixed + n * expert) for n in used])
     np.testing.assert_allclose([row["flops"] for row in rows], wanted, 1e-5)
     assert abs(used[0] - 2) > 0.01

@@ -72,6 +72,7 @@ def test_no_run_time_setting_is_written_into_a_program():
             **dict.fromkeys(("log_every", "eval_every", "checkpoint_every", "keep_checkpoints"), 7),
             **dict.fromkeys(("learning_rate", "final_fraction", "decay_fraction", "z_loss"), 0.7),
             **dict.fromkeys(("weight_decay", "label_smoothing", "milestone_fractions"), 0.7),
+            **{"peak_flops": 7e12, "eval_batches": 7},
             **{"schedule": "noam", "milestones": 7, "keep_best": True, "best_metric": "accuracy"},
         },
         "moe.losses.z": 0.7,

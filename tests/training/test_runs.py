@@ -14,6 +14,7 @@ from moe_transformer.parameters import arrays
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.record import read_record
 from moe_transformer.training import loop, warm_start
+from moe_transformer.training.logging import announcement
 from tests.tiny import curve, tiny
 
 
@@ -190,7 +191,7 @@ def test_a_watcher_scores_each_checkpoint_once_across_restarts(trained, tmp_path
 
 def test_a_warm_start_to_k_1_warns_that_its_routers_get_no_gradient(tmp_path, corpus, monkeypatch):
     warnings, options = [], {"problem": "text_file", "data": corpus, "steps": 1, "mesh": "data=1"}
-    monkeypatch.setattr(loop._log, "warning", lambda text, *_: warnings.append(text))
+    monkeypatch.setattr(announcement._log, "warning", lambda text, *_: warnings.append(text))
     config = tiny({"model.layers": "moe", "moe.router": "top_k"})
     moe.train(config, tmp_path / "two", **options)
     moe.train(config.override({"moe.k": 1}), tmp_path / "fresh", **options)

@@ -58,7 +58,8 @@ class Meter:
 
     def count_routing(self, stats: Stats) -> None:
         """Of a step that has ended."""
-        self._changes.append(3 * self._rows * float(stats.means[FLOPS_CHANGE]))
+        change = np.nan_to_num(stats.means[FLOPS_CHANGE], posinf=0, neginf=0)  # A skipped step's.
+        self._changes.append(3 * self._rows * float(change))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
