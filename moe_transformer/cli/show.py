@@ -52,7 +52,7 @@ def command(
         print(json.dumps({"config": config.to_dict(), **size}))
         return
     for key, value in configs.flatten(config.to_dict()).items():
-        print(f"{key:28}{value}")
+        print(f"{key:31} {value}")
     print()
     for key, value in size.items():
-        print(f"{key:28}{value:,}")
+        print(f"{key:31} {value:,}")

@@ -23,6 +23,8 @@ def test_list_and_show(moe):
     )
     assert shown["config"]["moe"]["k"] == 8
     assert shown["params_active"] == shown["params_total"]
+    lines = moe("show", "--hparams=attention_lm_moe_debug")[1].splitlines()
+    assert ["attention.rotary_interleaved", "False"] in [line.split() for line in lines]
 
 
 @pytest.mark.parametrize(
