@@ -31,6 +31,12 @@ def keep_freed_memory() -> None:
                 _applied.add(variable)
 
 
+def release_freed_memory() -> None:
+    """After loading or compiling, which leave holes too small for a step's temporaries."""
+    if "MALLOC_TRIM_THRESHOLD_" in _applied:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def threads_share_an_arena() -> bool:
     """If so, threads that make many small objects, as a tokenizer's do, are slower than one."""
     return "MALLOC_ARENA_MAX" in _applied

@@ -73,6 +73,7 @@ def unstack_layout(stacked: jax.ShapeDtypeStruct) -> list[jax.ShapeDtypeStruct]:
 def _move_in(leaves: Sequence[Array]) -> Array:
     place: Any = leaves[0].sharding
     stacked = _placed(jnp.stack, place.update(spec=PartitionSpec(None, *place.spec)))(leaves)
+    stacked.block_until_ready()  # Or every stack is allocated before any leaf is freed.
     for leaf in leaves:
         leaf.delete()
     return stacked

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from moe_transformer.allocator import release_freed_memory
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
 from moe_transformer.data.locations import locate
@@ -117,6 +118,7 @@ class _Loop:
             pool.submit(trainer.compile_step, self.batch(done))
         self.step, self.state = stored_state.starting_state(trainer, run_dir)
         pool.shutdown()
+        release_freed_memory()
         self.saved, self.saver = self.step, stored_state.Saver(trainer, run_dir, self.step)
         for entry in record.history:  # It may have gone back past a damaged checkpoint.
             entry["step"] = min(entry["step"], self.step)

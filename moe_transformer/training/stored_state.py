@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from moe_transformer.allocator import release_freed_memory
 from moe_transformer.config import Experiment
 from moe_transformer.distributed import cluster
 from moe_transformer.models.layer_paths import unstack_layout
@@ -100,6 +101,7 @@ def _read(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
     weights: Arrays = restore(run_dir, step, "weights", layout.weights)
     if absent := [path for path, array in weights.items() if _is_absent(array)]:
         weights |= trainer.initial(absent)
+    release_freed_memory()
     weights = paths.stack(weights)
     if not step:
         return trainer.start_from(weights)
