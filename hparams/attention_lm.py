@@ -111,6 +111,19 @@ def attention_lm_moe_shakespeare() -> Experiment:
 
 
 @register.hparams
+def attention_lm_moe_shakespeare_quick() -> Experiment:
+    """nanoGPT's loss on Tiny Shakespeare in seconds: one block, with a short convolution."""
+    return attention_lm_moe_shakespeare().override(
+        {
+            "model.layers": "sepconv,global,moe",
+            "attention.qk_norm": True,
+            "moe.hidden_sizes": 128,
+            "train": {"steps": 350, "learning_rate": 5e-3, "warmup_steps": 20},
+        }
+    )
+
+
+@register.hparams
 def attention_lm_moe_hybrid() -> Experiment:
     """Local, compressed, LSH and global attention at length 2,048, on 2 cores."""
     return attention_lm_moe_laptop().override(
