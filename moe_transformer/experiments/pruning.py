@@ -23,6 +23,7 @@ from moe_transformer.models import Batch, Model, abstract_model
 from moe_transformer.models.layer_string import Blocks, parse
 from moe_transformer.models.lora import without_adapters
 from moe_transformer.parameters import logical_axes, path_of, placeholders
+from moe_transformer.routing import TopK, ZeroExperts
 from moe_transformer.runs import Run
 from moe_transformer.runs.creation import create_run, require_vacant
 from moe_transformer.runs.deferred import Deferred
@@ -61,7 +62,7 @@ def prune(
     most = min(own.config.num_experts for own in layers.values())
     if not least <= keep <= most:
         raise UserError(f"--keep {keep}: use {least} to {most}, or fewer with --set moe.k=N.")
-    config = _pruned_config(run.config, keep)
+    config = _pruned_config(run.config, layers, keep)
     fitted = fit_to_problem(run, problem, data)
     parts = open_data(fitted, "train", problem, data).parts()
 
@@ -73,7 +74,7 @@ def prune(
     kept = {path: np.sort(order[:keep]) for path, order in ranked.items()}
     counts = {keep, most, *(n for n in (most >> i for i in range(1, 4)) if n >= least)}
     losses = _losses(
-        fitted, batches("validation") or batches("train"), ranked, sorted(counts)[::-1], by
+        fitted, batches("validation") or batches("train"), ranked, sorted(counts)[::-1], by, keep
     )
     _write(run, out, config, kept, {"keep": keep, "by": by})
     _log.info(f"step {run.step} of {run.directory} is step 0 of {out}, with {keep} experts a layer")
@@ -105,13 +106,21 @@ def _losses(
     ranked: Mapping[str, np.ndarray],
     counts: Sequence[int],
     by: str,
+    keep: int,
 ) -> list[dict[str, Any]]:
-    """With the others masked, by a variable, so that one program serves every choice."""
+    """With the others masked, by a variable, so that one program serves every choice.
+
+    The groups and the capacity are those of a pruned run. The `counts` descend.
+    """
     model, rng = nnx.clone(run.model), np.random.default_rng(0)
 
     def loss(orders: Mapping[str, np.ndarray], count: int) -> float:
         for path, layer in _layers(model).items():
             layer.router.masked = nnx.data(nnx.Variable(np.argsort(orders[path]) >= count))
+            if layer.capacity:
+                layer._share_slots(count)
+            if isinstance(layer.router, TopK) and count <= max(keep, counts[0] - 1):
+                layer.router.groups = dataclasses.replace(layer.router.groups, count=1, per_token=1)
         with jax.set_mesh(run.mesh):
             nats, _, tokens = np.sum([jax.device_get(batch_totals(model, b)) for b in batches], 0)
         return float(nats / tokens)
@@ -123,7 +132,7 @@ def _losses(
     ]
 
 
-def _pruned_config(config: Experiment, keep: int) -> Experiment:
+def _pruned_config(config: Experiment, layers: Mapping[str, MoE], keep: int) -> Experiment:
     def plain(blocks: Blocks) -> Blocks:
         def own(spec: Any) -> Any:
             kept = (
@@ -148,10 +157,9 @@ def _pruned_config(config: Experiment, keep: int) -> Experiment:
                 "the experts that are kept form no groups, so a token may use any of them."
             )
             changes[name] = {"num_groups": 1, "groups_per_token": 1}
-    if config.moe.router == "zero_experts":
-        changes["zero_experts.count"] = config.zero_experts.count or max(
-            config.moe.num_experts // 2, 1
-        )
+    for own in layers.values():
+        if isinstance(own.router, ZeroExperts) and not config.zero_experts.count:
+            changes["zero_experts.count"] = own.router.num_experts - own.config.num_experts
     return without_adapters(config.override(changes))
 
 

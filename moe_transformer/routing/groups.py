@@ -7,6 +7,7 @@ from jax import Array
 
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import rows
+from moe_transformer.routing.router import _MASKED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Groups:
         if self.per_token == self.count:
             return scores_BxLxE
         grouped = scores_BxLxE.reshape(*scores_BxLxE.shape[:2], self.count, -1)
-        totals = rows.top_k(grouped, min(self.judged_by, grouped.shape[-1]))[0].sum(-1)
+        top = rows.top_k(grouped, min(self.judged_by, grouped.shape[-1]))[0]
+        totals = top[..., 0] + top[..., 1:].sum(-1, where=top[..., 1:] > _MASKED)
         _, best = rows.top_k(totals, self.per_token)
         is_best = (best[..., None] == jnp.arange(self.count)).any(-2)
         return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(scores_BxLxE.shape)

@@ -16,6 +16,8 @@ from moe_transformer.linear import project
 from moe_transformer.parameters import weight
 from moe_transformer.sharding import on_cpu
 
+_MASKED = -1e9
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Router(nnx.Module):
         """So low for a masked expert that a softmax gives it nothing."""
         if isinstance(self.masked, tuple) and not self.masked:
             return scores_BxLxE
-        return jnp.where(self.is_masked(jnp.arange(scores_BxLxE.shape[-1])), -1e9, scores_BxLxE)
+        return jnp.where(self.is_masked(jnp.arange(scores_BxLxE.shape[-1])), _MASKED, scores_BxLxE)
 
     def is_masked(self, ids: Array) -> Array:
         if isinstance(self.masked, tuple):

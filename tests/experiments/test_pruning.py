@@ -39,3 +39,23 @@ def test_saliency_drops_an_expert_with_no_output_and_the_rest_export(corpus, tmp
     assert found["kept"] == {"decoder/moe_0": [0, 1, 3]}
     moe.export_hf(tmp_path / "out", tmp_path / "exported")
     assert json.loads((tmp_path / "exported/config.json").read_text())["num_local_experts"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"moe.router": "sigmoid", "sigmoid.num_groups": 2, "moe.capacity_factor": 0.5},
+        {"moe.router": "zero_experts", "moe.granularity": 2},
+    ],
+)
+def test_the_printed_loss_is_that_of_the_written_run(settings, trained, corpus, tmp_path):
+    config = trained.config.override(settings | {"train.steps": 3})
+    run = moe.train(config, tmp_path / "run", problem="text_file", data=corpus, mesh="data=1")
+    losses = moe.prune(run, tmp_path / "out", keep=(keep := run.config.moe.fine_grained()["k"]))
+    printed = {row["experts"]: row["frequency"] for row in losses["losses"]}
+    written = moe.evaluate(moe.load(tmp_path / "out", mesh="data=1"))["loss"]
+    assert printed[keep] == pytest.approx(written, abs=1e-5)
+    assert printed[max(printed)] == pytest.approx(moe.evaluate(run)["loss"], abs=1e-5)
+    (numbers,) = report_numbers(run, split="train")["layers"].values()
+    assert numbers["experts_per_token"] < keep

@@ -326,3 +326,23 @@ def test_each_candidate_gets_the_same_flops_and_its_own_best_rate(sweep, monkeyp
     assert [[*t.found.values()] for t in trials] == [[100, 0.04], [25, 0.01]] * 2
     with pytest.raises(moe.UserError, match="cannot also vary"):
         moe.sweep(grid(), tmp_path / "other", tune_rate=True)
+
+
+def test_a_cost_that_follows_the_rate_and_the_seed_still_meets_the_budget(sweep, monkeypatch):
+    def spent(train, step):
+        return 10 * step + min(step, 30) * (1 + train.seed) * 500 * train.learning_rate
+
+    def train(config, folder, stop_when=None, **_):
+        folder.mkdir(exist_ok=True)
+        loss = math.log(config.train.learning_rate / 0.04) ** 2
+        with (folder / "metrics.jsonl").open("w") as file:
+            for step in range(1, config.train.steps + 1):
+                row = {"step": step, "tokens": step, "flops": spent(config.train, step)}
+                print(json.dumps(row | {"eval/loss": loss}), file=file)
+
+    for module in (worker, pilots):
+        monkeypatch.setattr(module, "train", train)
+    monkeypatch.setattr(pilots, "has_ended", lambda _: True)
+    definition = grid(parameters={"train.seed": {"values": [0, 1]}})
+    trials = sweep(definition, settings={RATE: 0.01}, equal="flops", budget=3000, tune_rate=True)
+    assert [[*t.found.values()] for t in trials] == [[240, 0.04], [180, 0.04]]

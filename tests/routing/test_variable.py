@@ -10,6 +10,7 @@ import moe_transformer as moe
 from moe_transformer.context import Context
 from moe_transformer.models import abstract_model, model_size
 from moe_transformer.parameters import arrays, with_arrays
+from moe_transformer.routing.groups import Groups
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.record import read_record
 from tests.reference.vectors import whole
@@ -104,3 +105,9 @@ def test_another_router_takes_the_same_weights(trained, router):
     (ours,), (theirs,) = (moe.route(own, "the cat").values() for own in (run, trained))
     np.testing.assert_allclose(ours.logits, theirs.logits, atol=1e-5)
     assert (ours.logits.argmax(1) == theirs.expert_ids[:, 0]).all() and len(ours) == 3
+
+
+def test_groups_with_a_masked_expert_are_judged_by_the_others():
+    router = layer("top_k", masked_experts=[0, 2]).router
+    scores = router.without_masked(np.array([[[0.9, 0.2, 0.9, 0.6]]], np.float32))
+    assert Groups(2, 1, judged_by=2).limited(scores).argmax() == 3

@@ -15,8 +15,9 @@ from moe_transformer.data import Dataset
 from moe_transformer.decoding import Routes
 from moe_transformer.decoding.routes import routes_of, slots, traces
 from moe_transformer.experiments.reports import experts, pictures
+from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Batch
-from moe_transformer.parameters import layout, with_arrays
+from moe_transformer.parameters import layout, path_of, with_arrays
 from moe_transformer.routing import Router
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import DamagedCheckpoint, saved_steps
@@ -57,10 +58,15 @@ def analyse_routing(run: Run, part: Dataset, split: str, *, draws: bool = True) 
     layers = {name: _layer(run, own, sizes[name]) for name, own in found.items()}
     steps, since, until = _changes(run, batches, found)
     if not draws:
+        real = {
+            path_of(keys): own.config.num_experts
+            for keys, own in nnx.iter_modules(run.model)
+            if isinstance(own, MoE)
+        }
         return {
             name: {
                 "tokens": own["tokens"],
-                "experts_per_token": float((found[name].expert_ids >= 0).sum(1).mean()),
+                "experts_per_token": _experts_per_token(found[name].expert_ids, real.get(name)),
                 "load": [float(share) for share, _ in own["experts"]],
                 "dead": own["dead"],
                 "typical_tokens": [tokens for _, tokens in own["experts"]],
@@ -147,3 +153,8 @@ def _attention(run: Run, batch: Batch) -> str | None:
         shown |= {f"{layer}, head {h}": weights_LxHxS[:, h, :seen].clip(0) for h in range(heads)}
         columns = 3 if heads == 3 else MAX_HEADS
     return pictures.matrices(shown, "key", "query", columns, power=0.4)
+
+
+def _experts_per_token(ids_TxK: np.ndarray, real: int | None) -> float:
+    """Those from `real` on compute nothing."""
+    return float(((ids_TxK >= 0) & (ids_TxK < (real or np.inf))).sum(1).mean())

@@ -25,8 +25,14 @@ from moe_transformer.runs.metrics import Row
 from moe_transformer.training import train
 
 _log = logging.getLogger(__name__)
-FOLDER, SHORT_STEPS, MOST_RATES = ".pilots", 40, 7
+FOLDER, SHORT_STEPS, MOST_RATES, MOST_LENGTHS = ".pilots", 40, 7, 5
 _STEPS, _RATE = "train.steps", "train.learning_rate"
+_QUICK: dict[str, Any] = {
+    "train.eval_every": 0,
+    "train.eval_batches": 1,
+    "train.patience": 0,
+    "train.keep_best": False,
+}
 
 
 class Pilots:
@@ -42,12 +48,9 @@ class Pilots:
 
     def settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """What to change in a trial of these values."""
-        own, found = self._candidate(values), dict[str, Any]()
-        if self._definition.equal:
-            found[_STEPS] = max(round(self._budget() / self._step_cost(own)), 1)
-        if self._definition.tune_rate:
-            found[_RATE] = self._best_rate(own | found)
-        return found
+        own = self._candidate(values)
+        found = {_RATE: self._best_rate(own)} if self._definition.tune_rate else {}
+        return self._length(own, {**values, **self._fixed, **found}) | found
 
     def _candidate(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in values.items() if k != "train.seed"} | dict(self._fixed)
@@ -56,26 +59,37 @@ class Pilots:
         if self._definition.budget:
             return self._definition.budget
         first = self._candidate(self._definition.grid_point(0))
-        return self._step_cost(first) * recipe(first).config.train.steps
+        cost, varies = self._step_cost(first)
+        if varies:
+            return self._run(first | _QUICK)[-1][str(self._definition.equal)]
+        return cost * recipe(first).config.train.steps
 
-    def _step_cost(self, values: dict[str, Any]) -> float:
-        """By a short run or, if its routing changes what a step costs, by a whole one."""
-        steps = recipe(values).config.train.steps
-        quick = {"train.eval_every": 0, "train.eval_batches": 1, "train.patience": 0}
-        quick |= {"train.keep_best": False}
-        rows = self._run(values | quick | {_STEPS: SHORT_STEPS, "train.log_every": 5})
-        costs = {
-            key: [(b[key] - a[key]) / (b["step"] - a["step"]) for a, b in itertools.pairwise(rows)]
-            for key in ("flops", "seconds")
-        }
-        axis = str(self._definition.equal)
-        if max(costs["flops"]) < 1.005 * min(costs["flops"]) or steps <= SHORT_STEPS:
-            return (
-                statistics.median(costs[axis])
-                if axis == "seconds"
-                else rows[-1][axis] / SHORT_STEPS
-            )
-        return self._run(values | quick)[-1][axis] / steps
+    def _length(self, candidate: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+        """The steps that spend the budget. Where routing sets the cost, so do the rate and seed."""
+        if not (axis := self._definition.equal):
+            return {}
+        budget, (cost, varies) = self._budget(), self._step_cost(candidate)
+        if budget < cost:
+            raise UserError(f"the budget of {budget:g} {axis} is less than a step's {cost:.3g}.")
+        steps, misses = round(budget / cost), dict[int, float]()
+        if not varies:
+            return {_STEPS: steps}
+        for _ in range(MOST_LENGTHS):
+            rows = [{"step": 0, axis: 0}, *self._run(values | _QUICK | {_STEPS: steps})]
+            misses[steps] = abs(rows[-1][axis] / budget - 1)
+            if misses[steps] < 0.01:
+                break
+            steps = max(steps + round((budget - rows[-1][axis]) / _per_step(rows, axis)[-1]), 1)
+        if (miss := min(misses.values())) > 0.02:
+            _log.warning(f"the nearest of {len(misses)} lengths misses the budget by {miss:.0%}.")
+        return {_STEPS: min(misses, key=misses.__getitem__)}
+
+    def _step_cost(self, values: dict[str, Any]) -> tuple[float, bool]:
+        """By a short run, and whether its routing changed that."""
+        rows = self._run(values | _QUICK | {_STEPS: SHORT_STEPS, "train.log_every": 5})
+        flops = _per_step(rows, "flops")
+        cost = statistics.median(_per_step(rows, str(self._definition.equal)))
+        return cost, max(flops) > 1.005 * min(flops)
 
     def _best_rate(self, values: dict[str, Any]) -> float:
         """From the set's own, by factors of 2, until both neighbours of the best are worse."""
@@ -85,7 +99,8 @@ class Pilots:
             costs
         ) < MOST_RATES:
             try:
-                rows = self._run(values | {_RATE: start * 2.0 ** new[0]})
+                own = values | {_RATE: start * 2.0 ** new[0]}
+                rows = self._run(own | self._length(values, own))
                 found = [row[metric.name] for row in rows if row.get(metric.name) is not None]
                 if not found:
                     raise UserError(f"it logged no {metric.name}.")
@@ -111,3 +126,7 @@ class Pilots:
                 )
                 train(config, folder, problem=problem, data=data, mesh=self._mesh)
         return [row for row in read_metrics(folder) if "tokens" in row]
+
+
+def _per_step(rows: list[Row], axis: str) -> list[float]:
+    return [(b[axis] - a[axis]) / (b["step"] - a["step"]) for a, b in itertools.pairwise(rows)]

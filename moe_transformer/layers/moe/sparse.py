@@ -36,10 +36,14 @@ class MoE(WithExperts):
                 raise UserError(f"the router {moe.router} takes no moe.capacity_factor.")
             # Of the configured length and not the array's, so that decoding drops the same tokens.
             tokens = moe.capacity_factor * config.train.seq_len
-            self.capacity = max(math.ceil(round(tokens * self.router.k / moe.num_experts, 6)), 1)
+            self._slots = tokens * self.router.k
+            self._share_slots(moe.num_experts)
             self.block_sizes = (math.ceil(tokens),)
             self.breaks = {"packing_blind": "the documents of a row share an expert's slots"}
         return self.router.expected_experts()
+
+    def _share_slots(self, experts: int) -> None:
+        self.capacity = max(math.ceil(round(self._slots / experts, 6)), 1)
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
