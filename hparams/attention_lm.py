@@ -77,7 +77,7 @@ def attention_lm_moe_quickstart() -> Experiment:
 
 @register.hparams
 def attention_lm_moe_wikitext() -> Experiment:
-    """The model of docs/results.md: 32 narrow experts, for WikiText-2 on 2 cores."""
+    """32 narrow experts, for WikiText-2 on 2 cores."""
     return attention_lm_moe_laptop().override(
         {
             "model": {"layers": "(global,moe)*2", "hidden_size": 64},
@@ -87,6 +87,17 @@ def attention_lm_moe_wikitext() -> Experiment:
             "train": {"steps": 1500, "batch_size": 64, "seq_len": 64, "learning_rate": 1e-2},
             "train.eval_every": 375,
             "train.checkpoint_every": 500,
+        }
+    )
+
+
+@register.hparams
+def attention_lm_moe_wikitext_muon() -> Experiment:
+    """The model of docs/results.md: 64 narrow experts, trained by Muon."""
+    return attention_lm_moe_wikitext().override(
+        {
+            "moe": {"num_experts": 64, "losses": {"balance": 0.03}},
+            "train": {"optimizer": "muon", "batch_size": 96, "learning_rate": 2e-2},
         }
     )
 

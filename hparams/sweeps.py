@@ -25,6 +25,13 @@ def router_comparison() -> dict[str, Any]:
 
 
 @register.sweep
+def router_baselines() -> dict[str, Any]:
+    """The dense twin, the set's own router and `hash`, at three seeds each."""
+    variants = [_TWIN, {"moe.dense_twin": False}, {"moe.router": "hash"}]
+    return _grid({"train.seed": [0, 1, 2], "variant": variants}, "attention_lm_moe_wikitext_muon")
+
+
+@register.sweep
 def expert_scaling() -> dict[str, Any]:
     """The dense twin, and from 4 to 128 experts."""
     return _grid({"variant": [_TWIN, *({"moe.num_experts": n} for n in (4, 16, 32, 128))]})

@@ -79,10 +79,10 @@ class register:
     hparams = Registry(
         "hparam set",
         "attention_lm_moe_gpu attention_lm_moe_quickstart attention_lm_moe_shakespeare_quick "
-        "deepseek_v3 deepseek_v3_laptop gpt_oss_20b gpt_oss_laptop qwen3_next_80b_a3b "
-        "qwen3_next_laptop",
+        "attention_lm_moe_wikitext_muon deepseek_v3 deepseek_v3_laptop gpt_oss_20b gpt_oss_laptop "
+        "qwen3_next_80b_a3b qwen3_next_laptop",
     )
-    sweep = Registry("sweep", "architectures scaling_ladder")
+    sweep = Registry("sweep", "architectures router_baselines scaling_ladder")
     model = Registry("model")
     layer = Registry("layer", "gated_delta mla")
     router = Registry("router", "relu top_p zero_experts")
