@@ -97,7 +97,7 @@ def attention_lm_moe_wikitext_muon() -> Experiment:
     return attention_lm_moe_wikitext().override(
         {
             "moe": {"num_experts": 64, "losses": {"balance": 0.03}},
-            "train": {"optimizer": "muon", "batch_size": 96, "learning_rate": 2e-2},
+            "train": {"optimizer": "muon", "batch_size": 96, "learning_rate": 1e-2},
         }
     )
 
