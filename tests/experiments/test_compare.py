@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 
+import matplotlib.image
 import numpy as np
 import pytest
 import scipy.stats
@@ -101,6 +102,12 @@ def test_a_users_text_stays_text_in_tables_and_plots(run, tmp_path):
     assert r"\<b\>" in rows[-1]
     plots.plot(result, tmp_path / "new/plot.png")
     assert (tmp_path / "new/plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_long_labels_are_not_cut_off_at_the_edge_of_a_plot(run, tmp_path):
+    runs = [run(name, 0, 1, problem=name * 70) for name in "MWO"]
+    plots.plot(moe.compare(runs), tmp_path / "plot.png")
+    assert (matplotlib.image.imread(tmp_path / "plot.png")[:, [0, -1]] == 1).all()
 
 
 @pytest.mark.parametrize(

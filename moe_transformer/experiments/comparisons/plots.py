@@ -16,7 +16,7 @@ def plot(comparison: Comparison, path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"--plot {path}: end the name in .png, .svg or .pdf.")
     groups, count = comparison.groups[:MAX_CURVES], len(comparison.budgets)
-    with panels(count, count, (3.6, 3.8), sharey=True) as (figure, axes):
+    with panels(count, count, (3.6, 3.6 + 0.2 * len(groups)), sharey=True) as (figure, axes):
         for panel, (axis, budget) in zip(axes, comparison.budgets.items(), strict=True):
             for number, group in enumerate(groups):
                 label, colour = (
@@ -32,9 +32,9 @@ def plot(comparison: Comparison, path: Path) -> None:
             panel.set_xlabel(TITLES[axis])
         axes[0].set_ylabel(comparison.metric)
         legend = axes[0].get_legend_handles_labels()
-        figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(*legend, loc="outside lower center", frameon=False)
         path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path)
+        figure.savefig(path, bbox_inches="tight")
 
 
 def _label(group: Group, comparison: Comparison) -> str:
