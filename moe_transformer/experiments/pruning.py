@@ -125,7 +125,9 @@ def _losses(
             nats, _, tokens = np.sum([jax.device_get(batch_totals(model, b)) for b in batches], 0)
         return float(nats / tokens)
 
-    draws = [{p: rng.permutation(own) for p, own in ranked.items()} for _ in range(RANDOM_DRAWS)]
+    draws = [
+        {p: rng.permutation(len(own)) for p, own in ranked.items()} for _ in range(RANDOM_DRAWS)
+    ]
     return [
         {"experts": n, by: loss(ranked, n), "random": float(np.mean([loss(d, n) for d in draws]))}
         for n in counts

@@ -18,6 +18,8 @@ def test_a_pruned_run_is_the_masked_one_and_trains(trained, tmp_path):
     whole, half = found["losses"]
     assert whole["frequency"] == whole["random"] == pytest.approx(moe.evaluate(trained)["loss"])
     assert (half["experts"], half["frequency"]) == (2, pytest.approx(loss, abs=1e-5))
+    other = moe.prune(trained, tmp_path / "other", keep=2, by="saliency")
+    assert other["losses"][-1]["random"] == half["random"]
     (numbers,) = report_numbers(trained, split="train")["layers"].values()
     assert sorted(np.argsort(numbers["load"])[2:]) == kept
     assert list(json.loads(json.dumps(numbers))["saturation"].items())[-1] == ("60", 1)
