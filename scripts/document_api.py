@@ -4,6 +4,8 @@ import ast
 import importlib
 import inspect
 import itertools
+import subprocess
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +18,13 @@ PACKAGES = (
 )
 
 
-def lines() -> Iterator[str]:
+def page() -> str:
+    """The page as ruff lays it out, since CI checks the format of the code in Markdown too."""
+    command = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(PAGE)]
+    return subprocess.check_output(command, input="\n".join(_lines()) + "\n", encoding="utf-8")
+
+
+def _lines() -> Iterator[str]:
     yield "# Python API"
     yield ""
     yield "`python scripts/document_api.py` writes this page from the docstrings."
@@ -45,8 +53,7 @@ def _stub(node: Any) -> Iterator[str]:
         marks = (ast.unparse(own).rpartition(".")[2] for own in node.decorator_list)
         yield from (f"@{mark}" for mark in marks if mark.endswith(("property", "method")))
         returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-        text = f"def {node.name}({ast.unparse(node.args).replace('=', ' = ')}){returns}:"
-        yield from textwrap.wrap(text, 110, subsequent_indent=" " * 8, break_on_hyphens=False)
+        yield f"def {node.name}({ast.unparse(node.args)}){returns}:"
     body = [*_quoted(ast.get_docstring(node)), *_members(node)]
     yield from (f"    {line}".rstrip() for line in body or ["..."])
 
@@ -69,4 +76,4 @@ def _quoted(docstring: str | None) -> list[str]:
 
 
 if __name__ == "__main__":
-    PAGE.write_text("\n".join(lines()) + "\n", "utf-8")
+    PAGE.write_text(page(), "utf-8")

@@ -23,7 +23,7 @@ def test_the_page_of_settings_is_current_and_describes_each():
 
 
 def test_the_api_reference_is_current():
-    assert document_api.PAGE.read_text("utf-8").splitlines() == list(document_api.lines())
+    assert document_api.PAGE.read_text("utf-8") == document_api.page()
 
 
 def test_the_contents_list_every_page():
