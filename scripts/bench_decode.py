@@ -1,6 +1,6 @@
 """Times `generate` against transformers' Mixtral and llama.cpp: greedy, with random weights.
 
-All hold their matrices in the same dtype. llama.cpp is timed if it is installed.
+All hold their matrices in the same dtype. llama.cpp is timed if llama-cpp-python is installed.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import llama_cpp
+import llama_peer
 import numpy as np
 from benchmarking import Mixtral, Run, models, peer_device, time_interleaved, working
 
@@ -75,18 +75,16 @@ def report(shape: Mixtral, device: str | None, gguf: Path | None, repeats: int) 
         import torch
 
         peer = shape.theirs(device, size).to(getattr(torch, shape.dtype)).eval()
-    if gguf and llama_cpp.write_model(shape, shape.dtype, gguf) != size:
+    if gguf and llama_peer.write_model(shape, shape.dtype, gguf) != size:
         sys.exit("error: llama.cpp's model has another size than ours.")
     for batch in (1, 16):
         ids = np.random.default_rng(0).integers(1, shape.vocab, (batch, PROMPT_TOKENS))
         peers = {"transformers": theirs(peer, ids)} if peer else {}
         if gguf:
-            llama = functools.partial(
-                llama_cpp.milliseconds, gguf, batch, PROMPT_TOKENS, NEW_TOKENS
-            )
+            llama = functools.partial(llama_peer.milliseconds, gguf, ids, NEW_TOKENS)
             peers["llama.cpp"] = {
-                f"flash attention {flash}": functools.partial(llama, flash)
-                for flash in ("on", "off")
+                "flash attention on": functools.partial(llama, True),
+                "flash attention off": functools.partial(llama, False),
             }
         runs = {mode: run for modes in peers.values() for mode, run in modes.items()}
         times = time_interleaved({"ours": functools.partial(ours, run, ids), **runs}, repeats)
@@ -132,7 +130,7 @@ def main() -> None:
         parser.error("--repeats must be at least 1")
 
     device = None if args.no_peers or args.no_transformers or args.refill else peer_device()
-    with_llama = not args.no_peers and jax.default_backend() == "cpu" and llama_cpp.is_installed()
+    with_llama = not args.no_peers and jax.default_backend() == "cpu" and llama_peer.is_installed()
     print(f"JAX {jax.__version__}, {jax.devices()[0].device_kind}")
     with tempfile.TemporaryDirectory() as folder:
         for name in args.model or models():
