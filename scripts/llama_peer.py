@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 from benchmarking import Mixtral, OwnTime
-from numpy._core._multiarray_umath import __cpu_features__ as CPU_FEATURES
 
+CPU_FEATURES = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
 VECTOR_INSTRUCTIONS = {"AVX2": "AVX2", "AVX512F": "AVX512", "ASIMD": "NEON"}
 """llama.cpp's name for each, by NumPy's."""
 INSTALL = "pip install llama-cpp-python gguf"

@@ -25,9 +25,15 @@ def command(
     plot: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Draw the curves, as .png, .svg or .pdf.")
     ] = None,
-    maximize: Annotated[
-        bool, typer.Option("--maximize", help="Higher is better, as it is for accuracy.")
-    ] = False,
+    maximize: Annotated[bool, typer.Option("--maximize", help="Higher is better.")] = False,
+    minimize: Annotated[bool, typer.Option("--minimize", help="Lower is better.")] = False,
+    equal: Annotated[
+        str | None,
+        typer.Option(
+            metavar="tokens|flops|seconds",
+            help="Where to rank. By default at their sweep's --equal, or else at equal tokens.",
+        ),
+    ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: options.Json = False,
@@ -40,7 +46,14 @@ def command(
     from moe_transformer import compare
     from moe_transformer.experiments.comparisons import plots, tables
 
-    comparison = compare(run_dirs, metric=metric, baseline=baseline, maximize=maximize)
+    comparison = compare(
+        run_dirs,
+        metric=metric,
+        baseline=baseline,
+        maximize=maximize,
+        minimize=minimize,
+        equal=equal,
+    )
     if plot:
         plots.plot(comparison, plot)
     if as_json:

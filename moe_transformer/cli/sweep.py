@@ -73,7 +73,6 @@ def command(
     if not (finished := [trial for trial in done if trial.state == "finished"]):
         return  # Other workers have the rest.
     try:
-        maximize = chosen.metric.goal == "maximize"
-        print(as_text(compare([out], metric=chosen.metric.name, maximize=maximize)))
+        print(as_text(compare([out], metric=chosen.metric.name)))
     except UserError as error:  # The sweep is done all the same.
-        print(f"{len(finished)} trials finished. They are not ranked: {error}")
+        print(f"{len(finished)} trials finished. `moe compare` does not rank them: {error}")

@@ -61,7 +61,8 @@ def evaluate_tasks(
     if cluster.is_leader() and type(run._model) is body(run.config):
         try:
             given = {key: value for key, value in options.items() if value is not None}
-            add_task_scores(run.directory, run.step, given, flat_scores(scores))
+            directions = flat_scores(_directions(scores, results.get("higher_is_better", {})))
+            add_task_scores(run.directory, run.step, given, flat_scores(scores), directions)
         except OSError as error:
             _log.warning(f"the scores are not stored in the run: {error}")
     return scores
@@ -106,6 +107,18 @@ def _tasks(patterns: list[str], include_path: str | Path | None) -> tuple[Any, l
             raise UserError(f"the harness has no task {pattern}. {hint} Yours need --include-path.")
         names += found
     return manager, names
+
+
+def _directions(
+    scores: dict[str, dict[str, float]], higher_is_better: dict[str, dict[str, bool | None]]
+) -> dict[str, dict[str, bool]]:
+    """The harness gives a direction for a metric, whatever its filter, and none for its error."""
+    directions: dict[str, dict[str, bool]] = {task: {} for task in scores}
+    for task, metrics in scores.items():
+        for key in metrics:
+            if (direction := higher_is_better.get(task, {}).get(key.partition(",")[0])) is not None:
+                directions[task][key] = direction
+    return directions
 
 
 def _numbers(results: dict[str, Any]) -> dict[str, float]:

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 
@@ -13,16 +13,25 @@ from moe_transformer.errors import UserError
 
 EVALUATIONS_FOLDER = "evaluations"
 _FILE = "tasks.jsonl"
+_T = TypeVar("_T")
 
 
-def flat_scores(scores: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+def flat_scores(scores: Mapping[str, Mapping[str, _T]]) -> dict[str, _T]:
     return {f"eval/{task}/{key}": v for task, own in scores.items() for key, v in own.items()}
 
 
-def add_task_scores(run_dir: Path, step: int, options: Any, scores: Mapping[str, float]) -> None:
+def add_task_scores(
+    run_dir: Path,
+    step: int,
+    options: Any,
+    scores: Mapping[str, float],
+    higher_is_better: Mapping[str, bool],
+) -> None:
+    """`higher_is_better` has the keys of those `scores` whose direction is known."""
+    row = {"step": step, "options": options, "higher_is_better": higher_is_better, **scores}
     (folder := run_dir / EVALUATIONS_FOLDER).mkdir(exist_ok=True)
     with contextlib.nullcontext() if in_bucket(folder) else filelock.FileLock(folder / ".lock"):
-        rows = [*read_task_scores(run_dir), {"step": step, "options": options, **scores}]
+        rows = [*read_task_scores(run_dir), row]
         write_atomically(folder / _FILE, (json.dumps(row).encode() + b"\n" for row in rows))
 
 

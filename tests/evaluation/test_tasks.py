@@ -35,6 +35,12 @@ def test_scores_are_those_of_score_and_go_to_the_run_and_to_compare(trained, fol
     assert scores["roll"]["bits_per_byte"] == pytest.approx(bits)
     (group,) = moe.compare([run_dir], metric="choose/acc").groups
     assert group.curve == [scores["choose"]["acc"]] and group.spent["tokens"][0] > 0
+    assert read_task_scores(run_dir)[0]["higher_is_better"] == {
+        "eval/choose/acc": True,
+        "eval/choose/acc_norm": True,
+        "eval/finish/exact_match": True,
+        "eval/roll/bits_per_byte": False,
+    }
 
     asked = "--tasks=choose", "--watch", "--limit=2", "--num-fewshot=1", "--chat-template"
     lines = cli(*common, *asked, "--set=train.seq_len=128")[1].splitlines()

@@ -13,6 +13,7 @@ from moe_transformer.experiments.comparisons import plots, tables
 from moe_transformer.experiments.comparisons.intervals import margin
 from moe_transformer.models import abstract_model, model_size
 from moe_transformer.parameters import arrays
+from moe_transformer.runs.task_scores import add_task_scores
 
 
 @pytest.fixture
@@ -148,3 +149,70 @@ def test_seeds_are_paired_and_csv_keeps_text_as_text(run, tmp_path):
     first, _ = csv.DictReader(tables.as_csv(result).splitlines())
     assert first["run.problem"] == "'=1+1"
     assert float(first["final_difference"]) == pytest.approx(-0.1)
+
+
+def as_sweep(folder, runs, definition, steps=None):
+    """Writes the ledger of a sweep whose trials are these runs."""
+    trials = []
+    for number, path in enumerate(runs):
+        values = {"variant": path.name[:-1], "train.seed": int(path.name[-1])}
+        found = {"train.steps": steps[number]} if steps else {}
+        trials.append({"name": path.name, "values": values, "state": "finished", "found": found})
+    fields = {"method": "grid", "parameters": {"train.seed": {"values": [0, 1]}}} | definition
+    (folder / "sweep.json").write_text(json.dumps({"definition": fields, "trials": trials}))
+
+
+@pytest.mark.parametrize(
+    ("name", "higher_is_better"), [("ifeval/prompt_level_strict_acc", True), ("t/accuracy", False)]
+)
+def test_a_tasks_score_is_ranked_as_the_harness_says(run, name, higher_is_better):
+    low, high, key = run("a", 0, 1), run("b", 0, 1, {"moe.k": 1}), f"eval/{name}"
+    for folder, score in ((low, 0.2), (high, 0.6)):  # As release 2 stored them.
+        (folder / "evaluations").mkdir()
+        row = {"step": 60, "options": {}, key: score}
+        (folder / "evaluations/tasks.jsonl").write_text(json.dumps(row) + "\n")
+
+    def best(**direction):
+        return moe.compare([low, high], metric=name, **direction).groups[0].final.mean
+
+    with pytest.raises(moe.UserError, match="Give --maximize or --minimize"):
+        best()
+    assert (best(maximize=True), best(minimize=True)) == (0.6, 0.2)
+    add_task_scores(low, 60, {}, {key: 0.2}, {key: higher_is_better})
+    assert best() == (0.6 if higher_is_better else 0.2)
+    add_task_scores(high, 60, {}, {key: 0.6}, {key: not higher_is_better})
+    with pytest.raises(moe.UserError, match="disagree"):
+        best()
+
+
+def test_a_layers_own_statistic_has_no_direction_until_a_sweep_gives_one(run, tmp_path):
+    runs, name = [run("a", 0, 1), run("b", 0, 2, {"moe.k": 1})], "train/decoder/x_0/accepted"
+    for path in (folder / "metrics.jsonl" for folder in runs):
+        path.write_text(path.read_text().replace("eval/accuracy", name))
+    with pytest.raises(moe.UserError, match="Give --maximize or --minimize"):
+        moe.compare(runs, metric=name)
+    for goal, best in (("maximize", 2), ("minimize", 1)):
+        as_sweep(tmp_path, runs, {"metric": {"name": name, "goal": goal}})
+        assert moe.compare([tmp_path], metric=name).groups[0].final.mean == best
+    with pytest.raises(moe.UserError, match="the law is of a loss"):
+        as_sweep(tmp_path, runs, {"metric": {"name": name, "goal": "maximize"}})
+        moe.scaling(runs, metric=name)
+
+
+@pytest.mark.parametrize(("axis", "cost"), [("flops", "flops"), ("seconds", "pace")])
+def test_a_sweep_is_ranked_and_judged_at_the_budget_that_it_made_equal(run, tmp_path, axis, cost):
+    """`costly` leads at equal tokens. The routing of each seed bought it other steps."""
+    runs = []
+    for seed, noise in enumerate((-0.1, 0.1)):
+        runs.append(
+            run("costly", seed, 2.5 + noise, {"moe.k": 4, "train.steps": 59 + seed}, **{cost: 2})
+        )
+        runs.append(run("cheap", seed, 3 + noise))
+        runs.append(run("close", seed, 3.01 - noise, {"moe.k": 1}))
+    as_sweep(tmp_path, runs, {"equal": axis}, steps=[59, 60, 60, 60, 60, 60])
+    for folders in ([tmp_path], runs):
+        result = moe.compare(folders)
+        assert [group.settings["moe.k"] for group in result.groups] == [2, 1, 4]
+        assert result.groups[0].at_equal[axis].verdict == "baseline"
+        assert result.notes[0].lower() == f"at equal {axis}, row 1 is within noise of row 2."
+    assert moe.compare([tmp_path], equal="tokens").groups[0].settings["moe.k"] == 4

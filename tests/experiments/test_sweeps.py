@@ -5,6 +5,7 @@ import errno
 import json
 import math
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from moe_transformer.experiments.sweeps import agents, pilots, validation, worke
 from moe_transformer.experiments.sweeps.definition import read_definition
 from moe_transformer.experiments.sweeps.parameter import Parameter
 from moe_transformer.experiments.sweeps.validation import validate
+from moe_transformer.training import loop
 from tests.tiny import TINY, curve
 from tests.wandb_server import serving
 
@@ -319,7 +321,7 @@ def test_each_candidate_gets_the_same_flops_and_its_own_best_rate(sweep, monkeyp
 
     for module in (worker, pilots):
         monkeypatch.setattr(module, "train", train)
-    monkeypatch.setattr(pilots, "has_ended", lambda _: True)
+    monkeypatch.setattr(pilots, "is_finished", Path.exists)
     definition = grid(parameters={"train.seed": {"values": [0, 1]}, "moe.k": {"values": [1, 4]}})
     settings = {"train.steps": 100, RATE: 0.01}
     trials = sweep(definition, settings=settings, equal="flops", tune_rate=True)
@@ -342,7 +344,183 @@ def test_a_cost_that_follows_the_rate_and_the_seed_still_meets_the_budget(sweep,
 
     for module in (worker, pilots):
         monkeypatch.setattr(module, "train", train)
-    monkeypatch.setattr(pilots, "has_ended", lambda _: True)
+    monkeypatch.setattr(pilots, "is_finished", Path.exists)
     definition = grid(parameters={"train.seed": {"values": [0, 1]}})
     trials = sweep(definition, settings={RATE: 0.01}, equal="flops", budget=3000, tune_rate=True)
     assert [[*t.found.values()] for t in trials] == [[240, 0.04], [180, 0.04]]
+
+
+class Killed(BaseException):
+    """Stands in for SIGKILL, with `killed`."""
+
+
+def killed(start, out):
+    """Runs a sweep until it raises `Killed`, and undoes what no dead worker could have written."""
+    with mock.patch.object(worker._Worker, "outside_cause") as outside_cause:
+        ledgers = []
+
+        def remember(trial, error):
+            ledgers.append((out / "sweep.json").read_bytes())
+            return error
+
+        outside_cause.side_effect = remember
+        with pytest.raises(Killed):
+            start()
+    (out / "sweep.json").write_bytes(ledgers[0])
+
+
+def test_a_tuned_sweep_that_is_killed_in_each_closing_evaluation_has_the_same_answer(
+    corpus, tmp_path, monkeypatch
+):
+    """Each pilot has an earlier evaluation, by which it must not be judged."""
+    settings = TINY | {"train.steps": 3, "train.eval_every": 2, "train.eval_batches": 1}
+    options = {"hparams": "attention_lm_moe_debug", "problem": "text_file", "data": corpus}
+    definition = grid(parameters={"train.seed": {"value": 0}}, tune_rate=True)
+    monkeypatch.setattr(pilots, "MOST_RATES", 3)
+    validate, victims = loop.validate, set()
+
+    def start(name):
+        return moe.sweep(definition, tmp_path / name, settings=settings, mesh="data=1", **options)
+
+    def killed_once(run, *arguments):
+        if run.step == 3 and run.directory not in victims:
+            victims.add(run.directory)
+            raise Killed
+        return validate(run, *arguments)
+
+    (whole,) = start("whole")
+    monkeypatch.setattr(loop, "validate", killed_once)
+    for _ in range(4):  # Three pilots, and the trial.
+        killed(lambda: start("stopped"), tmp_path / "stopped")
+    (stopped,) = start("stopped")
+    assert (stopped.state, stopped.found, stopped.result) == ("finished", whole.found, whole.result)
+    for pilot in (tmp_path / "whole/.pilots").glob("[!.]*"):
+        assert curve(tmp_path / "stopped/.pilots" / pilot.name) == curve(pilot)
+
+
+@pytest.mark.slow
+def test_a_stop_between_two_rows_leaves_a_pilots_flops_as_they_were(corpus, tmp_path, monkeypatch):
+    """The tokens that a capacity drops, and so the cost, differ from step to step."""
+    values = TINY | {"hparams": "attention_lm_moe_debug", "problem": "text_file"}
+    values |= {"data_path": str(corpus), "moe.capacity_factor": 1}
+    values |= {"train.steps": 10, "train.log_every": 5}
+    definition = read_definition(grid(equal="flops"), {})
+
+    def flops(name):
+        (tmp_path / name).mkdir(exist_ok=True)
+        rows = pilots.Pilots(definition, tmp_path / name, {}, "data=1")._measure(values)
+        return {row["step"]: row["flops"] for row in rows}
+
+    def interrupt_at_step_8(self, step, stats):
+        note_ended(self, step, stats)
+        if self.step == 8:
+            signal.raise_signal(signal.SIGINT)
+            monkeypatch.undo()
+
+    whole, note_ended = flops("whole"), loop._Loop.note_ended
+    monkeypatch.setattr(loop._Loop, "note_ended", interrupt_at_step_8)
+    with pytest.raises(KeyboardInterrupt):
+        flops("stopped")
+    assert flops("stopped") == whole and list(whole) == [1, 5, 10]
+
+
+def test_sigterm_before_the_first_step_is_never_a_death(sweep, calls, monkeypatch):
+    def terminated(*_, **__):
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+
+    before = signal.getsignal(signal.SIGTERM)
+    for _ in range(worker.MAX_STARTS):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+            patch.setattr(worker, "train", terminated)
+            sweep(grid())
+    assert {trial.state for trial in sweep(grid())} == {"finished"}
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+@pytest.mark.parametrize("steps_left", [0, 5])
+def test_a_trial_that_is_killed_at_a_rung_does_not_slip_past_it(
+    sweep, calls, tmp_path, monkeypatch, steps_left
+):
+    definition = grid(early_terminate={"type": "hyperband", "min_iter": 2, "eta": 100})
+    wanted = sweep(definition, settings={"train.eval_every": 1})[-1]
+    ledger = json.loads((path := tmp_path / "out/sweep.json").read_text())
+    ledger["trials"][-1] |= {"state": "running", "result": None, "rungs": {}}
+    path.write_text(json.dumps(ledger))
+    (tmp_path / "out" / wanted.name / "checkpoints/2").mkdir(parents=True)
+
+    def resume(config, folder, stop_when, **_):
+        for step in range(3, 3 + steps_left):
+            with (folder / "metrics.jsonl").open("a") as file:
+                print(json.dumps(row := {"step": step, "eval/loss": 0}), file=file)
+            if stop_when(row):
+                return
+
+    monkeypatch.setattr(worker, "train", resume)
+    resumed = sweep(definition, settings={"train.eval_every": 1})[-1]
+    assert (resumed.state, resumed.result, resumed.rungs) == (
+        "stopped",
+        wanted.result,
+        wanted.rungs,
+    )
+
+
+@pytest.fixture
+def linear_costs(monkeypatch):
+    """Stands in for training. A step costs `moe.k`, and a rate of 0.04 is the most accurate."""
+
+    def train(config, folder, stop_when=None, **_):
+        folder.mkdir(exist_ok=True)
+        accuracy = 1 / (1 + math.log(config.train.learning_rate / 0.04) ** 2)
+        with (folder / "metrics.jsonl").open("w") as file:
+            for step in range(1, config.train.steps + 1):
+                row = {"step": step, "tokens": step, "flops": step * config.moe.k}
+                if step % (config.train.eval_every or config.train.steps) == 0:
+                    row |= {"eval/loss": 1 / row["flops"], "eval/accuracy": accuracy}
+                print(json.dumps(row), file=file)
+
+    for module in (worker, pilots):
+        monkeypatch.setattr(module, "train", train)
+    monkeypatch.setattr(pilots, "is_finished", Path.exists)
+
+
+def test_under_equal_flops_a_rung_is_at_equal_flops(sweep, linear_costs):
+    stopping = {"type": "hyperband", "min_iter": 1, "eta": 2}
+    definition = grid(parameters={"moe.k": {"values": [4, 1]}}, early_terminate=stopping)
+    settings = {"train.steps": 40, "train.eval_every": 10}
+    costly, cheap = sweep(definition, settings=settings, equal="flops")
+    assert cheap.rungs == costly.rungs == {1: 1 / 40, 2: 1 / 80, 4: 1 / 160}
+
+
+def test_a_metric_with_no_goal_is_searched_in_its_own_direction_or_refused(sweep, linear_costs):
+    definition = grid(parameters={"train.seed": {"value": 0}}, tune_rate=True)
+    with pytest.raises(moe.UserError, match="goal: maximize or goal: minimize"):
+        sweep(definition | {"metric": {"name": "train/decoder/moe_0/router_entropy"}})
+    (trial,) = sweep(definition | {"metric": {"name": "eval/accuracy"}}, settings={RATE: 0.01})
+    assert trial.found == {RATE: 0.04}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"name": name} for name in ("trial_0000/../../x", "..", "/x", "", "a\\b", "a\n")),
+        {"found": {"data_path": "elsewhere"}},
+        {"values": {"data_path": "elsewhere"}},
+        {"values": {"rules.warm_start": "elsewhere"}},
+    ],
+    ids=str,
+)
+def test_a_ledger_cannot_name_a_path_of_its_own(sweep, calls, tmp_path, change):
+    sweep(grid(), trials=1)
+    ledger = json.loads((path := tmp_path / "out/sweep.json").read_text())
+    (trial,) = ledger["trials"]
+    trial |= change | {"state": "running", "values": trial["values"] | change.get("values", {})}
+    path.write_text(json.dumps(ledger))
+    with pytest.raises(moe.UserError, match=r"sweep\.json"):
+        sweep(grid())
+    assert len(calls) == 1
+
+
+def test_the_agents_run_id_cannot_leave_the_folder(monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "..")
+    with pytest.raises(moe.UserError, match="WANDB_RUN_ID"):
+        agents.run_trial("{}", "unused", None)

@@ -1,7 +1,6 @@
 """Each group's metric at the budgets that all of them reached, against a baseline."""
 
 import dataclasses
-import re
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.comparisons.groups import (
     AXES,
+    TITLES,
     Curve,
     by_settings,
     read_curves,
@@ -22,7 +22,6 @@ from moe_transformer.runs.paths import absolute, run_path
 
 TOLERANCE = 0.02
 """A run that ends within this share of a budget is read at its end."""
-_HIGHER_IS_BETTER = re.compile(r"acc|exact_match|f1|mcc|bleu|pass_at|tokens_per_second|mfu")
 
 
 @dataclasses.dataclass
@@ -65,8 +64,11 @@ class Comparison:
     budgets: dict[str, float]
     """`tokens`, `flops` and `seconds`: the most that every group reached."""
     groups: list[Group]
-    """The best at equal tokens comes first, or if one has no value there, the best at the end."""
+    """The best comes first."""
     notes: list[str]
+    ranked_at: str | None = "tokens"
+    """The axis at whose budget they are ranked. None if one has no value there, and so they are
+    ranked by their final values."""
 
 
 def compare(
@@ -75,14 +77,19 @@ def compare(
     metric: str = "eval/loss",
     baseline: str | Path | None = None,
     maximize: bool = False,
+    minimize: bool = False,
+    equal: str | None = None,
 ) -> Comparison:
     """Of runs, sweeps, or folders of runs.
 
     `baseline` is a run of the group to measure the others by: by default the best dense twin, and
-    else the best group. Lower is better, but for accuracies and speeds, or under `maximize`.
+    else the best group. A metric whose direction is not known needs `maximize` or `minimize`.
+    `equal` is the axis to rank at: by default the one that their sweep made equal, or else tokens.
     """
     if isinstance(run_dirs, str):
         raise UserError("run_dirs is a list of folders: put a single one in brackets.")
+    if maximize and minimize:
+        raise UserError("give --maximize or --minimize, not both.")
     notes: list[str] = []
     curves = read_curves(run_dirs, metric, notes)
     require_comparable(curves, metric)
@@ -92,10 +99,12 @@ def compare(
     budgets = {axis: min(float(s[-1]) for own in spent for s in own[axis]) for axis in axes}
     groups = [_group(*pair, own, budgets) for pair, own in zip(members, spent, strict=True)]
 
-    sign = -1 if maximize or _HIGHER_IS_BETTER.match(metric.rpartition("/")[2]) else 1
-    # Runs that were given equal FLOPs or seconds may have no value at equal tokens.
-    is_known = all(group.at_equal["tokens"] for group in groups)
-    groups.sort(key=lambda g: sign * (g.at_equal["tokens"].mean if is_known else g.final.mean))  # type: ignore[union-attr]
+    if not (maximize or minimize) and len(groups) > 1:
+        maximize = _higher_is_better(curves, metric)
+    sign, equal = -1 if maximize else 1, _equal_axis(curves, equal)
+    # A run that spent more than the budget before its first evaluation has no value there.
+    ranked_at = equal if all(group.at_equal[equal] for group in groups) else None
+    groups.sort(key=lambda g: sign * (g.at_equal[equal] if ranked_at else g.final).mean)  # type: ignore[union-attr]
     base = _baseline(groups, baseline)
     for group in (group for group in groups if group is not base):
         for axis, own in group.at_equal.items():
@@ -103,7 +112,30 @@ def compare(
                 _judge(own, base.at_equal[axis], sign)
         if group.final:
             _judge(group.final, base.final, sign)
-    return Comparison(metric, budgets, groups, [*_caveats(groups, curves), *notes])
+    notes = [*_caveats(groups, curves, equal), *notes]
+    return Comparison(metric, budgets, groups, notes, ranked_at)
+
+
+def _higher_is_better(curves: Sequence[Curve], metric: str) -> bool:
+    stated = {curve.higher_is_better for curve in curves} - {None}
+    if len(stated) != 1:
+        doubt = "these runs disagree on" if stated else "nothing in these runs says"
+        raise UserError(
+            f"{doubt} whether a higher {metric} is better. Give --maximize or --minimize."
+        )
+    return bool(stated.pop())
+
+
+def _equal_axis(curves: Sequence[Curve], asked: str | None) -> str:
+    if asked is not None and asked not in AXES:
+        raise UserError(f"--equal {asked}: use tokens, flops or seconds.")
+    of_sweeps = sorted({curve.sweep.equal for curve in curves if curve.sweep.equal})
+    if not asked and len(of_sweeps) > 1:
+        raise UserError("one sweep had equal flops, and one equal seconds. Choose by --equal.")
+    axis = asked or next(iter(of_sweeps), "tokens")
+    if lacking := [curve.directory for curve in curves if axis not in curve.spent]:
+        raise UserError(f"{lacking[0]} did not log its {axis}. Choose another axis by --equal.")
+    return axis
 
 
 def _spent(curves: Sequence[Curve], axis: str) -> list[np.ndarray]:
@@ -181,14 +213,14 @@ def _noise(a: Estimate, b: Estimate) -> float | None:
     return margin([value - theirs[seed] for seed, value in zip(a.seeds, a.values, strict=True)])
 
 
-def _caveats(groups: Sequence[Group], curves: Sequence[Curve]) -> Iterable[str]:
-    best, close = groups[0].at_equal["tokens"], []
+def _caveats(groups: Sequence[Group], curves: Sequence[Curve], equal: str) -> Iterable[str]:
+    best, close = groups[0].at_equal[equal], []
     for number, group in enumerate(groups[1:], 2):
-        if best and (own := group.at_equal["tokens"]):
+        if best and (own := group.at_equal[equal]):
             noise = _noise(own, best)
             close += [str(number)] * (noise is not None and abs(own.mean - best.mean) <= noise)
     if close:
-        yield f"At equal tokens, row 1 is within noise of row {', '.join(close)}."
+        yield f"At equal {TITLES[equal]}, row 1 is within noise of row {', '.join(close)}."
     if len(groups) > 1 and any(len(group.runs) == 1 for group in groups):
         yield "One seed cannot tell a difference from noise. Add runs with another --seed."
     for axis in AXES:

@@ -1,6 +1,7 @@
 """Reads runs, and puts together those that differ only in their seed."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,16 +11,19 @@ import numpy as np
 
 from moe_transformer.config import Experiment, flatten
 from moe_transformer.errors import UserError, suggest
+from moe_transformer.experiments.comparisons.sweep_terms import SweepTerms, sweep_terms
+from moe_transformer.experiments.directions import higher_is_better
+from moe_transformer.experiments.finished import is_finished
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, read_ledger
 from moe_transformer.registry import register
 from moe_transformer.runs import read_metrics
-from moe_transformer.runs.early_stopping import has_ended
 from moe_transformer.runs.paths import absolute, run_path
 from moe_transformer.runs.record import RECORD_FILE, Record, read_record
 from moe_transformer.runs.run import TOKENIZER_FOLDER
 from moe_transformer.runs.task_scores import read_task_scores
 
 AXES = ("tokens", "flops", "seconds")
+TITLES = {"tokens": "tokens", "flops": "FLOPs", "seconds": "seconds"}
 _WITHOUT_EFFECT = frozenset(
     f"train.{name}"
     for name in ("log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best")
@@ -36,8 +40,11 @@ class Curve:
     spent: dict[str, np.ndarray]
     """By axis."""
     is_finished: bool
-    options: str | None = None
+    options: str | None
     """If the metric is a task's of the harness, those under which it was scored."""
+    higher_is_better: bool | None
+    """None if nothing says."""
+    sweep: SweepTerms
 
     @property
     def seed(self) -> int:
@@ -55,6 +62,7 @@ class Curve:
         spelled = defaults | flatten(record.config)
         settings = {k: v for k, v in spelled.items() if k not in _WITHOUT_EFFECT}
         del settings["train.seed"]
+        settings["train.steps"] = self.sweep.steps or settings["train.steps"]
         for name, rule in record.config.get("rules", {}).items():  # The last pattern wins.
             settings |= {f"rules.{name} in order": ", ".join(rule)} if len(rule) > 1 else {}
         changes = [
@@ -74,10 +82,10 @@ class Curve:
 def read_curves(folders: Iterable[str | Path], metric: str, notes: list[str]) -> list[Curve]:
     """A folder is a run, or holds runs. What is left out goes in `notes`."""
     found = {absolute(run): run for folder in folders for run in _runs(run_path(folder), notes)}
-    curves, logged = [], set[str]()
-    for folder in found.values():
+    curves, logged, terms_in = [], set[str](), functools.cache(sweep_terms)
+    for path, folder in found.items():
         record, rows = read_record(folder), []
-        scored, options = _task_rows(folder, metric, logged)
+        scored, options, direction = _task_rows(folder, metric, logged)
         for row in scored or read_metrics(folder):
             logged |= row.keys()
             if isinstance(row.get(metric), int | float) and "tokens" in row:
@@ -88,23 +96,32 @@ def read_curves(folders: Iterable[str | Path], metric: str, notes: list[str]) ->
         spent = {
             a: np.array([r[a] for r in rows], float) for a in AXES if all(a in r for r in rows)
         }
-        is_finished = rows[-1]["step"] >= record.config["train"]["steps"] or not rows[-1]["step"]
-        curves.append(
-            Curve(folder, record, np.array([r[metric] for r in rows]), spent, is_finished, options)
-        )
+        is_whole = rows[-1]["step"] >= record.config["train"]["steps"] or not rows[-1]["step"]
+        named = folder if folder.name else path
+        sweep = terms_in(named.parent, metric).get(named.name, SweepTerms())
+        if not scored:
+            direction = sweep.higher_is_better
+            direction = higher_is_better(metric) if direction is None else direction
+        values = np.array([row[metric] for row in rows])
+        curves.append(Curve(folder, record, values, spent, is_whole, options, direction, sweep))
     if not curves:
         hint = suggest(metric, logged) if logged else " ".join(notes)
         raise UserError(f"no run has logged {metric}. {hint}".strip())
     return curves
 
 
-def _task_rows(folder: Path, metric: str, logged: set[str]) -> tuple[list[Any], str | None]:
-    """Of the harness's scores, those under the latest options, with what each step had spent."""
+def _task_rows(
+    folder: Path, metric: str, logged: set[str]
+) -> tuple[list[Any], str | None, bool | None]:
+    """Of the harness's scores, those under the latest options, with what each step had spent.
+
+    It also returns those options, and whether the harness takes a higher score for better.
+    """
     rows = read_task_scores(folder)
     logged.update(key for row in rows for key in row if key.startswith("eval/"))
     key = metric if metric.startswith("eval/") else f"eval/{metric}"
     if not (rows := [row for row in rows if key in row]):
-        return [], None
+        return [], None, None
     options = rows[-1]["options"]
     values = {row["step"]: row[key] for row in rows if row["options"] == options}
     counted = [row for row in read_metrics(folder) if "tokens" in row]
@@ -118,7 +135,8 @@ def _task_rows(folder: Path, metric: str, logged: set[str]) -> tuple[list[Any], 
         {"step": step, metric: values[step], **{axis: own[i] for axis, own in spent.items()}}
         for i, step in enumerate(sorted(values))
     ]
-    return found, ", ".join(f"{name}={value}" for name, value in options.items())
+    spelled = ", ".join(f"{name}={value}" for name, value in options.items())
+    return found, spelled, rows[-1].get("higher_is_better", {}).get(key)
 
 
 def _runs(folder: Path, notes: list[str]) -> Iterator[Path]:
@@ -139,7 +157,7 @@ def _runs(folder: Path, notes: list[str]) -> Iterator[Path]:
     for sweep in sweeps:
         yield from _runs(sweep, notes)
     # One that was cut short would pull every budget down to its own.
-    whole = [run for run in runs if has_ended(run)] or runs
+    whole = [run for run in runs if is_finished(run)] or runs
     notes += (f"Left out: {run}, which is not finished." for run in runs if run not in whole)
     yield from whole
 

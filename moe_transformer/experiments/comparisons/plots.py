@@ -5,7 +5,8 @@ from pathlib import Path
 
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.comparisons.comparison import Comparison, Group
-from moe_transformer.experiments.comparisons.tables import TITLES, printable, shown
+from moe_transformer.experiments.comparisons.groups import TITLES
+from moe_transformer.experiments.comparisons.tables import printable, shown
 from moe_transformer.experiments.figures import panels
 
 MAX_CURVES = 10

@@ -7,8 +7,7 @@ import re
 from typing import Any
 
 from moe_transformer.experiments.comparisons.comparison import Comparison, Estimate
-
-TITLES = {"tokens": "tokens", "flops": "FLOPs", "seconds": "seconds"}
+from moe_transformer.experiments.comparisons.groups import TITLES
 
 
 def as_text(comparison: Comparison) -> str:
@@ -80,6 +79,9 @@ def _estimate(estimate: Estimate) -> str:
 
 def _notes(comparison: Comparison) -> list[str]:
     notes = [f"{comparison.metric}, and its difference from the baseline, with 95% intervals."]
+    if len(comparison.groups) > 1:
+        axis = comparison.ranked_at
+        notes.append(f"The best {f'at equal {TITLES[axis]}' if axis else 'final value'} is first.")
     cells = [e for group in comparison.groups for e in (group.final, *group.at_equal.values())]
     if any(e and e.is_paired for e in cells):
         notes.append("A row that has the baseline's seeds is compared with it seed by seed.")

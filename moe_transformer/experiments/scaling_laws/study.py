@@ -45,6 +45,8 @@ def scaling(
     notes: list[str] = []
     curves = read_curves(run_dirs, metric, notes)
     require_comparable(curves, metric)
+    if any(curve.higher_is_better for curve in curves):
+        raise UserError(f"--metric {metric}: the law is of a loss, and here higher is better.")
     usable = [
         c
         for c in curves

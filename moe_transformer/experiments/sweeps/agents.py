@@ -2,14 +2,15 @@
 
 import json
 import os
+import re
 import signal
 from collections.abc import Sequence
-from pathlib import Path
 
 import yaml
 
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.sweeps.definition import Definition
+from moe_transformer.experiments.sweeps.ledger import FOLDER_NAME
 from moe_transformer.experiments.sweeps.recipe import recipe
 from moe_transformer.experiments.sweeps.validation import validate
 from moe_transformer.training import train
@@ -26,7 +27,7 @@ def wandb_yaml(definition: Definition, flags: Sequence[str]) -> str:
 
 def run_trial(values: str, out: str, mesh: str | None) -> None:
     """`values` is the agent's JSON. The run directory is named for the agent's run."""
-    if not (name := os.environ.get("WANDB_RUN_ID")) or Path(name).name != name:
+    if not re.fullmatch(FOLDER_NAME, name := os.environ.get("WANDB_RUN_ID", "")):
         raise UserError("moe trial is for `wandb agent`, which sets WANDB_RUN_ID. Use moe sweep.")
     try:
         config, problem, data = recipe(dict(json.loads(values)))

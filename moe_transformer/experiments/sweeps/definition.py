@@ -12,6 +12,7 @@ import yaml
 from moe_transformer.config import Count, flatten
 from moe_transformer.data.reading import read_text
 from moe_transformer.errors import UserError, suggest
+from moe_transformer.experiments.directions import higher_is_better
 from moe_transformer.experiments.sweeps.parameter import Parameter
 from moe_transformer.registry import NAME, register
 
@@ -27,11 +28,16 @@ class _Strict(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fal
 class Metric(_Strict, frozen=True):
     name: str = "eval/loss"
     goal: Literal["minimize", "maximize"] = "minimize"
+    """`read_definition` makes it maximize by default where higher is known to be better."""
     target: float | None = None
     """No trial starts once one has reached it."""
 
     def cost(self, value: float) -> float:
         return value if self.goal == "minimize" else -value
+
+    @property
+    def has_goal(self) -> bool:
+        return "goal" in self.model_fields_set or higher_is_better(self.name) is False
 
 
 class Hyperband(_Strict, frozen=True):
@@ -119,6 +125,17 @@ class Definition(_Strict, frozen=True):
         choices = {key: parameter.choices() for key, parameter in self.parameters.items()}
         return {k: v for k, v in values.items() if choices[k] is None or choices[k][1:]}
 
+    def contains(self, values: Mapping[str, Any]) -> bool:
+        """Whether a trial of this sweep could have these values."""
+        return values.keys() == self.parameters.keys() and all(
+            parameter.allows(values[key]) for key, parameter in self.parameters.items()
+        )
+
+    def follows_metric(self) -> bool:
+        """Whether the metric decides what is trained, and not only how the results are ranked."""
+        ends_early = self.early_terminate is not None or self.metric.target is not None
+        return self.method == "bayes" or self.tune_rate or ends_early
+
     def to_dict(self) -> dict[str, Any]:
         """In wandb's format."""
         return self.model_dump(mode="json", exclude_unset=True)
@@ -126,6 +143,8 @@ class Definition(_Strict, frozen=True):
     def search_space(self) -> dict[str, Any]:
         """What a resumed sweep must share."""
         fields = self.model_dump(mode="json", exclude={"run_cap", "parameters", *_FOR_WANDB})
+        if not self.follows_metric():
+            del fields["metric"]["goal"]
         order = list(self.varied(self.parameters))
         return fields | self.to_dict()["parameters"] | {"the order of the parameters": order}
 
@@ -152,8 +171,16 @@ def read_definition(
             raise UserError(f"{where} has the parameter {key} twice.")
     parameters |= {key: {"value": value} for key, value in flatten(pinned, keep_empty=True).items()}
     cap = {k: v for k, v in (fairness | {"run_cap": run_cap}).items() if v is not None}
+    metric = fields.get("metric")
+    if isinstance(metric, Mapping) and higher_is_better(str(metric.get("name"))):
+        fields = {**fields, "metric": {"goal": "maximize", **metric}}
+    return parse_definition({**fields, "parameters": parameters, **cap}, where)
+
+
+def parse_definition(fields: Mapping[str, Any], where: str) -> Definition:
+    """Validates the fields. A message says that they came from `where`."""
     try:
-        return Definition.model_validate({**fields, "parameters": parameters, **cap})
+        return Definition.model_validate(fields)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         keys = [str(key) for key in first["loc"]]

@@ -1,9 +1,9 @@
 """sweep.json: a sweep's definition and its trials, which several workers share under a lock."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import filelock
 import pydantic
@@ -12,10 +12,13 @@ from moe_transformer.data.cache import write_atomically
 from moe_transformer.errors import UserError
 
 LEDGER_FILE = "sweep.json"
+FOLDER_NAME = r"[\w-][\w.-]*"
+"""The pattern of a trial's name, which keeps its files inside the sweep's folder."""
+PilotSetting = Literal["train.steps", "train.learning_rate", "train.eval_every", "train.log_every"]
 
 
 class Trial(pydantic.BaseModel):
-    name: str
+    name: Annotated[str, pydantic.Field(pattern=f"^{FOLDER_NAME}$")]
     """Its run directory, in the sweep's."""
     values: dict[str, Any]
     """Of each parameter."""
@@ -28,9 +31,14 @@ class Trial(pydantic.BaseModel):
     """Its value at each of early termination's iterations."""
     error: str | None = None
     starts: list[int] = []
-    """The saved step from which each attempt began."""
-    found: dict[str, Any] = {}
+    """For each attempt, how many steps its run and the pilots had saved when it began."""
+    found: dict[PilotSetting, int | float] = {}
     """The steps and the rate that pilot runs gave its candidate."""
+
+
+def candidate(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A trial's values without the seed."""
+    return {key: value for key, value in values.items() if key != "train.seed"}
 
 
 class Ledger(pydantic.BaseModel):
@@ -43,7 +51,8 @@ def read_ledger(out: Path) -> Ledger:
     try:
         return Ledger.model_validate_json((out / LEDGER_FILE).read_bytes())
     except pydantic.ValidationError as error:
-        cause = error.errors()[0]["msg"]
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
         raise UserError(
             f"{out / LEDGER_FILE} is damaged, or is from a later release: {cause}."
         ) from None

@@ -70,6 +70,10 @@ class Parameter(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_nan=F
             return range(int(self.min or 0), int(self.max or 0) + 1)
         return None
 
+    def allows(self, value: Any) -> bool:
+        """Whether it is one of the choices or, for a range, a number."""
+        return value in self.choices() if self.kind in _CHOICES else isinstance(value, int | float)
+
     @property
     def is_unordered(self) -> bool:
         return self.kind in _CHOICES and not self.probabilities

@@ -17,10 +17,12 @@ from typing import Any
 import filelock
 
 from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.experiments.finished import is_finished
 from moe_transformer.experiments.sweeps.definition import Definition
+from moe_transformer.experiments.sweeps.ledger import candidate
 from moe_transformer.experiments.sweeps.recipe import recipe
 from moe_transformer.runs import read_metrics
-from moe_transformer.runs.early_stopping import has_ended
+from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.metrics import Row
 from moe_transformer.training import train
 
@@ -39,21 +41,31 @@ class Pilots:
     def __init__(
         self, definition: Definition, out: Path, fixed: Mapping[str, Any], mesh: Any
     ) -> None:
-        self._definition, self._folder, self._fixed, self._mesh = (
-            definition,
-            out / FOLDER,
-            fixed,
-            mesh,
-        )
+        self._definition, self._folder = definition, out / FOLDER
+        self._fixed, self._mesh = fixed, mesh
 
-    def settings(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def settings(self, values: Mapping[str, Any]) -> dict[Any, Any]:
         """What to change in a trial of these values."""
-        own = self._candidate(values)
-        found = {_RATE: self._best_rate(own)} if self._definition.tune_rate else {}
-        return self._length(own, {**values, **self._fixed, **found}) | found
+        shared = self._candidate(values)
+        rate = {_RATE: self._best_rate(shared)} if self._definition.tune_rate else {}
+        length = self._length(shared, {**values, **self._fixed, **rate})
+        if length and self._definition.early_terminate:
+            length |= self._intervals(shared, length[_STEPS])
+        return length | rate
+
+    def saved_steps(self) -> int:
+        """Counts the steps that all the pilots have saved."""
+        return sum(max(saved_steps(pilot), default=0) for pilot in self._folder.glob("[!.]*"))
 
     def _candidate(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in values.items() if k != "train.seed"} | dict(self._fixed)
+        return candidate(values) | dict(self._fixed)
+
+    def _intervals(self, values: dict[str, Any], steps: int) -> dict[str, int]:
+        """Stretches the logging with the schedule, so that a rung is at one cost for all trials."""
+        planned = recipe(values).config.train
+        intervals = {"train.eval_every": planned.eval_every, "train.log_every": planned.log_every}
+        stretch = steps / planned.steps
+        return {key: max(round(every * stretch), 1) for key, every in intervals.items() if every}
 
     def _budget(self) -> float:
         if self._definition.budget:
@@ -61,21 +73,21 @@ class Pilots:
         first = self._candidate(self._definition.grid_point(0))
         cost, varies = self._step_cost(first)
         if varies:
-            return self._run(first | _QUICK)[-1][str(self._definition.equal)]
+            return self._measure(first)[-1][str(self._definition.equal)]
         return cost * recipe(first).config.train.steps
 
-    def _length(self, candidate: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    def _length(self, shared: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
         """The steps that spend the budget. Where routing sets the cost, so do the rate and seed."""
         if not (axis := self._definition.equal):
             return {}
-        budget, (cost, varies) = self._budget(), self._step_cost(candidate)
+        budget, (cost, varies) = self._budget(), self._step_cost(shared)
         if budget < cost:
             raise UserError(f"the budget of {budget:g} {axis} is less than a step's {cost:.3g}.")
         steps, misses = round(budget / cost), dict[int, float]()
         if not varies:
             return {_STEPS: steps}
         for _ in range(MOST_LENGTHS):
-            rows = [{"step": 0, axis: 0}, *self._run(values | _QUICK | {_STEPS: steps})]
+            rows = [{"step": 0, axis: 0}, *self._measure(values | {_STEPS: steps})]
             misses[steps] = abs(rows[-1][axis] / budget - 1)
             if misses[steps] < 0.01:
                 break
@@ -86,7 +98,7 @@ class Pilots:
 
     def _step_cost(self, values: dict[str, Any]) -> tuple[float, bool]:
         """By a short run, and whether its routing changed that."""
-        rows = self._run(values | _QUICK | {_STEPS: SHORT_STEPS, "train.log_every": 5})
+        rows = self._measure(values | {_STEPS: SHORT_STEPS, "train.log_every": 5})
         flops = _per_step(rows, "flops")
         cost = statistics.median(_per_step(rows, str(self._definition.equal)))
         return cost, max(flops) > 1.005 * min(flops)
@@ -114,13 +126,27 @@ class Pilots:
             _log.warning(f"the best of {MOST_RATES} rates is at their edge: {start * 2.0**best:g}.")
         return start * 2.0**best
 
-    def _run(self, values: Mapping[str, Any]) -> list[Row]:
+    def _measure(self, values: dict[str, Any]) -> list[Row]:
+        """Runs a pilot for its cost.
+
+        A run that resumes between two rows can only estimate the FLOPs of the routing since the
+        first. So this one logs every step, and the rows that were not asked for are dropped.
+        """
+        if self._definition.equal != "flops":
+            return self._run(values | _QUICK)
+        every = recipe(values).config.train.log_every
+        rows = self._run(values | _QUICK, log_each_step=True)
+        return [
+            row for row in rows if row["step"] in (1, rows[-1]["step"]) or not row["step"] % every
+        ]
+
+    def _run(self, values: Mapping[str, Any], *, log_each_step: bool = False) -> list[Row]:
         name = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
         self._folder.mkdir(exist_ok=True)
         with filelock.FileLock(self._folder / f".{name}.lock"):
-            folder = self._folder / name
-            if not ((folder / "metrics.jsonl").exists() and has_ended(folder)):
+            if not is_finished(folder := self._folder / name):
                 config, problem, data = recipe(values)
+                config = config.override({"train.log_every": 1} if log_each_step else {})
                 _log.info(
                     f"a pilot of {config.train.steps} steps at {config.train.learning_rate:g}"
                 )

@@ -79,6 +79,11 @@ def _require_metric(definition: Definition, config: Experiment, data: Dataset) -
     is_score, is_deep = name in scores, name.startswith("train/") and name.count("/") > 1
     if not (is_score or is_deep or name in _OTHERS):
         raise UserError(f"training logs no metric {name}. {suggest(name, [*scores, *_OTHERS])}")
+    if definition.follows_metric() and not definition.metric.has_goal:
+        raise UserError(
+            f"it is not known whether a higher {name} is better. Under the sweep's metric, give "
+            "goal: maximize or goal: minimize."
+        )
     if is_score and "validation" not in splits:
         raise UserError(f"the metric {name} needs a validation split, and the data has none.")
     if is_score and definition.early_terminate and not config.train.eval_every:

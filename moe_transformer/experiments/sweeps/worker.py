@@ -5,7 +5,10 @@ import errno
 import json
 import logging
 import re
-from collections.abc import Mapping
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +16,24 @@ import filelock
 
 from moe_transformer.data.locations import absolute_text, is_there, locate
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
-from moe_transformer.experiments.sweeps.definition import Definition, read_definition
-from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, Trial, editing, read_ledger
+from moe_transformer.experiments.sweeps.definition import (
+    Definition,
+    parse_definition,
+    read_definition,
+)
+from moe_transformer.experiments.sweeps.ledger import (
+    LEDGER_FILE,
+    Ledger,
+    Trial,
+    editing,
+    read_ledger,
+)
 from moe_transformer.experiments.sweeps.pilots import Pilots
 from moe_transformer.experiments.sweeps.recipe import recipe
+from moe_transformer.experiments.sweeps.rungs import Rungs
 from moe_transformer.experiments.sweeps.same_data import records, require_same_data
 from moe_transformer.experiments.sweeps.validation import validate
-from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
-from moe_transformer.runs.metrics import Row
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training import train
 from moe_transformer.training.logging.tracking import require_mode
@@ -33,7 +45,7 @@ _BUSY = re.compile(
 )
 _OF_THE_MACHINE = (errno.EIO, errno.ESTALE, errno.EROFS, errno.EMFILE, errno.ENOTCONN)
 MAX_STARTS = 3
-"""A trial that dies this often before it saves anything new has failed."""
+"""A trial that dies this often before it or a pilot saves anything new has failed."""
 
 
 def sweep(
@@ -69,11 +81,22 @@ def sweep(
     if not chosen.size():
         raise UserError(f"a {chosen.method} search has no end. Give --trials, or a run_cap.")
     worker = _Worker(chosen, Path(out), {"mesh": mesh, "wandb": wandb}, retry_failed)
-    while True:
-        with contextlib.ExitStack() as holding:
-            if not (trial := worker.claim(holding)):
-                return read_ledger(Path(out)).trials
-            worker.run(trial)
+    with _exiting_on_sigterm():
+        while True:
+            with contextlib.ExitStack() as holding:
+                if not (trial := worker.claim(holding)):
+                    return read_ledger(Path(out)).trials
+                worker.run(trial)
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Makes SIGTERM an exception outside the training loop too, so it never counts as a death."""
+    with contextlib.ExitStack() as restoring:
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            restoring.callback(signal.signal, signal.SIGTERM, previous)
+        yield
 
 
 def pinned(
@@ -104,23 +127,32 @@ class _Worker:
         earlier = read_ledger(out).trials if (out / LEDGER_FILE).exists() else []
         is_old = any(r.config["data"].get("legacy_reading") for r in records(out, earlier))
         self.reading = {"data.legacy_reading": True} if is_old else {}
+        self.pilots = Pilots(definition, out, self.reading, options["mesh"])
         require_same_data(out, earlier)
         validate(definition, self.reading)
         out.mkdir(parents=True, exist_ok=True)
         with self.editing() as ledger:
-            stored, given = (
-                Definition(**ledger.definition).search_space(),
-                definition.search_space(),
-            )
-            for key in stored | given:
-                if stored.get(key) != given.get(key):
-                    raise UserError(
-                        f"{out} holds another sweep: {key} is {stored.get(key)} there, and "
-                        f"{given.get(key)} here. Use a new --out."
-                    )
+            self.require_same_sweep(ledger)
             ledger.definition = definition.to_dict()
             for trial in (t for t in ledger.trials if retry_failed and t.state == "failed"):
                 trial.state, trial.error, trial.starts = "running", None, []
+
+    def require_same_sweep(self, ledger: Ledger) -> None:
+        """The file may be someone else's, and only this definition may say what a trial reads."""
+        path = self.out / LEDGER_FILE
+        definition = parse_definition(ledger.definition, str(path))
+        stored, given = definition.search_space(), self.definition.search_space()
+        for key in stored | given:
+            if stored.get(key) != given.get(key):
+                raise UserError(
+                    f"{self.out} holds another sweep: {key} is {stored.get(key)} there, and "
+                    f"{given.get(key)} here. Use a new --out."
+                )
+        for trial in ledger.trials:
+            if not definition.contains(trial.values):
+                raise UserError(
+                    f"{path} gives {trial.name} values that are not this sweep's. Use a new --out."
+                )
 
     def editing(self) -> Any:
         return editing(self.out, self.definition.to_dict())
@@ -144,7 +176,8 @@ class _Worker:
             holding.enter_context(filelock.FileLock(self.out / f".{trial.name}.lock", timeout=0))
         except filelock.Timeout:
             return False
-        trial.starts.append(max(saved_steps(self.out / trial.name), default=0))
+        saved = max(saved_steps(self.out / trial.name), default=0)
+        trial.starts.append(saved + self.pilots.saved_steps())
         return True
 
     def is_held(self, trial: Trial) -> bool:
@@ -201,36 +234,19 @@ class _Worker:
         return None
 
     def train(self, trial: Trial) -> None:
-        from moe_transformer.experiments.sweeps.search import falls_behind
-
         if trial.starts.count(trial.starts[-1]) > MAX_STARTS:
             raise TrainingError(f"its worker died {MAX_STARTS} times, perhaps for lack of memory.")
         folder, name = self.out / trial.name, self.definition.metric.name
-        stopping = self.definition.early_terminate
-        rungs, is_stopped = stopping.rungs() if stopping else set(), False
         require_same_data(
             self.out, read_ledger(self.out).trials, recipe(trial.values | self.reading)
         )
-        pilots = Pilots(self.definition, self.out, self.reading, self.options["mesh"])
-        trial.found = trial.found or pilots.settings(trial.values)
+        trial.found = trial.found or self.pilots.settings(trial.values)
         config, problem, data = recipe(trial.values | self.reading | trial.found)
-        steps: set[int] = set()
-
-        def stop_when(row: Row) -> bool:
-            nonlocal is_stopped
-            if row.get(name) is not None:
-                # Only now has resuming settled which of the earlier rows stay.
-                rows = [row] if steps else read_metrics(folder)
-                steps.update(each["step"] for each in rows if each.get(name) is not None)
-                if len(steps) in rungs and row["step"] < config.train.steps:
-                    others = [t for t in read_ledger(self.out).trials if t.name != trial.name]
-                    is_stopped = falls_behind(self.definition, len(steps), row[name], others)
-            return is_stopped
-
-        train(config, folder, problem=problem, data=data, stop_when=stop_when, **self.options)
-        values = [row[name] for row in read_metrics(folder) if row.get(name) is not None]
-        if not values:
+        rungs = Rungs(self.definition, folder, config.train.steps)
+        train(config, folder, problem=problem, data=data, stop_when=rungs.stop_when, **self.options)
+        rungs.catch_up()
+        if not rungs.values:
             raise UserError(f"it logged no {name}.")
-        trial.rungs = {i: value for i, value in enumerate(values, 1) if i in rungs}
-        trial.state, trial.result = "stopped" if is_stopped else "finished", values[-1]
-        _log.info("%s %s with %s %.4f", trial.name, trial.state, name, values[-1])
+        trial.rungs, trial.result = rungs.reached(), rungs.values[-1]
+        trial.state = "stopped" if rungs.is_behind else "finished"
+        _log.info("%s %s with %s %.4f", trial.name, trial.state, name, trial.result)
