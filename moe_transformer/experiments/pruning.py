@@ -11,18 +11,19 @@ import jax
 import numpy as np
 from flax import nnx
 
-from moe_transformer.config import Experiment
-from moe_transformer.decoding.routes import traces
+from moe_transformer.config import Experiment, flatten
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.evaluation.scores import batch_totals, fit_to_problem, open_data
+from moe_transformer.experiments.expert_usage import expert_usage, moe_layers
 from moe_transformer.experiments.reports.routing_analysis import first_batches
 from moe_transformer.interop.equivalents import merged_weights
 from moe_transformer.interop.settings import spell_layers
 from moe_transformer.layers.moe.sparse import MoE
-from moe_transformer.models import Batch, Model, abstract_model
+from moe_transformer.models import Batch, abstract_model
 from moe_transformer.models.layer_string import Blocks, parse
 from moe_transformer.models.lora import without_adapters
-from moe_transformer.parameters import logical_axes, path_of, placeholders
+from moe_transformer.parameters import logical_axes, placeholders
+from moe_transformer.registry import register
 from moe_transformer.routing import TopK, ZeroExperts
 from moe_transformer.runs import Run
 from moe_transformer.runs.creation import create_run, require_vacant
@@ -55,7 +56,7 @@ def prune(
         raise UserError(f"--by {by} is not known. {suggest(by, CRITERIA)}")
     require_vacant(out := run_path(out))
     run = as_run(run)
-    layers = _layers(run.model)
+    layers = moe_layers(run.model)
     if not layers:
         raise UserError(f"{run.directory} has no moe layer to prune.")
     least = max(min(own.router.k, own.config.k) for own in layers.values())
@@ -63,6 +64,7 @@ def prune(
     if not least <= keep <= most:
         raise UserError(f"--keep {keep}: use {least} to {most}, or fewer with --set moe.k=N.")
     config = _pruned_config(run.config, layers, keep)
+    _require_prunable(run, config, keep)
     fitted = fit_to_problem(run, problem, data)
     parts = open_data(fitted, "train", problem, data).parts()
 
@@ -81,23 +83,29 @@ def prune(
     return {"kept": {path: ids.tolist() for path, ids in kept.items()}, "losses": losses}
 
 
-def _layers(model: Model) -> dict[str, MoE]:
-    return {path_of(keys): own for keys, own in nnx.iter_modules(model) if isinstance(own, MoE)}
+def _require_prunable(run: Run, pruned: Experiment, keep: int) -> None:
+    model = abstract_model(pruned, run.tokenizer.vocab_size, run.model.tasks)
+    for path, layer in moe_layers(model).items():
+        has_groups = isinstance(layer.router, TopK) and layer.router.groups.count > 1
+        if layer.config.num_experts != keep or layer.config.masked_experts or has_groups:
+            raise UserError(
+                f"{path} cannot be pruned: the layer around it sets the number, the mask or the "
+                "groups of its experts. Leave those to the run's own settings."
+            )
 
 
 def _ranked(run: Run, batches: Sequence[Batch], by: str) -> dict[str, np.ndarray]:
     """Each layer's experts, the best first."""
-    totals = {
-        path: np.zeros((2, own.config.num_experts)) for path, own in _layers(run.model).items()
-    }
-    for batch in batches:
-        found = traces(run, batch, "saliency")
-        for path in (path for path in totals if f"{path}/norms" in found):
-            ids, norms = found[f"{path}/expert_ids"], found[f"{path}/norms"]
-            np.add.at(totals[path][0], ids[ids >= 0], 1)
-            np.add.at(totals[path][1], ids[ids >= 0], norms[ids >= 0])
-    scores = {p: n if by == "frequency" else sums / n.clip(1) for p, (n, sums) in totals.items()}
-    return {path: np.argsort(-own, kind="stable") for path, own in scores.items()}
+    ranked = {}
+    for path, (choices_E, norms_E) in expert_usage(run, batches).items():
+        if not choices_E.any():
+            raise UserError(
+                f"the experts of {path} cannot be ranked, as no token was seen to choose one. "
+                "Either this data does not reach the layer, or a plug-in replaces MoE.__call__."
+            )
+        scores_E = choices_E if by == "frequency" else norms_E / choices_E.clip(1)
+        ranked[path] = np.argsort(-scores_E, kind="stable")
+    return ranked
 
 
 def _losses(
@@ -115,7 +123,7 @@ def _losses(
     model, rng = nnx.clone(run.model), np.random.default_rng(0)
 
     def loss(orders: Mapping[str, np.ndarray], count: int) -> float:
-        for path, layer in _layers(model).items():
+        for path, layer in moe_layers(model).items():
             layer.router.masked = nnx.data(nnx.Variable(np.argsort(orders[path]) >= count))
             if layer.capacity:
                 layer._share_slots(count)
@@ -137,11 +145,8 @@ def _losses(
 def _pruned_config(config: Experiment, layers: Mapping[str, MoE], keep: int) -> Experiment:
     def plain(blocks: Blocks) -> Blocks:
         def own(spec: Any) -> Any:
-            kept = (
-                s
-                for s in spec.settings
-                if spec.name != "moe" or s[0].split(".")[-1] not in _REPLACED
-            )
+            is_moe = issubclass(register.layer[spec.name], MoE)
+            kept = (s for s in spec.settings if not is_moe or s[0].split(".")[-1] not in _REPLACED)
             return dataclasses.replace(spec, settings=tuple(kept), inner=plain(spec.inner))
 
         return tuple(tuple(map(own, specs)) for specs in blocks)
@@ -150,9 +155,10 @@ def _pruned_config(config: Experiment, layers: Mapping[str, MoE], keep: int) -> 
         "moe": config.moe.fine_grained() | {"num_experts": keep, "masked_experts": ()}
     }
     changes["moe"]["k"] = min(changes["moe"]["k"], keep)
-    for key in ("layers", "encoder_layers"):
-        if (text := getattr(config.model, key)) and plain(parse(text)) != parse(text):
-            changes[f"model.{key}"] = spell_layers(plain(parse(text)))
+    settings = flatten(config.to_dict())
+    for key in ("model.layers", "model.encoder_layers", "mtp.layers"):
+        if (text := settings.get(key)) and plain(parse(text)) != parse(text):
+            changes[key] = spell_layers(plain(parse(text)))
     for name in ("top_k", "sigmoid"):
         if getattr(config, name).num_groups > 1:
             _log.warning(
@@ -171,7 +177,7 @@ def _write(
     record, sizes = read_record(run.directory), (run.tokenizer.vocab_size, run.model.tasks)
     old = abstract_model(run.config, *sizes)
     _, weights = merged_weights(run.directory, run.step, run.config, old)
-    new, axes, layers = abstract_model(config, *sizes), logical_axes(old), _layers(old)
+    new, axes, layers = abstract_model(config, *sizes), logical_axes(old), moe_layers(old)
     chosen: dict[str, Deferred] = {}
     for path, like in placeholders(new).items():
         chosen[path], layer = weights[path], next((p for p in kept if path.startswith(f"{p}/")), "")

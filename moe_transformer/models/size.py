@@ -1,6 +1,5 @@
 """Counts a model's parameters and FLOPs: from its shapes, and by the routing of a step."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ from moe_transformer.layers import Layer
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models.model import Model
-from moe_transformer.models.traced_flops import traced_flops
+from moe_transformer.models.pixels import ImageInput, Pixels
+from moe_transformer.models.traced_flops import Shape, counted_flops
 from moe_transformer.parameters import active_size, matmul_flops, path_of, variables
 from moe_transformer.tasks import Task
 
@@ -38,25 +38,24 @@ def declared_flops(layer: Layer, length: int) -> float:
     return weights + sum(part.mixing_flops(length) for part in parts)
 
 
-def undeclared_flops(layer: Layer, width: int, length: int) -> float:
-    """What the trace of a plug-in that has no `mixing_flops` shows, beyond its weights'.
+def undeclared_flops(layer: Layer, width: int, length: int, image_shape: Shape = None) -> float:
+    """What the trace of a plug-in that has no `mixing_flops` shows, beyond its weights'."""
+    if not _is_traced(layer):
+        return 0
+    experts = 0.0  # The trace leaves out their kernel.
+    for part in (part for _, part in nnx.iter_modules(layer) if isinstance(part, MoE)):
+        params = variables(part, nnx.Param).items()
+        experts += sum(matmul_flops(w) for path, w in params if _is_routed(part, f"/{path}", w))
+    traced = counted_flops(layer, width, length, image_shape)
+    return max(traced + experts - declared_flops(layer, length), 0)
 
-    A router may be the plug-in. The trace leaves out the kernel of its experts.
-    """
+
+def _is_traced(layer: Layer) -> bool:
+    """Whether it is a plug-in that does not declare its FLOPs. Its router may be the plug-in."""
     is_silent = type(layer).mixing_flops is Layer.mixing_flops and not layer.wraps
     parts = layer, getattr(layer, "router", layer)
-    if is_silent and not all(
-        type(part).__module__.startswith("moe_transformer.") for part in parts
-    ):
-        params = variables(layer, nnx.Param).items()
-        experts = sum(matmul_flops(w) for path, w in params if _is_routed(layer, f"/{path}", w))
-        for causal in (True, False):
-            with contextlib.suppress(Exception):  # It may refuse either, or need other inputs.
-                traced = traced_flops(layer, width, length, causal=causal).least
-                return max(
-                    traced - declared_flops(layer, length) + experts * isinstance(layer, MoE), 0
-                )
-    return 0
+    is_ours = all(type(part).__module__.startswith("moe_transformer.") for part in parts)
+    return is_silent and not is_ours
 
 
 def _is_routed(layer: Layer | None, path: str, param: nnx.Variable) -> bool:
@@ -88,10 +87,15 @@ class FlopCount:
         return math.prod(means.get(f"{p}/share", own) if own < 1 else 1 for p, own in around)
 
     def costs(self, length: int, input_length: int = 0) -> Iterator[Cost]:
+        traced = tuple(f"{path}/" for path, layer in self._layers.items() if _is_traced(layer))
         for path, layer in self._layers.items():
             whole = input_length if input_length and path.startswith("encoder") else length
             own, width = math.ceil(self.share(path) * whole), self._model.config.hidden_size
-            yield Cost(path, layer.mixing_flops(own) + undeclared_flops(layer, width, own))
+            flops = layer.mixing_flops(own)
+            # The trace of a layer covers those inside it.
+            if f"{path}/" in traced and not path.startswith(traced):
+                flops += undeclared_flops(layer, width, own, self._image_shape(own))
+            yield Cost(path, flops)
         for path, param in variables(self._model, nnx.Param).items():
             owner, shape = path, param.get_raw_value().shape
             while owner and owner not in self._layers:
@@ -102,6 +106,12 @@ class FlopCount:
                 )
             else:
                 yield Cost(path, matmul_flops(param))
+
+    def _image_shape(self, length: int) -> Shape:
+        """Returns that of the model's grid which is nearest to this length, if it has a grid."""
+        modules = (module for _, module in nnx.iter_modules(self._model))
+        shapes = [m.grid.shape for m in modules if isinstance(m, Pixels | ImageInput)]
+        return min(shapes, key=lambda shape: abs(math.prod(shape) - length), default=None)
 
     def of_row(self, task: Task, length: int, input_length: int) -> float:
         """Forward, if each router takes the experts that it expects to."""

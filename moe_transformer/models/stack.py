@@ -3,7 +3,8 @@
 import collections
 import functools
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -222,6 +223,20 @@ def layer_paths(module: nnx.Module, prefix: str = "") -> Iterator[str]:
         for layer in chain(*stack.blocks) if isinstance(stack, Stack) else ():
             yield from layer_paths(getattr(stack, layer), f"{prefix}{name}/{layer}/")
             yield f"{prefix}{name}/{layer}"
+
+
+def in_model_order(model: nnx.Module, paths: Iterable[str]) -> list[str]:
+    """Sorts paths by the layers that they are in, and then with `moe_2` before `moe_16`."""
+    places = {path: place for place, path in enumerate(layer_paths(model))}
+
+    def key(path: str) -> tuple[int, list[int | str]]:
+        layer = path
+        while layer and layer not in places:
+            layer = layer.rpartition("/")[0]
+        pieces = [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", path)]
+        return places.get(layer, len(places)), pieces
+
+    return sorted(paths, key=key)
 
 
 def run_block(

@@ -10,9 +10,12 @@ from flax import nnx
 import moe_transformer as moe
 from moe_transformer.context import Context
 from moe_transformer.decoding import Routes
-from moe_transformer.experiments.reports import experts
+from moe_transformer.experiments import report_numbers
+from moe_transformer.experiments.reports import experts, routing_analysis
 from moe_transformer.layers.attention.base import Attention
-from moe_transformer.models import Stack, build_model
+from moe_transformer.models import Stack, abstract_model, build_model
+from moe_transformer.models.stack import in_model_order
+from tests.experiments import nesting
 from tests.tiny import pack, tiny
 
 MARKUP = '</div><script>alert(1)</script><img src=x onerror="a"> &amp; {{ 7 * 7 }} $x^$\n'
@@ -106,3 +109,22 @@ def test_traced_attention_weights_reproduce_the_layers_output(name):
         return y, mixed.reshape(1, 20, -1) @ layer.w_o[...]
 
     np.testing.assert_allclose(*both(layer, context), atol=1e-5)
+
+
+def test_a_moe_inside_a_plug_in_has_all_its_experts_or_is_named_as_missing(trained, monkeypatch):
+    monkeypatch.setattr(routing_analysis, "saved_steps", lambda _: [])
+    masked = moe.load(trained.directory, settings={"moe.masked_experts": (3,)}, mesh="data=1")
+    numbers = report_numbers(nesting.nested(masked, nesting.Renames, monkeypatch))
+    layer = numbers["layers"]["decoder/nest_0"]
+    assert (len(layer["load"]), layer["dead"], layer["experts_per_token"]) == (4, [3], 2)
+    assert numbers["unreported"] == []
+    numbers = report_numbers(nesting.nested(masked, nesting.Drops, monkeypatch))
+    assert (numbers["layers"], numbers["unreported"]) == ({}, ["decoder/nest_0/held"])
+
+
+def test_layers_are_listed_as_they_run():
+    model = abstract_model(tiny({"model.layers": "moe,mod(moe),(moe)*11"}), 11)
+    paths = [f"decoder/moe_{i}" for i in range(12)]
+    paths.insert(1, "decoder/mod_0/inner/moe_0")
+    paths += ["part/decoder/moe_2", "part/decoder/moe_10"]
+    assert in_model_order(model, sorted(paths)) == paths

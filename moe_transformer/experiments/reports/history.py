@@ -4,17 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer.experiments.reports import pictures
-from moe_transformer.runs import read_metrics
+from moe_transformer.models.stack import in_model_order
+from moe_transformer.runs import Run, read_metrics
 
 MAX_POINTS = 1000
 
 
-def history(run_dir: Path, last_step: int) -> dict[str, Any]:
-    series = _series(run_dir, last_step)
+def history(run: Run) -> dict[str, Any]:
+    series = _series(run.directory, run.step)
 
     def each(suffix: str) -> dict[str, pictures.Series]:
         keys = (key for key in series if key.endswith(suffix))
-        return {key.removeprefix("train/").removesuffix(suffix): series[key] for key in keys}
+        by_layer = {key.removeprefix("train/").removesuffix(suffix): series[key] for key in keys}
+        return {name: by_layer[name] for name in in_model_order(run.model, by_layer)}
 
     def named(*keys: str) -> dict[str, pictures.Series]:
         return {key: series[key] for key in keys if key in series}

@@ -11,7 +11,11 @@ from moe_transformer.config import flatten
 from moe_transformer.data.cache import write_atomically
 from moe_transformer.evaluation.scores import open_data
 from moe_transformer.experiments.reports.history import history
-from moe_transformer.experiments.reports.routing_analysis import analyse_routing, by_domain
+from moe_transformer.experiments.reports.routing_analysis import (
+    analyse_routing,
+    by_domain,
+    unreported_layers,
+)
 from moe_transformer.models import model_size
 from moe_transformer.runs import Run, read_metrics
 from moe_transformer.runs.paths import run_path
@@ -43,8 +47,9 @@ def report(
         split=split,
         size=model_size(run.model, run.config.train.seq_len),
         settings=flatten(run.config.to_dict()),
-        history=history(run.directory, run.step),
+        history=history(run),
         parts=parts,
+        unreported=unreported_layers(run, [part["layers"] for part in parts]),
         domains=by_domain(parts),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +67,7 @@ def report_numbers(
     """The report's figures as JSON values: `size`, the last `metrics`, and each of the `layers`.
 
     A layer's `saturation` is, by checkpoint, the share of its last choices that were already made.
-    In a mixture or a blend, the layers are under `parts`.
+    In a mixture or a blend, the layers are under `parts`. The `unreported` ones gave no routes.
     """
     run = as_run(run)
     named = (dataset := open_data(run, split, problem, data)).parts_by_name()
@@ -80,4 +85,5 @@ def report_numbers(
     routing = (
         {"layers": next(iter(parts.values()))} if dataset.parts() == [dataset] else {"parts": parts}
     )
-    return {"step": run.step, "size": size, "metrics": metrics, **routing}
+    numbers = {"step": run.step, "size": size, "metrics": metrics, **routing}
+    return numbers | {"unreported": unreported_layers(run, parts.values())}

@@ -1,24 +1,24 @@
 """The part of a report that comes from running the model on some of its data."""
 
+import collections
 import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
 from moe_transformer import sharding
 from moe_transformer.data import Dataset
 from moe_transformer.decoding import Routes
 from moe_transformer.decoding.routes import routes_of, slots, traces
+from moe_transformer.experiments.expert_usage import moe_layers
 from moe_transformer.experiments.reports import experts, pictures
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.models import Batch
-from moe_transformer.parameters import layout, path_of, with_arrays
-from moe_transformer.routing import Router
+from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import DamagedCheckpoint, saved_steps
 from moe_transformer.runs.weights import StoredWeights
@@ -48,25 +48,20 @@ def analyse_routing(run: Run, part: Dataset, split: str, *, draws: bool = True) 
     """If it `draws`, what the page shows, and else its numbers."""
     batches, pieces = first_batches(run, part, split), sharding.shards("batch", run.mesh)
     found = routes_of(run, iter(batches))
-    routers = {
-        "/".join(map(str, path[:-1])): module.num_experts
-        for path, module in nnx.iter_graph(run.model)
-        if isinstance(module, Router)
+    # A plug-in may pass on a layer's traces under any name, so the name cannot lead to its router.
+    sizes = {
+        name: max(routes.logits.shape[1], routes.expert_ids.max(initial=0) + 1)
+        for name, routes in found.items()
     }
-    sizes = {name: routers.get(name, own.expert_ids.max() + 1) for name, own in found.items()}
     pairs = {name: experts.together(own, sizes[name]) for name, own in found.items()}
     layers = {name: _layer(run, own, sizes[name]) for name, own in found.items()}
     steps, since, until = _changes(run, batches, found)
     if not draws:
-        real = {
-            path_of(keys): own.config.num_experts
-            for keys, own in nnx.iter_modules(run.model)
-            if isinstance(own, MoE)
-        }
+        computed = _experts_per_token(run, batches, found)
         return {
             name: {
                 "tokens": own["tokens"],
-                "experts_per_token": _experts_per_token(found[name].expert_ids, real.get(name)),
+                "experts_per_token": computed[name],
                 "load": [float(share) for share, _ in own["experts"]],
                 "dead": own["dead"],
                 "typical_tokens": [tokens for _, tokens in own["experts"]],
@@ -155,6 +150,31 @@ def _attention(run: Run, batch: Batch) -> str | None:
     return pictures.matrices(shown, "key", "query", columns, power=0.4)
 
 
-def _experts_per_token(ids_TxK: np.ndarray, real: int | None) -> float:
-    """Those from `real` on compute nothing."""
-    return float(((ids_TxK >= 0) & (ids_TxK < (real or np.inf))).sum(1).mean())
+def _experts_per_token(
+    run: Run, batches: Sequence[Batch], routes: dict[str, Routes]
+) -> dict[str, float]:
+    """A `moe` layer says how many of a token's choices computed anything. Elsewhere all do."""
+    counts: dict[str, list[np.ndarray]] = {}
+    for batch in batches:
+        traced = traces(run, batch, "routing")
+        for name in routes:
+            is_chosen_BxLxK = traced[f"{name}/expert_ids"] >= 0
+            counts_BxL = traced.get(f"{name}/{EXPERTS_PER_TOKEN}", is_chosen_BxLxK.sum(-1))
+            valid_BxL = slots(batch, name, counts_BxL.shape[1])[1]
+            counts.setdefault(name, []).append(counts_BxL[valid_BxL])
+    return {name: float(np.concatenate(each).mean(dtype=float)) for name, each in counts.items()}
+
+
+def unreported_layers(run: Run, parts: Iterable[Iterable[str]]) -> list[str]:
+    """Finds the `moe` layers whose routes are not among the names that the `parts` have.
+
+    They are counted in each outermost layer, as a plug-in may rename those inside it.
+    """
+
+    def outermost(path: str) -> str:
+        return "/".join(path.split("/")[:2])
+
+    layers = moe_layers(run.model)
+    missing = collections.Counter(map(outermost, layers))
+    missing -= collections.Counter(map(outermost, set().union(*parts)))
+    return [path for path in layers if missing[outermost(path)]]

@@ -11,7 +11,7 @@ from jax import Array
 from moe_transformer.config import Experiment, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
-from moe_transformer.layers.layer import State, Stats
+from moe_transformer.layers.layer import EXPERTS_PER_TOKEN, State, Stats
 from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.layers.moe.experts import MoEConfig
 from moe_transformer.layers.moe.routed import chosen_ids, routing_stats, routing_traces, usage
@@ -64,6 +64,8 @@ class MoE(WithExperts):
         if routing.logits.shape[-1] > self.config.num_experts:
             passed_BxLx1 = gates_BxLxK.sum(-1, where=is_zero_BxLxK, keepdims=True)
             y_BxLxD += (passed_BxLx1 * x_BxLxD).astype(y_BxLxD.dtype)
+        if context.trace == "routing":
+            stats |= Stats(traces={EXPERTS_PER_TOKEN: (ids_BxLxK >= 0).sum(-1, dtype=jnp.float32)})
         if context.trace == "saliency":
             stats |= self._saliency(x_BxLxD, ids_BxLxK, gates_BxLxK)
         return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats | usage(ids_BxLxK, context)
