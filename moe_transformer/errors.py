@@ -3,14 +3,34 @@
 import difflib
 import errno
 import os
+import re
 from collections.abc import Iterable
 
+# A Path leaves a URL one slash. A password may hold / and @, and a port is no password.
+_USER = re.compile(r"(\b[a-z][a-z0-9+.-]+://?)(?:[^\s/:]*:(?!\d+/)\S*|[^\s/]+)@", re.I)
+# Elsewhere than on the web, ? is also a wildcard, so there a query must start with NAME=.
+_QUERY = re.compile(
+    r"(\bhttps?://?[^\s?#]*[?#]|\b[a-z][a-z0-9+.-]+://?\S*?[?#](?=[\w.%-]+=))\S*[^\s.,:;)'\"]", re.I
+)
 
-class UserError(ValueError):
+
+def without_secrets(text: str) -> str:
+    """Returns a location or a message with each URL's user, password and query as ***."""
+    return _QUERY.sub(r"\1***", _USER.sub(r"\1***@", text))
+
+
+class _ShownError(Exception):
+    """Its message is for people and logs, so it holds no URL's secrets."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class UserError(_ShownError, ValueError):
     """A mistake in a command, a config or an input file. The command line exits 2."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(_ShownError, RuntimeError):
     """A run that began and cannot go on. The command line exits 1."""
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer import UserError
-from moe_transformer.errors import suggest
+from moe_transformer.errors import suggest, without_secrets
 
 _log = logging.getLogger(__name__)
 
@@ -70,7 +70,8 @@ def explain(error: Exception) -> str:
     """A builder or a reader can raise anything."""
     if isinstance(error, ImportError) and "No module named 'tensorflow'" in str(error):
         return "it needs TensorFlow. In the checkout, run: pip install -e '.[tensorflow]'"
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+    cause = " ".join(without_secrets(str(error)).split())
+    return f"{type(error).__name__}: {cause[:600]}"
 
 
 def _prepare(builder: Any, may_download: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.errors import UserError
+from moe_transformer.errors import UserError, without_secrets
 
 CONFIG_FILE = "config.json"
 
@@ -43,7 +43,7 @@ class ModelFolder:
                 f"{self.name} is not a folder, or a name on the Hub such as OWNER/MODEL."
             ) from None
         except Exception as error:  # Its errors, and its HTTP client's, have no common base.
-            cause = " ".join(str(error).split())[:400]
+            cause = " ".join(without_secrets(str(error)).split())[:400]
             raise UserError(
                 f"{self.name} is not a folder, and cannot be fetched from the Hugging Face Hub "
                 f"({type(error).__name__}: {cause})"
