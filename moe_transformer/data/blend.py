@@ -63,6 +63,9 @@ def weights_until(fingerprint: str, done: int) -> str:
 def _phases(weights: Mapping[str, Weight]) -> dict[int, list[int]]:
     """From each step at which they change: the sources' shares, in units."""
     each = {n: dict(w) if isinstance(w, Mapping) else {0: w} for n, w in weights.items()}
+    for name, weight_by_step in each.items():
+        if not weight_by_step:
+            raise UserError(f"the weight of {name} is empty. Give a number, or numbers by step.")
     phases: dict[int, list[int]] = {}
     now = dict.fromkeys(each, 0.0)
     for step in sorted({0}.union(*each.values())):

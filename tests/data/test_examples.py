@@ -123,6 +123,8 @@ def test_a_mixture_takes_turns_by_weight_and_each_part_keeps_its_own_order(tmp_p
         ("a: {problem: copy}\na: {problem: reverse}", "given twice"),
         ("a: {problem: copy, wieght: 2}", "a.wieght"),
         ("a: {problem: copy, weight: 0}", "a.weight"),
+        ("a: {problem: copy, weight: 1,5}", '"5" has no value'),
+        ("a: {problem: copy, weight: }", "a.weight"),
         ("a: {problem: cpy}", "Did you mean copy"),
         ("a: {problem: copy, settings: {moe.k: 1}}", "moe.k is not a setting of copy"),
         ("a: {problem: mixture, data: mixture.yaml}", "a mixture too"),

@@ -14,6 +14,7 @@ YAML = """
 letters: {problem: text_file, data: a.txt, weight: {0: 3, 4: 1}}
 others: {problem: text_file, data: x.txt, weight: %s}
 """
+BLOCK = "a:\n  problem: text_file\n  data: a.txt\n  weight: %s\n"
 
 
 def blend(folder, yaml):
@@ -77,7 +78,20 @@ def test_each_source_has_its_own_figures_and_only_future_weights_may_change(tmp_
     ("yaml", "message"),
     [
         (YAML % -1, "others.weight.0: Input should be greater than or equal to 0"),
-        (YAML % "{soon: 1}", "others.weight.soon"),
+        (YAML % "{soon: 1}", "line 3: others.weight: soon is no step"),
+        (YAML % "0,9", 'blend.yaml, line 3: "9" has no value'),
+        (YAML % "{0: 0,9}", 'line 3: "9" has no value'),
+        (YAML % "{0: 1, 8,000: 2}", 'line 3: "8" has no value'),
+        (YAML % "{0: 1, 8.000: 2}", "8.000 is no step"),
+        (YAML % "{0: 1, 8: 2, 08: 3}", "step 8 is given twice"),
+        (YAML % "{}", "weight of others is empty"),
+        *((YAML % blank, "line 3: others.weight.*valid number") for blank in ("", "~", "null")),
+        *((BLOCK % bad, "line 4: a.weight.*valid number") for bad in ("", "0,9", "90%")),
+        (BLOCK % "1\n  wieght:", "line 5: a.wieght"),
+        ("a: {problem: text_file, data: a.txt, weight:0.9}", '"weight:0.9" has no value'),
+        ("a: {problem: text_file, data: a.txt,x.txt}", '"x.txt" has no value'),
+        (YAML % 1 + "b: {problem: txt_file}", "line 4: txt_file is not a registered problem"),
+        ("# nothing yet", "names no parts"),
         ("a: {problem: text_file, data: a.txt, weight: {5: 1}}", "after 0 steps, every weight"),
         (YAML % 1 + "copies: {problem: copy}", "Use --problem mixture"),
     ],
