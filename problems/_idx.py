@@ -32,7 +32,7 @@ class IdxSplit:
             with _opened(file) as read:
                 shapes[file] = _shape(read, file)
         self._labels = [file for file, shape in shapes.items() if len(shape) == 1]
-        self._images = [file for file in shapes if file not in self._labels]
+        self._images = [file for file, shape in shapes.items() if len(shape) > 1]
         if not self._images:
             raise UserError(f"{files[0]} holds labels. Give --data a folder with the images too.")
         for parts in self._images, self._labels:

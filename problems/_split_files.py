@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from moe_transformer import UserError
-from moe_transformer.data import DataConfig, path_exists, split_pattern
+from moe_transformer.data import DataConfig, file_sizes, list_folder, path_exists, split_pattern
 
 from . import _release_1
 from ._dataset_card import declared_splits
@@ -126,23 +126,31 @@ def named_files(folder: Path, data: DataConfig, is_data: IsData) -> dict[str, li
 def _matching(folder: Path, pattern: str, is_data: IsData) -> list[Path]:
     """A file that is named, or matched by a pattern, is read whatever its suffix."""
     if (folder / pattern).exists():
-        found = [folder / pattern]
+        found = {folder / pattern: (folder / pattern).is_dir()}
     else:
-        found = list(dict.fromkeys(_glob(folder, Path(pattern).parts)))
-    inside = (filter(is_data, visible_files(p)) if p.is_dir() else [p] for p in found)
-    return [file for files in inside for file in files]
+        found = dict(_glob(folder, Path(pattern).parts)) if folder.is_dir() else {}
+    files: list[Path] = []
+    for path, is_folder in found.items():
+        files += filter(is_data, visible_files(path)) if is_folder else [path]
+    return files
 
 
-def _glob(folder: Path, names: tuple[str, ...]) -> Iterator[Path]:
-    """It lists only the folders that can match, as a bucket may be huge. ** is any depth."""
-    if not names:
-        yield folder
-    elif folder.is_dir():
-        if names[0] == "**" and names[1:]:
-            yield from _glob(folder, names[1:])
-        for path in _listed(folder):
-            if fnmatch.fnmatchcase(path.name, names[0]):
-                yield from _glob(path, names if names[0] == "**" and names[1:] else names[1:])
+def _glob(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[Path, bool]]:
+    """Yields each match, with whether it is a folder. ** is any depth.
+
+    It lists only the folders that can match, as a bucket may be huge.
+    """
+    name, rest = names[0], names[1:]
+    if name == "**" and rest:
+        yield from _glob(folder, rest)
+        rest = names
+    for path, is_folder in _listed(folder):
+        if not fnmatch.fnmatchcase(path.name, name):
+            continue
+        if not rest:
+            yield path, is_folder
+        elif is_folder:
+            yield from _glob(path, rest)
 
 
 def splits_named(
@@ -174,7 +182,7 @@ def by_split(named: Mapping[Path, Named]) -> dict[str, list[Path]]:
 
 def announced(path: Path, splits: dict[str, list[Path]]) -> dict[str, list[Path]]:
     for split, files in splits.items():
-        size = sum(file.stat().st_size for file in files if file.exists())
+        size = sum(file_sizes(files))
         names = _some(path if path.is_dir() else path.parent, files)
         _log.info(f"{split}: {len(files):,} file{'s' * (len(files) > 1)}, {size:,} bytes: {names}")
     return splits
@@ -219,12 +227,14 @@ def _some(folder: Path, files: list[Path]) -> str:
 def visible_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if folder.resolve() in above:
         raise UserError(f"{folder} links to a folder that it is in. Remove the link.")
-    for path in _listed(folder):
-        yield from visible_files(path, (*above, folder.resolve())) if path.is_dir() else [path]
+    for path, is_folder in _listed(folder):
+        yield from visible_files(path, (*above, folder.resolve())) if is_folder else [path]
 
 
-def _listed(folder: Path) -> list[Path]:
+def _listed(folder: Path) -> list[tuple[Path, bool]]:
+    """Returns the entries that are not hidden in name order, each with whether it is a folder."""
     try:
-        return sorted((p for p in folder.iterdir() if p.name[0] != "."), key=lambda p: p.name)
+        entries = sorted(list_folder(folder).items(), key=lambda entry: entry[0].name)
+        return [(path, is_folder) for path, is_folder in entries if path.name[0] != "."]
     except OSError as error:
         raise UserError(f"{folder} cannot be read: {error.strerror or error}.") from None

@@ -87,7 +87,8 @@ def _splits_among(names: list[str], classes: set[str]) -> dict[str, str]:
     """Of the names in one folder, those that name a split, and not a book or a class."""
     mentions = _mentions(names)
     doubtful = {name for name, m in mentions.items() if m.others and not m.has_twin}
-    mentions = {name: m for name, m in mentions.items() if name not in doubtful & classes}
+    doubtful_classes = doubtful & classes
+    mentions = {name: m for name, m in mentions.items() if name not in doubtful_classes}
     is_partial = len(mentions) < len(names)
 
     def is_title(name: str) -> bool:

@@ -84,7 +84,7 @@ class ParallelText(ExampleProblem):
         )
         parts = {}
         for split, files in splits.items():
-            tables = [file for file in files if file == path or is_table(file, root, legacy)]
+            tables = dict.fromkeys(f for f in files if f == path or is_table(f, root, legacy))
             aligned = sides.paired([file for file in files if file not in tables])
             parts[split] = [
                 *(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moe_transformer import UserError, register
-from moe_transformer.data import DataConfig, DocumentGroup, TextProblem, read_text
+from moe_transformer.data import DataConfig, DocumentGroup, TextProblem, file_sizes, read_text
 
 from ._split_files import data_path, is_paperwork, split_files, suffix, visible_files
 from ._tables import names_its_fields, read_rows
@@ -60,9 +60,9 @@ class TextFile(TextProblem):
         if (path / "manifest.json").is_file() and (path / "tokenizer").is_dir():
             raise UserError(f"{path} holds tokens from `moe prepare`. Use --problem tokens.")
         sizes: collections.Counter[str] = collections.Counter()
-        for file in visible_files(path) if path.is_dir() else []:
-            if not is_paperwork(file):
-                sizes[file.suffix.lower()] += 1 + (file.exists() and file.stat().st_size)
+        files = [f for f in visible_files(path) if not is_paperwork(f)] if path.is_dir() else []
+        for file, size in zip(files, file_sizes(files), strict=True):
+            sizes[file.suffix.lower()] += 1 + size
         known: tuple[str, ...] = max(_KINDS, key=lambda kind: sum(sizes[s] for s in kind))
         known = next(filter(set(sizes).intersection, (known, *_LAST_RESORTS)), sum(_KINDS, ()))
         known = _KINDS[0][:3] if self._data.legacy_reading else known
@@ -79,7 +79,7 @@ class TextFile(TextProblem):
     def _holds_out(self) -> bool:
         return "train" in self._files and "validation" not in self._files
 
-    @property
+    @functools.cached_property
     def _counts_rows(self) -> bool:
         return all(map(self._has_rows, self._files["train"]))
 

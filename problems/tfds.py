@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from moe_transformer import Experiment, Section, UserError, register
 from moe_transformer.config import METHOD, name_in
-from moe_transformer.data import ExampleProblem, Image, Label, Source, Text
+from moe_transformer.data import ExampleProblem, Image, Label, Source, Text, locate
 
 from ._tfds_builders import prepared_builder
 from ._tfds_examples import Modality, Records, choose_splits, modality_of
@@ -47,6 +47,9 @@ class TfdsProblem(ExampleProblem):
 
     def splits(self) -> tuple[str, ...]:
         return tuple(self._splits)
+
+    def files_read(self) -> list[Path]:
+        return sorted(locate(self._builder.data_dir).glob("*.array_record*"), key=str)
 
     def examples(self, split: str) -> Source:
         fields = tuple(zip(self.keys, (self.inputs, self.targets), strict=True))

@@ -6,7 +6,13 @@ from moe_transformer.data.chat import ChatTemplate
 from moe_transformer.data.examples import ExampleProblem, MaskedProblem
 from moe_transformer.data.hugging_face import character_tokenizer
 from moe_transformer.data.images import read_image, write_png
-from moe_transformer.data.locations import locate, path_exists, split_pattern
+from moe_transformer.data.locations import (
+    file_sizes,
+    list_folder,
+    locate,
+    path_exists,
+    split_pattern,
+)
 from moe_transformer.data.mixture import MixtureProblem
 from moe_transformer.data.packing import shuffled
 from moe_transformer.data.problem import Counts, DataConfig, Dataset, DocumentGroup, Problem
@@ -39,6 +45,8 @@ __all__ = [
     "TokenProblem",
     "Tokenizer",
     "character_tokenizer",
+    "file_sizes",
+    "list_folder",
     "locate",
     "path_exists",
     "read_image",

@@ -1,26 +1,28 @@
 """Files that are whole or absent, and the cache that is made of them."""
 
-import hashlib
 import logging
 import os
+import tempfile
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import filelock
 import numpy as np
 
 from moe_transformer.caches import cache_folder
+from moe_transformer.data.provenance import CODE_VERSION, digest
 from moe_transformer.errors import UserError
 
 _log = logging.getLogger(__name__)
 
-_FORMAT = 2
-"""Raise it when the same key would give other bytes: a new layout, sample or training option."""
 _SEAL = b"\xffmoe-transformer cache entry\xff"
 _BLOCK_BYTES = 2**16
+
+Key = tuple[object, ...] | None
+"""All that an entry follows from, besides our code. It is None if a plug-in's code makes it."""
 
 
 def in_bucket(path: Path) -> bool:
@@ -42,22 +44,27 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def entry_path(kind: str, key: Key) -> Path:
+    """Returns where the cache keeps what this version of our code makes from `key`."""
+    return cache_folder() / f"{kind}-{digest([CODE_VERSION, key])[:32]}"
+
+
 class Cached:
     """An array of what `build` gives, memory-mapped. `build` runs only if `key` is new.
 
     Each block is checked against its CRC-32 when it is first read, so a start costs no pass over
-    the file. A damaged entry is built again.
+    the file. A damaged entry is built again. With no key it is built each time, in a file that
+    has no name and so goes with the process.
     """
 
     def __init__(
         self,
         kind: str,
-        key: tuple[object, ...],
+        key: Key,
         build: Callable[[], Iterable[bytes]],
         dtype: Any = np.uint8,
     ) -> None:
-        digest = hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()
-        self._path, self._build = cache_folder() / f"{kind}-{digest[:32]}", build
+        self._path, self._build, self._is_kept = entry_path(kind, key), build, key is not None
         self._dtype = np.dtype(dtype)
         self._checked: set[int] = set()
         self._open(self._map)
@@ -78,7 +85,13 @@ class Cached:
 
     def _open(self, is_usable: Callable[[], bool]) -> None:
         try:
-            if not is_usable():
+            if not self._is_kept:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryFile(dir=self._path.parent) as file:
+                    file.writelines(_with_footer(self._build()))
+                    file.flush()
+                    self._map_file(file)
+            elif not is_usable():
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 with filelock.FileLock(f"{self._path}.lock"):
                     if not is_usable():  # Another process may have built it while this one waited.
@@ -94,7 +107,10 @@ class Cached:
         """Whether the file is there, and as long as its footer says."""
         if not self._path.exists() or self._path.stat().st_size < len(_SEAL) + 8:
             return False
-        stored = np.asarray(np.memmap(self._path, np.uint8, "r"))
+        return self._map_file(self._path)
+
+    def _map_file(self, file: Path | IO[bytes]) -> bool:
+        stored = np.asarray(np.memmap(file, np.uint8, "r"))
         footer = stored[-len(_SEAL) - 8 :].tobytes()
         size = int.from_bytes(footer[-8:], "little")
         end = size + 4 * -(-size // _BLOCK_BYTES)

@@ -3,15 +3,15 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from moe_transformer.data.cache import Cached
 from moe_transformer.data.encoding import encoded, usable_cores
 from moe_transformer.data.problem import Document
-from moe_transformer.data.summary import END, Summary
-from moe_transformer.data.tokenizer import Tokenizer, identity
+from moe_transformer.data.summary import END, Facts, Summary
+from moe_transformer.data.tokenizer import Tokenizer, cache_key
 from moe_transformer.errors import UserError
 from moe_transformer.ticker import Ticker
 
@@ -19,12 +19,6 @@ _log = logging.getLogger(__name__)
 
 _BLOCK_CHARACTERS = 4096
 SAMPLE_BYTES = 4_000_000
-
-
-class Facts(NamedTuple):
-    fingerprint: str
-    bytes: int
-    words: int
 
 
 class Corpus:
@@ -49,7 +43,7 @@ class Corpus:
                 ticker.tick(summary.bytes, "bytes")
             if not summary.bytes:
                 raise UserError(f"{self._name} is empty. It needs at least one document with text.")
-            return Facts(str(summary), summary.bytes, summary.words)
+            return summary.facts
 
         return Facts(*self._remembered(read))
 
@@ -81,8 +75,7 @@ class Corpus:
                 yield chunk.ids.tobytes()
             self._require_same(summary)
 
-        key = (self.facts.fingerprint, identity(tokenizer), tokenizer.vocab_size, tokenizer.end_id)
-        return Cached("tokens", (*key, dtype.str, legacy), build, dtype)
+        return Cached("tokens", cache_key(tokenizer, self.facts.fingerprint, legacy), build, dtype)
 
     def _require_same(self, summary: Summary) -> None:
         """Keeps other text from being cached under this text's fingerprint."""

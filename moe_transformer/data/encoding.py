@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_transformer.allocator import threads_share_an_arena
 from moe_transformer.data.hugging_face import HuggingFaceTokenizer, encode_as_release_1
-from moe_transformer.data.summary import END, Summary
+from moe_transformer.data.summary import END, Facts, Summary
 from moe_transformer.data.tokenizer import Tokenizer
 
 _JOB_CHARACTERS = 2**15
@@ -25,8 +25,9 @@ class Chunk(NamedTuple):
     is_closed: bool
     """Whether it ends with a document."""
     bytes: int
-    words: int
-    """Of the text so far, if it is closed."""
+    """Of the text that has been read."""
+    facts: Facts
+    """Of the text up to its end, if it is closed."""
 
 
 def usable_cores() -> int:
@@ -44,18 +45,18 @@ def encoded(
 ) -> Iterator[Chunk]:
     """In the dtype of `escape`. Each block is added to `summary`. No id depends on `threads`."""
 
-    def joined(encode: Callable[[], Any], ends: list[bool], size: int, words: int) -> Chunk:
+    def joined(encode: Callable[[], Any], ends: list[bool], size: int, facts: Facts) -> Chunk:
         parts = [np.asarray(ids, np.int32) for ids in encode()]
         ids = np.concatenate(parts, dtype=escape.dtype, casting="unsafe")
         ids[ids == tokenizer.end_id] = escape
         stops = np.cumsum([len(part) for part in parts])[ends]
-        return Chunk(np.insert(ids, stops, tokenizer.end_id), ends[-1], size, words)
+        return Chunk(np.insert(ids, stops, tokenizer.end_id), ends[-1], size, facts)
 
     threads = 1 if threads_share_an_arena() else threads
     pending: collections.deque[Future[Chunk]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in _jobs(summary.adding(blocks), tokenizer, legacy):
-            pending.append(pool.submit(joined, *job, summary.bytes, summary.words))
+            pending.append(pool.submit(joined, *job, summary.bytes, summary.facts))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -4,20 +4,20 @@ import array
 import functools
 import itertools
 import logging
-import marshal
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from moe_transformer.data import orders
-from moe_transformer.data.cache import Cached
+from moe_transformer.data.cache import Cached, Key
 from moe_transformer.data.corpus import SAMPLE_BYTES, cut
 from moe_transformer.data.packing import shuffled
 from moe_transformer.data.problem import Batch, Counts, DataConfig, Dataset
+from moe_transformer.data.provenance import digest, is_built_in
 from moe_transformer.data.rows import Piece, Rows, is_masked
 from moe_transformer.data.sources import Example, Source
-from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer, identity
+from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer, cache_key
 from moe_transformer.data.vocabulary import learn
 from moe_transformer.errors import UserError
 from moe_transformer.tasks import Image, Modality, Task, Text
@@ -33,6 +33,14 @@ _SURVEY_EXAMPLES, _SURVEY_ROWS = 2**15, 256
 _MOST_EXAMPLES, _MOST_SIZE = 2**20, 2**28  # Of a set that is packed whole: characters or pixels.
 
 Encoded = tuple[np.ndarray, np.ndarray]
+
+
+class _Survey(NamedTuple):
+    """What a sample of the training examples shows."""
+
+    density: orders.Density
+    mean_size: float
+    ids_digest: str
 
 
 class ExampleDataset(Dataset):
@@ -153,39 +161,51 @@ class ExampleDataset(Dataset):
         )
         is_legacy = config[DataConfig].legacy_reading
 
-        def examples(encoded: Callable[[int], Encoded | None] = lambda _: None) -> orders.Examples:
+        def examples(
+            key: Key = None, encoded: Callable[[int], Encoded | None] = lambda _: None
+        ) -> orders.Examples:
             def pieces(index: int, seed: int) -> list[Piece]:
                 return self._laid_out("train", index, seed, layout, encoded(index))[2]
 
-            key = (*self._key(), seq_len, layout.wiring, layout.input_length, layout.length)
-            return orders.Examples(count, pieces, layout, key)
+            shape = seq_len, layout.wiring, layout.input_length, layout.length
+            is_kept = key is not None and self._is_ours("rearrange")
+            return orders.Examples(count, pieces, layout, (key, shape) if is_kept else None)
 
         if Text() not in self._modalities and not is_legacy and layout.input_length <= 1:
             return orders.OnePerRow(examples())
-        density, mean_size = self._survey(layout, seq_len)
+        survey = self._survey(layout, seq_len)
         if is_legacy:
-            return orders.Release1(examples(), density)
-        if count > _MOST_EXAMPLES or count * mean_size > _MOST_SIZE:
-            return orders.Lanes(examples(), density, config.train.batch_size)
+            return orders.Release1(examples(), survey.density)
+        if count > _MOST_EXAMPLES or count * survey.mean_size > _MOST_SIZE:
+            key = self._ids_key(survey, may_read_all=False)
+            return orders.Lanes(examples(key), survey.density, config.train.batch_size)
+        key = self._ids_key(survey, may_read_all=True)
         has_images = any(isinstance(modality, Image) for modality in self._modalities)
         return orders.PackedOnce(
-            examples() if has_images else examples(self._stored()), self._varies
+            examples(key) if has_images else examples(key, self._stored(key)), self._varies
         )
 
-    def _key(self) -> tuple[Any, ...]:
-        """What the training examples' ids and lengths follow from."""
-        problem, task = self._problem, self._task
-        hooks: Any = (getattr(problem, name, None) for name in ("rearrange", "tokenize"))
-        code = [marshal.dumps(hook.__code__, 2) for hook in hooks if hasattr(hook, "__code__")]
-        data = (
-            self._source("train").fingerprint(),
-            problem.reading_settings(),
-            task.inputs,
-            task.targets,
-        )
-        return *data, type(problem).__name__, code, identity(self.tokenizer), self.tokenizer.end_id
+    def _is_ours(self, hook: str) -> bool:
+        """Whether the problem's method of this name, if it has one, runs no plug-in's code."""
+        method = getattr(self._problem, hook, None)
+        if method is None or (hook == "rearrange" and not self._varies):
+            return True
+        return is_built_in(method) and is_built_in(type(self._problem))
 
-    def _stored(self) -> Callable[[int], Encoded]:
+    def _ids_key(self, survey: _Survey, may_read_all: bool) -> Key:
+        """Returns what the training examples' ids follow from, unless a plug-in makes them."""
+        if not (self._is_ours("tokenize") and is_built_in(type(self.tokenizer))):
+            return None
+        problem, source = self._problem, self._source("train")
+        content: object = None
+        if not source._is_hashed_whole:
+            content = problem._data_key()
+            if content is None and may_read_all:
+                content = digest(side for index in range(len(source)) for side in source[index])
+        reading = type(problem).__name__, problem.reading_settings(), self._modalities
+        return cache_key(self.tokenizer, source.fingerprint(), content, reading, survey.ids_digest)
+
+    def _stored(self, key: Key) -> Callable[[int], Encoded]:
         """The training examples' ids, cached: all of them, and then where each side starts."""
         count = len(self._source("train"))
 
@@ -198,7 +218,7 @@ class ExampleDataset(Dataset):
                 ticker.tick(index, "examples", index / count)
             yield edges.tobytes()
 
-        stored = Cached("ids", self._key(), build, np.int32)
+        stored = Cached("ids", key, build, np.int32)
 
         def read(index: int) -> Encoded:
             at = len(stored) - 2 * (2 * (count - index) + 1)
@@ -208,10 +228,11 @@ class ExampleDataset(Dataset):
 
         return read
 
-    def _survey(self, layout: Rows, seq_len: int) -> tuple[orders.Density, float]:
-        """Also gives the examples' mean size."""
+    def _survey(self, layout: Rows, seq_len: int) -> _Survey:
         sizes = {index: size for index, _, size in self._sampled()}
-        sample = [self._laid_out("train", index, index, layout)[2] for index in sizes]
+        encoded = {index: self._encoded("train", index) for index in sizes}
+        ids_digest = digest(itertools.chain(*encoded.values()))
+        sample = [self._laid_out("train", i, i, layout, ids)[2] for i, ids in encoded.items()]
         if overlong := sample.count([]):
             sampled = "sampled " * (len(sample) < len(self._source("train")))
             message = (
@@ -225,7 +246,7 @@ class ExampleDataset(Dataset):
         rows_each = max(len(layout.pack([*itertools.chain(*some)])), 1) / len(some)
         examples = max(round(_SURVEY_ROWS / rows_each), 1)
         density = orders.Density(examples, round(examples * rows_each))
-        return density, sum(sizes.values()) / len(sizes)
+        return _Survey(density, sum(sizes.values()) / len(sizes), ids_digest)
 
 
 def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:

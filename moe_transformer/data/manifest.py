@@ -22,6 +22,8 @@ class Shard(pydantic.BaseModel):
     bytes: int
     words: int
     sha256: str
+    text: str = ""
+    """The fingerprint of its group's documents, from the first to the last of this shard."""
 
 
 class Manifest(pydantic.BaseModel):
@@ -56,7 +58,8 @@ class Manifest(pydantic.BaseModel):
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
         tokenizer = Tokenizer.load(folder / TOKENIZER_FOLDER)
-        if identity(tokenizer)["sha256"] != self.tokenizer_sha256:
+        found = identity(tokenizer)["sha256"], tokenizer.vocab_size, tokenizer.end_id
+        if found != (self.tokenizer_sha256, self.vocab_size, self.end_id):
             raise UserError(
                 f"{folder / TOKENIZER_FOLDER} is not the tokenizer that made its shards."
             )

@@ -3,18 +3,16 @@
 import bisect
 import contextlib
 import functools
-import hashlib
 import itertools
 import os
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from moe_transformer.caches import cache_folder
-from moe_transformer.data.cache import Cached
+from moe_transformer.data.cache import Cached, Key, entry_path
 from moe_transformer.data.packing import shuffled
 from moe_transformer.data.rows import Piece, Row, Rows
 from moe_transformer.ticker import Ticker
@@ -29,7 +27,7 @@ class Examples(NamedTuple):
     pieces: Callable[[int, int], list[Piece]]
     """Of the example at an index, given the seed of this visit."""
     layout: Rows
-    key: tuple[Any, ...]
+    key: Key
     """All that the pieces follow from."""
 
 
@@ -133,7 +131,8 @@ class Lanes:
         starts, own = self._starts.setdefault((seed, lane), [0]), step * width + offset
         ticker = Ticker("finding this step's place in the data")
         while starts[-1] <= own:
-            starts.append(starts[-1] + self._length((len(starts) - 1) * self._lanes + lane, seed))
+            window = (len(starts) - 1) * self._lanes + lane
+            starts.append(starts[-1] + self._length(window, seed, skipped=own - starts[-1]))
             ticker.tick(starts[-1], "rows", min(starts[-1] / (own + 1), 1))
         turn = bisect.bisect_right(starts, own) - 1
         return self._packed(turn * self._lanes + lane, seed)[own - starts[turn]]
@@ -145,19 +144,25 @@ class Lanes:
         rows = _packed(self._examples, places, seed)
         return [rows[i] for i in shuffled(range(len(rows)), max(len(rows), 1), seed + window + 1)]
 
-    def _length(self, window: int, seed: int) -> int:
-        """The cache keeps each window's number of rows, so that resuming tokenises none again."""
-        digest = hashlib.sha256(repr((self._examples.key, seed)).encode()).hexdigest()
+    def _length(self, window: int, seed: int, skipped: int) -> int:
+        """The cache keeps each window's number of rows, so that resuming tokenises none again.
+
+        It is asked only about a window that lies within the `skipped` rows.
+        """
+        if self._examples.key is None:
+            return len(self._packed(window, seed))
+        path = entry_path("windows", (self._examples.key, seed))
 
         def entry(count: int) -> bytes:
             return struct.pack("<II", count, zlib.crc32(f"{window} {count}".encode()))
 
         with contextlib.suppress(OSError):
-            cache_folder().mkdir(parents=True, exist_ok=True)
-            file = os.open(cache_folder() / f"windows-{digest[:32]}", os.O_RDWR | os.O_CREAT, 0o666)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
             with os.fdopen(file, "rb"):
                 stored = os.pread(file, 8, 8 * window)
-                if stored == entry(count := int.from_bytes(stored[:4], "little")):
+                count = int.from_bytes(stored[:4], "little")
+                if stored == entry(count) and 0 < count <= skipped:
                     return count
                 os.pwrite(file, entry(len(self._packed(window, seed))), 8 * window)
         return len(self._packed(window, seed))

@@ -63,6 +63,9 @@ class DatasetOfParts(Dataset):
     def sample(self) -> Iterator[str]:
         return itertools.chain.from_iterable(part.sample() for part in self._parts)
 
+    def _sample_key(self) -> str:
+        return "; ".join(part._sample_key() for part in self._parts)
+
     def eval_batches(self, split: str, batch_size: int, seq_len: int) -> Iterator[Batch]:
         raise TypeError("a mixture is evaluated by its parts")
 

@@ -1,36 +1,30 @@
 """`moe prepare`: tokenises a corpus once, into shards that `--problem tokens` reads."""
 
-import concurrent.futures
+import functools
 import json
 import logging
-import multiprocessing
-import os
 import re
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import filelock
 
 from moe_transformer.config import Experiment
 from moe_transformer.data.cache import write_atomically
 from moe_transformer.data.encoding import usable_cores
-from moe_transformer.data.locations import is_remote, locate, stamps
+from moe_transformer.data.locations import locate
 from moe_transformer.data.manifest import MANIFEST_FILE, PROGRESS_FOLDER, TOKENIZER_FOLDER, Manifest
 from moe_transformer.data.problem import DataConfig, DocumentGroup, Problem
+from moe_transformer.data.provenance import CODE_VERSION, digest, is_built_in
 from moe_transformer.data.published import PUBLISHED, published_tokenizer
-from moe_transformer.data.shard_writing import GroupWriter
+from moe_transformer.data.shard_workers import Workers
+from moe_transformer.data.shard_writing import GroupWriter, ShardFolder, group_name, group_of
 from moe_transformer.data.tokenizer import Tokenizer, identity
 from moe_transformer.errors import UserError
-from moe_transformer.registry import load_user_dir, register, user_dirs
-from moe_transformer.ticker import Ticker
+from moe_transformer.registry import register
 
 _log = logging.getLogger(__name__)
-THREADS_IN_A_PROCESS = 4
-"""Python reads and parses for about this many threads that tokenise."""
-_in_worker: dict[str, Any] = {}
 
 
 def prepare(
@@ -44,6 +38,7 @@ def prepare(
 ) -> dict[str, Any] | None:
     """Writes shards to `out`, or goes on with them. Returns the manifest once all are there.
 
+    Shards that are there are kept only if they are what it would write now, and else it refuses.
     `config` gives the `data` settings. `shard` is "I/N": this call's share of the files. With over
     4 `workers` it starts processes, so a script needs `if __name__ == "__main__"`.
     """
@@ -56,15 +51,26 @@ def prepare(
     source: Problem = register.problem[problem](config, path)
     groups = list(source.document_groups())
     manifest = _begin(out, source, groups)
-    writers = [GroupWriter(out, manifest, group, n) for n, group in enumerate(groups)]
-    todo = [n for n in range(len(groups))[share] if not writers[n].written().is_done]
-    if todo:
+    folder = ShardFolder(out, manifest)
+    pool = Workers(problem, source, folder, workers)
+    writers = dict(list(enumerate(folder.writers(source, groups)))[share])
+    # Only its ids show what a plug-in's code now does.
+    retokenise = not is_built_in(type(folder.tokenizer))
+    doubtful = {n: writer for n, writer in writers.items() if writer.needs_check(retokenise)}
+    pool.run("checking", functools.partial(GroupWriter.check, retokenise=retokenise), doubtful)
+    if todo := {n: writer for n, writer in writers.items() if not writer.written().is_done}:
         (out / MANIFEST_FILE).unlink(missing_ok=True)
-        _log.info(f"tokenising {len(todo):,} of {len(groups):,} parts on {workers} cores")
-        # The library's own pool would take every core. The arenas are for the worker processes.
-        with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false", MALLOC_ARENA_MAX="1024"):
-            _work(problem, source, out, manifest, {n: writers[n] for n in todo}, workers)
-    written = [writer.written() for writer in writers]
+        pool.run("tokenising", GroupWriter.write, todo)
+    # With new stamps, as a file may have changed meanwhile, or since another task read it.
+    all_writers = folder.writers(source, groups)
+    if all(writer.written().is_done for writer in all_writers):
+        doubtful = {
+            number: writer
+            for number, writer in enumerate(all_writers)
+            if (writer.stamp or number not in writers) and writer.needs_check()
+        }
+        pool.run("checking", GroupWriter.check, doubtful)
+    written = [writer.written() for writer in all_writers]
     if left := sum(not own.is_done for own in written):
         _log.info(f"this share is done. The last task to finish writes the manifest: {left} to go.")
         return None
@@ -86,39 +92,27 @@ def _share(shard: str | None) -> slice:
 
 
 def _begin(out: Path, source: Problem, groups: Sequence[DocumentGroup]) -> Manifest:
-    """The first task stores the tokenizer and the plan. The others must have the same plan."""
+    """Stores the tokenizer or, once there are shards, requires theirs to be the same."""
     config, progress = source.config[DataConfig], out / PROGRESS_FOLDER
-    is_fixed = (
-        config.tokenizer.startswith(PUBLISHED) or not register.tokenizer[config.tokenizer].learns
-    )
-    plan: dict[str, Any] = {
-        "data.tokenizer": config.tokenizer,
-        "data.vocab_size": None if is_fixed else config.vocab_size,
-        "the problem and its settings": f"{type(source).__name__} {source.reading_settings()}",
-        **{f"part {number + 1}": _described(group) for number, group in enumerate(groups)},
-    }
     if not progress.is_dir() and (out.is_file() or any(out.glob("[!.]*"))):
         raise UserError(f"{out} holds files that are not from `moe prepare`. Use a new --out.")
+    begun = {group_of(file) for file in out.glob("*.tokens")}
+    if extra := begun - {group_name(group, number) for number, group in enumerate(groups)}:
+        raise UserError(
+            f"{out / min(extra)}-* are from a part that {source.name} does not have. "
+            "Use a new --out, or delete those files."
+        )
     record = progress / "plan.json"
-    tokenizer = None if record.exists() else _new_tokenizer(source, is_fixed)
+    plan = {"data.tokenizer": config.tokenizer, "learned_from": _learned_from(source)}
+    is_learned = bool(begun and plan["learned_from"]) and _stored_plan(record) == plan
+    tokenizer = Tokenizer.load(out / TOKENIZER_FOLDER) if is_learned else _new_tokenizer(source)
     progress.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(record.with_suffix(".lock")):
-        if tokenizer and not record.exists():
+        if not any(out.glob("*.tokens")):
             tokenizer.save(out / TOKENIZER_FOLDER)
-            write_atomically(record, [json.dumps(plan).encode()])
-        stored, tokenizer = json.loads(record.read_bytes()), Tokenizer.load(out / TOKENIZER_FOLDER)
-        for key in (key for key in stored | plan if stored.get(key) != plan.get(key)):
-            # A file that was mended after an error has given no shard yet.
-            number = int(key.split()[1]) - 1 if key.startswith("part ") else None
-            if any(progress.glob("*-*.json" if number is None else f"*-{number:05}.json")):
-                raise UserError(
-                    f"{out} was begun with other data or settings: {key} was {stored.get(key)}, "
-                    f"and is {plan.get(key)}. Use a new --out."
-                )
-            if key.startswith("data."):
-                (tokenizer := _new_tokenizer(source, is_fixed)).save(out / TOKENIZER_FOLDER)
-        if stored != plan:
-            write_atomically(record, [json.dumps(plan).encode()])
+        elif reason := _tokenizer_change(out, _stored_plan(record), tokenizer, config.tokenizer):
+            raise UserError(f"{out} has shards of another tokenizer: {reason} Use a new --out.")
+        write_atomically(record, [json.dumps(plan).encode()])
     return Manifest(
         tokenizer=config.tokenizer,
         tokenizer_sha256=identity(tokenizer)["sha256"],
@@ -128,82 +122,40 @@ def _begin(out: Path, source: Problem, groups: Sequence[DocumentGroup]) -> Manif
     )
 
 
-def _described(group: DocumentGroup) -> str:
-    """A file's name, size and version, which are the same on every host."""
-    if not group.file:
-        return group.split
-    [[_, *stamp]] = stamps([group.file])
-    return f"{group.split} {group.file.name} {stamp if is_remote(group.file) else stamp[:2]}"
+def _stored_plan(record: Path) -> dict[str, Any]:
+    return json.loads(record.read_bytes()) if record.exists() else {}
 
 
-def _new_tokenizer(source: Problem, is_fixed: bool) -> Tokenizer:
-    name = source.config[DataConfig].tokenizer
-    if name.startswith(PUBLISHED):
-        return published_tokenizer(name)
-    return register.tokenizer[name]() if is_fixed else source.prepare().tokenizer
+def _learns(config: DataConfig) -> bool:
+    name = config.tokenizer
+    return not name.startswith(PUBLISHED) and register.tokenizer[name].learns
 
 
-def _work(
-    problem: str,
-    source: Problem,
-    out: Path,
-    manifest: Manifest,
-    writers: dict[int, GroupWriter],
-    workers: int,
-) -> None:
-    tokenizer, ticker = manifest.load_tokenizer(out), Ticker("tokenising")
-    context = multiprocessing.get_context("spawn")
-    processes, done = min(-(-workers // THREADS_IN_A_PROCESS), len(writers)), 0
-    # What a script or a notebook defines itself, another process cannot load.
-    if processes == 1 or "__main__" in (type(source).__module__, type(tokenizer).__module__):
-        total = 0
+def _learned_from(source: Problem) -> str | None:
+    """Returns the digest of all that a learned vocabulary follows from, if that is known."""
+    config = source.config[DataConfig]
+    if not (_learns(config) and is_built_in(register.tokenizer[config.tokenizer])):
+        return None
+    data_key = source._data_key()
+    return digest([CODE_VERSION, data_key, config.vocab_size]) if data_key else None
 
-        def count(tokens: int) -> None:
-            nonlocal total
-            ticker.tick(total := total + tokens, "tokens", done / len(writers))
 
-        for done, writer in enumerate(writers.values()):  # noqa: B007 (`count` reads it)
-            writer.write(tokenizer, workers, count)
-        return
-    shared: Any = context.Value("q")
-    facts = user_dirs(), problem, source.config.to_dict(), source.path and str(source.path), out
-    pool = concurrent.futures.ProcessPoolExecutor(processes, context, _start, (shared, *facts))
+def _new_tokenizer(source: Problem) -> Tokenizer:
+    config = source.config[DataConfig]
+    if config.tokenizer.startswith(PUBLISHED):
+        return published_tokenizer(config.tokenizer)
+    return source.prepare().tokenizer if _learns(config) else register.tokenizer[config.tokenizer]()
+
+
+def _tokenizer_change(
+    out: Path, plan: dict[str, Any], tokenizer: Tokenizer, name: str
+) -> str | None:
+    """Says how `tokenizer` differs from the stored one, if it does."""
     try:
-        pending = {pool.submit(_write, manifest, n, -(-workers // processes)) for n in writers}
-        while pending:
-            finished, pending = concurrent.futures.wait(pending, 1, "FIRST_EXCEPTION")
-            done += len([future.result() for future in finished])
-            ticker.tick(shared.value, "tokens", done / len(writers))
-    except concurrent.futures.BrokenExecutor:
-        raise UserError(
-            "a worker was killed. Run this again, perhaps with fewer --workers."
-        ) from None
-    finally:
-        for process in pool._processes.values():  # Or they would finish their files first.
-            process.terminate()
-        pool.shutdown(cancel_futures=True)
-
-
-def _start(
-    shared: Any, folders: list[str], problem: str, config: Any, data: Any, out: Path
-) -> None:
-    def end_with_the_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    def count(tokens: int) -> None:
-        with shared.get_lock():
-            shared.value += tokens
-
-    threading.Thread(target=end_with_the_parent, daemon=True).start()
-    logging.disable(logging.WARNING)  # The parent has said all that there is.
-    for folder in folders:
-        load_user_dir(folder)
-    groups = list(register.problem[problem](Experiment(config), data).document_groups())
-    _in_worker.update(groups=groups, out=out, count=count)
-    _in_worker["tokenizer"] = Tokenizer.load(out / TOKENIZER_FOLDER)
-
-
-def _write(manifest: Manifest, number: int, threads: int) -> None:
-    writer = GroupWriter(_in_worker["out"], manifest, _in_worker["groups"][number], number)
-    writer.write(_in_worker["tokenizer"], threads, _in_worker["count"])
+        if identity(Tokenizer.load(out / TOKENIZER_FOLDER)) == identity(tokenizer):
+            return None
+        reason = f"the files of {name}, data.vocab_size or the text that it learns from changed."
+    except UserError as error:
+        reason = str(error)
+    old_name = plan.get("data.tokenizer", name)
+    return reason if old_name == name else f"data.tokenizer was {old_name}, and is {name}."

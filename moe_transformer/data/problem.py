@@ -1,7 +1,6 @@
 """What training and evaluation ask of any kind of data."""
 
 import abc
-import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,8 +11,9 @@ import pydantic
 
 from moe_transformer.batch import Batch
 from moe_transformer.config import METHOD, Count, Experiment, Section
-from moe_transformer.data.cache import Cached
-from moe_transformer.data.locations import locate, stamps
+from moe_transformer.data.cache import Cached, Key
+from moe_transformer.data.locations import absolute_text, locate, stamps
+from moe_transformer.data.provenance import digest, is_built_in
 from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.errors import UserError
@@ -91,7 +91,7 @@ class DocumentGroup(NamedTuple):
     split: str
     documents: Callable[[], Iterable[Document]]
     file: Path | None = None
-    """Where they are, so that an edit is noticed."""
+    """The one file that they are in, if there is one."""
 
 
 class Dataset(abc.ABC):
@@ -111,6 +111,10 @@ class Dataset(abc.ABC):
     @abc.abstractmethod
     def sample(self) -> Iterator[str]:
         """Some of the training split's text, from which a vocabulary is learned."""
+
+    def _sample_key(self) -> str:
+        """Returns what changes whenever `sample` does, under which a vocabulary is cached."""
+        return digest(self.sample())
 
     @abc.abstractmethod
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
@@ -184,26 +188,34 @@ class Problem(abc.ABC):
         raise UserError(f"moe prepare takes plain text, and {self.name} is not that.")
 
     def files_read(self) -> Sequence[Path] | None:
-        """Every file that the data comes from. While they are unchanged, a start reads none.
+        """Every file that the data comes from.
 
-        A subclass may read more, so it does not inherit this.
+        While they are unchanged, a built-in problem reads none at a start. A plug-in always reads,
+        as only that shows what its code now makes of them.
         """
         return None
 
     def remembered(self, what: str, compute: Callable[[], _T]) -> _T:
-        """A JSON value that follows from the `files_read`, computed again only if they change."""
-        if "files_read" not in vars(type(self)) or not (files := self.files_read()):
+        """A JSON value that follows from the `files_read`. A built-in's is kept in the cache."""
+        if (before := self._data_key()) is None:
             return compute()
-        before = stamps(files)
 
         def build() -> Iterator[bytes]:
             yield json.dumps(compute()).encode()
-            if stamps(files) != before:
+            if self._data_key() != before:
                 raise UserError(f"{self.name} changed while it was being read. Start again.")
 
-        code = inspect.getfile(type(self).files_read)
-        key = what, type(self).__name__, Path(code).exists() and stamps([Path(code)]), before
-        return json.loads(Cached("facts", (*key, self.reading_settings()), build)[:].tobytes())
+        return json.loads(Cached("facts", (what, before), build)[:].tobytes())
+
+    def _data_key(self) -> Key:
+        """Returns all that a built-in's documents or examples follow from, without reading them."""
+        if not (is_built_in(type(self)) and (files := self.files_read())):
+            return None
+        # The path and a data set's card decide which file is in which split.
+        if self.path and (card := self.path / "README.md").is_file():
+            files = [*files, card]
+        place = self.path and absolute_text(self.path)
+        return type(self).__name__, self.reading_settings(), place, stamps(files)
 
     def reading_settings(self) -> str:
         """Those that can change its examples."""

@@ -23,6 +23,9 @@ Example = tuple[Any, Any]
 class Source(abc.ABC):
     """One split's examples, by index."""
 
+    _is_hashed_whole = False
+    """Whether its fingerprint is known to be a digest of every example."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -39,6 +42,7 @@ class Share(Source):
 
     def __init__(self, source: Source, places: range) -> None:
         self._source, self._places = source, places
+        self._is_hashed_whole = source._is_hashed_whole
         self._block = functools.lru_cache(64)(self._indices)
 
     def __len__(self) -> int:
@@ -65,6 +69,8 @@ class Summary(NamedTuple):
 
 class Spooled(Source):
     """An iterable's examples, copied to the cache. `examples` is called once for each pass."""
+
+    _is_hashed_whole = True
 
     def __init__(
         self,

@@ -2,11 +2,18 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from moe_transformer.data.tokenizer import to_utf8
 
 END = ""
 """Follows each document's blocks, none of which is empty."""
+
+
+class Facts(NamedTuple):
+    fingerprint: str
+    bytes: int
+    words: int
 
 
 class Summary:
@@ -18,6 +25,8 @@ class Summary:
         self.words = 0
         """Each line's end is one, as in WikiText."""
         self._last = "\n"
+        self.facts = Facts(str(self), 0, 0)
+        """Of the documents that have ended."""
 
     def add(self, block: str) -> None:
         data = to_utf8(block, f"document {self.documents + 1} of {self._name}")
@@ -27,6 +36,8 @@ class Summary:
         text = block or "\n" * (self._last != "\n")
         self.words += len((self._last + text).split()) - len(self._last.split()) + text.count("\n")
         self._last = text[-1:] or "\n"
+        if block == END:
+            self.facts = Facts(str(self), self.bytes, self.words)
 
     def adding(self, blocks: Iterable[str]) -> Iterator[str]:
         for block in blocks:

@@ -88,6 +88,10 @@ class _TextDataset(StreamDataset):
         self.require_split("train")
         return self._corpora["train"].sample()
 
+    def _sample_key(self) -> str:
+        self.require_split("train")
+        return self._corpora["train"].facts.fingerprint
+
     def fingerprint(self) -> dict[str, str]:
         return {split: corpus.facts.fingerprint for split, corpus in self._corpora.items()}
 

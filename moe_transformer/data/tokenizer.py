@@ -9,11 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from moe_transformer.data.cache import write_atomically
+from moe_transformer.data.cache import Key, write_atomically
+from moe_transformer.data.provenance import digest, is_built_in
+from moe_transformer.data.tokenizer_probe import Probe
 from moe_transformer.errors import UserError
 from moe_transformer.registry import register
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}".encode()
+_PROBE_FILE = "probe.json"
 
 
 class Tokenizer(abc.ABC):
@@ -68,26 +71,40 @@ class Tokenizer(abc.ABC):
         """Never raises: `end_id` gives nothing, and what is not text gives U+FFFD."""
 
     def save(self, folder: Path) -> None:
-        """Writes tokenizer.model and then tokenizer.json, each atomically."""
+        """Writes tokenizer.model, a plug-in's probe.json, and then tokenizer.json."""
         folder.mkdir(parents=True, exist_ok=True)
+        if not is_built_in(type(self)):
+            write_atomically(folder / _PROBE_FILE, [Probe.of(self).model_dump_json().encode()])
         write_atomically(folder / "tokenizer.model", [self.model])
         write_atomically(folder / "tokenizer.json", [json.dumps(identity(self)).encode()])
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        """The tokenizer that was saved in `folder`, of whichever registered kind it is."""
+        """The tokenizer that was saved in `folder`, of whichever registered kind it is.
+
+        A plug-in whose code now gives other ids is refused.
+        """
+        probe_file = folder / _PROBE_FILE
         try:
             saved = json.loads((folder / "tokenizer.json").read_bytes())
             model = (folder / "tokenizer.model").read_bytes()
             name, is_whole = saved["name"], saved["sha256"] == hashlib.sha256(model).hexdigest()
+            has_probe = "probe_sha256" in saved
+            probe = Probe.model_validate_json(probe_file.read_bytes()) if has_probe else None
         except (OSError, ValueError, KeyError, TypeError):
             is_whole = False
         if not is_whole:
             raise UserError(
-                f"tokenizer.json or tokenizer.model in {folder} is missing or damaged. "
-                "Restore both from a copy of the run."
+                f"a file of the tokenizer in {folder} is missing or damaged. "
+                "Restore that folder from a copy."
             )
-        return register.tokenizer[name](model)
+        tokenizer = register.tokenizer[name](model)
+        if probe and (difference := probe.difference(tokenizer)):
+            raise UserError(
+                f"the tokenizer {name} gives other ids than the one that was saved in {folder}: "
+                f"{difference}. Give --user-dir the code as it was then."
+            )
+        return tokenizer
 
 
 @register.tokenizer("bytes")
@@ -106,11 +123,23 @@ class ByteTokenizer(Tokenizer):
 
 
 def identity(tokenizer: Tokenizer) -> dict[str, str]:
-    """What two tokenizers share only if they give the same ids."""
-    for name in register.tokenizer:
-        if register.tokenizer[name] is type(tokenizer):
-            return {"name": name, "sha256": hashlib.sha256(tokenizer.model).hexdigest()}
-    raise UserError(f"{type(tokenizer).__name__} needs the decorator @register.tokenizer.")
+    """What two tokenizers share only if they give the same ids. Compare all of it.
+
+    It has the "name", the "sha256" of the state and, for a plug-in, the digest of its probe.
+    """
+    kind = type(tokenizer)
+    name = next((name for name in register.tokenizer if register.tokenizer[name] is kind), None)
+    if name is None:
+        raise UserError(f"{kind.__name__} needs the decorator @register.tokenizer.")
+    fields = {"name": name, "sha256": hashlib.sha256(tokenizer.model).hexdigest()}
+    if not is_built_in(kind):
+        fields["probe_sha256"] = digest([Probe.of(tokenizer).model_dump_json()])
+    return fields
+
+
+def cache_key(tokenizer: Tokenizer, *inputs: object) -> Key:
+    """Returns the key of what `tokenizer` makes from `inputs`. A plug-in's ids are not kept."""
+    return (identity(tokenizer), *inputs) if is_built_in(type(tokenizer)) else None
 
 
 def spell(ids: Iterable[int], spellings: Sequence[bytes]) -> str:

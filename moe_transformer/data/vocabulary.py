@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from moe_transformer.config import Experiment
 from moe_transformer.data.cache import Cached
 from moe_transformer.data.problem import DataConfig, Dataset, Problem
+from moe_transformer.data.provenance import is_built_in
 from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.errors import UserError
@@ -27,7 +28,9 @@ def learn(config: DataConfig, dataset: Dataset) -> Tokenizer:
         _log.info("Learning a %s vocabulary from %s.", config.tokenizer, dataset.name)
         yield kind.train(dataset.sample(), config.vocab_size)
 
-    key = (dataset.fingerprint()["train"], dataset.tasks, config.tokenizer, config.vocab_size)
+    key = None
+    if is_built_in(kind):
+        key = dataset._sample_key(), config.tokenizer, config.vocab_size
     tokenizer = kind(Cached("tokenizer", key, build)[:].tobytes())
     if tokenizer.vocab_size < config.vocab_size:
         _log.warning(

@@ -16,7 +16,7 @@ import zstandard
 
 from moe_transformer import Experiment, UserError, register
 from moe_transformer.data import read_text
-from tests.object_store import serving
+from tests.object_store import Handler, serving
 from tests.problems.files import examples, write
 from tests.problems.foreign.make import DOCUMENTS
 
@@ -164,18 +164,25 @@ def read(data):
 tails = "/set", "/set/*.parquet", "/set/valid.jsonl.zst", "/none"
 found = [[read(root + tail) for tail in tails] for root in sys.argv[1:]]
 Path(sys.argv[1], "set/train-0.parquet").write_bytes(Path(sys.argv[1], "other").read_bytes())
+Path(sys.argv[1], "set/train-1.parquet").write_bytes(Path(sys.argv[1], "other").read_bytes())
+assert not any(isinstance(read(sys.argv[-1] + tail), str) for tail in ("/few", "/many"))
 print(json.dumps([found, [read(r + "/set") for r in sys.argv[1:]], read("s3://private/a")]))
 """
 
 
 @pytest.mark.slow
-def test_buckets_and_the_hub_read_like_a_folder(tmp_path):
+def test_buckets_and_the_hub_read_like_a_folder(tmp_path, monkeypatch):
     """In a process of its own, as the clients read their addresses when they are imported."""
     other = columnar({"id": range(40), "Text": DOCUMENTS[::-1]}, row_group_size=7)
     write(
         tmp_path,
         {"set/train-0.parquet": PARQUET, "set/valid.jsonl.zst": zstd(LINES), "other": other},
     )
+    sizes = {"few": 2, "many": 8}
+    write(tmp_path, {f"{k}/{n}.txt": "abc" for k, size in sizes.items() for n in range(size)})
+    monkeypatch.setattr(Handler, "disable_nagle_algorithm", True)  # Or each reply takes 40 ms.
+    listings, hub_tree = [], Handler.hub_tree
+    monkeypatch.setattr(Handler, "hub_tree", lambda *a: (listings.append(a[1]), hub_tree(*a)))
     roots = str(tmp_path), "s3://bucket", "gs://bucket", "hf://datasets/lab/corpus"
     with serving(tmp_path) as variables:
         done = subprocess.run(
@@ -191,3 +198,4 @@ def test_buckets_and_the_hub_read_like_a_folder(tmp_path):
         assert found[:3] == local[:3] and "does not exist" in found[3]
     assert all(own == edited[0] != local[0] for own in edited) and np.any(local[0][1])
     assert "s3://private/a cannot be reached" in refused
+    assert 0 < listings.count("many") == listings.count("few")

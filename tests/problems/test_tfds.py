@@ -1,5 +1,6 @@
 import io
 import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -168,6 +169,25 @@ def test_the_fingerprint_follows_the_content_and_not_the_folder(folder, tmp_path
     assert fingerprint(folder, targets="pair/en") != fingerprint(folder)
     monkeypatch.setattr(LocalPets, "word", "nay")
     assert fingerprint(build(tmp_path / "other")) != fingerprint(folder)
+
+
+def test_a_data_set_that_is_prepared_again_is_tokenised_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(_tfds_examples, "_FINGERPRINT_EXAMPLES", 1)
+    monkeypatch.setattr("moe_transformer.data.example_dataset._SURVEY_EXAMPLES", 1)
+    generate = LocalPets._generate_examples
+
+    def trained_on(mark):
+        def marked(self, split):
+            records = generate(self, split)
+            return ((n, r | {"text": r["text"] + mark * (n == 7)}) for n, r in records)
+
+        monkeypatch.setattr(LocalPets, "_generate_examples", marked)
+        shutil.rmtree(tmp_path / "data", ignore_errors=True)
+        dataset = pets(build(tmp_path / "data"), splits={"validation": "test"}).prepare()
+        return dataset.fingerprint(), dataset.train_batch(range(40), 32, 0)["targets"]
+
+    (before, _), (after, targets) = trained_on("?"), trained_on("!")
+    assert before == after and ord("!") in targets and ord("?") not in targets
 
 
 def test_room_is_made_to_keep_every_shard_open(folder):

@@ -108,7 +108,9 @@ def test_a_mended_file_goes_on_but_other_data_or_settings_are_refused(raw, tmp_p
     assert moe.prepare(write(raw, {"valid.jsonl": good}), out, config=CONFIG)
     with pytest.raises(UserError, match=r"data\.tokenizer was hf:"):
         moe.prepare(raw, out)
-    with pytest.raises(UserError, match=r"part 2 was train train-1\.jsonl"):
+    with pytest.raises(
+        UserError, match=r"train-1\.jsonl now gives other tokens than .*train-00001-\*"
+    ):
         moe.prepare(write(raw, {"train-1.jsonl": good}), out, config=CONFIG)
     with pytest.raises(UserError, match="not from `moe prepare`"):
         moe.prepare(raw, raw)

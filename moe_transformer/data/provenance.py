@@ -1,0 +1,46 @@
+"""Which code made a result. Only what our own code made is kept between starts.
+
+A plug-in's result may follow from any constant, helper, file or notebook cell, so no key could
+cover it. It is computed at each start, and whatever we make of it is keyed by its content.
+"""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+_PROBLEMS = "moe_transformer_problems"
+_LIBRARIES = "jinja2", "numpy", "pyarrow", "sentencepiece", "tokenizers"
+
+
+def is_built_in(code: object) -> bool:
+    """Whether this class or function is ours. A plug-in's subclass of one is not."""
+    module = getattr(code, "__module__", None) or ""
+    return module.partition(".")[0] in ("moe_transformer", _PROBLEMS)
+
+
+def digest(values: Iterable[object]) -> str:
+    """Returns the SHA-256 of arrays, and of other values by their `repr`."""
+    total = hashlib.sha256()
+    for value in values:
+        data = value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+        total.update(len(data).to_bytes(8, "little") + data)
+    return total.hexdigest()
+
+
+def _code_version() -> str:
+    problems = importlib.util.find_spec(_PROBLEMS)
+    assert problems and problems.origin
+    folders = Path(__file__).parent, Path(problems.origin).parent
+    sources = [file.read_bytes() for folder in folders for file in sorted(folder.glob("[!.]*.py"))]
+    libraries = [importlib.metadata.version(name) for name in _LIBRARIES]
+    return digest([*sources, *libraries, platform.python_version()])
+
+
+CODE_VERSION = _code_version()
+"""The digest of all the code that reads and tokenises. It is taken on import, so that a process
+that outlives an edit stores nothing under the new code's name."""
