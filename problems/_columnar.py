@@ -1,5 +1,6 @@
 """Streams the rows of a Parquet or Arrow file."""
 
+import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,10 @@ from moe_transformer import UserError
 
 SUFFIXES = ".parquet", ".arrow"
 _BATCH_ROWS = 256
+
+
+class JsonObject(dict[str, Any]):
+    """An object from a column of JSON. Unlike a struct, it has only the fields it was given."""
 
 
 def read_records(file: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -23,7 +28,11 @@ def read_records(file: Path, wanted: Collection[str]) -> Iterator[tuple[str, dic
             is_parquet = file.suffix.lower() == ".parquet"
             for batch in _parquet(stream, wanted) if is_parquet else _arrow(stream, head):
                 table = batch.flatten()
-                for fields in table.select(_chosen(table.column_names, wanted)).to_pylist():
+                table = table.select(_chosen(table.column_names, wanted))
+                with_json = [field for field in table.schema if _holds_json(field.type)]
+                for fields in table.to_pylist():
+                    for field in with_json:
+                        fields[field.name] = _parsed(fields[field.name], field.type)
                     yield f"{file}, row {(number := number + 1):,}", fields
     except FileNotFoundError:
         raise UserError(f"{file} does not exist. Check the path.") from None
@@ -35,6 +44,27 @@ def read_records(file: Path, wanted: Collection[str]) -> Iterator[tuple[str, dic
         raise UserError(
             f"{file} cannot be read as {kind}{place} ({cause}). Copy or download it again."
         ) from None
+
+
+def _holds_json(kind: Any) -> bool:
+    """Whether an Arrow type has JSON text in it, which is how `datasets` stores mixed objects."""
+    children = (kind.field(i).type for i in range(kind.num_fields))
+    return _is_json(kind) or any(map(_holds_json, children))
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    """Returns a value of the Arrow type `kind`, with its JSON text read."""
+    if isinstance(value, list):
+        return [_parsed(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {field.name: _parsed(value[field.name], field.type) for field in kind}
+    if value is not None and _is_json(kind):
+        return json.loads(value, object_hook=JsonObject)
+    return value
 
 
 def _chosen(names: list[str], wanted: Collection[str]) -> list[str]:

@@ -18,6 +18,7 @@ from ._split_files import relative, suffix
 from ._split_names import SPLIT_OF_WORD, words
 
 _MAX_CELL_CHARACTERS = 2**24
+_DESCRIPTIONS = "dataset_info.json", "state.json"  # `save_to_disk` puts them in a split's folder.
 _HIDDEN_SPACE = "\udc20"  # No text that is read has a surrogate.
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
@@ -64,7 +65,8 @@ class Row(NamedTuple):
 def is_table(file: Path, folder: Path, legacy: bool) -> bool:
     """A .json file must name a split: most that lie beside data only describe it."""
     if suffix(file) == ".json":
-        return not SPLIT_OF_WORD.keys().isdisjoint(words(relative(file, folder)))
+        names_split = not SPLIT_OF_WORD.keys().isdisjoint(words(relative(file, folder)))
+        return names_split and file.name not in _DESCRIPTIONS
     return suffix(file) in (".csv", ".tsv", ".jsonl", ".ndjson") or (
         is_columnar(file) and not legacy
     )

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,16 @@ from moe_transformer import UserError, register
 from moe_transformer.data import ChatTemplate, DataConfig, MaskedProblem, Tokenizer, split_pattern
 
 from ._split_files import data_path, split_files
+from ._structs import is_from_structs, restored
 from ._tables import Row, is_table, read_rows
 
 _ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant"}
+_ROLES |= {"human": "user", "gpt": "assistant", "function": "tool"}
 _LISTS = "messages", "conversations", "conversation"
 _template = functools.lru_cache(4)(ChatTemplate)
+
+AsWritten = Callable[[Any, str], Any]
+"""From tools or calls as a file holds them, and their place, to what its author wrote."""
 
 
 @register.problem
@@ -29,18 +33,18 @@ class Chat(MaskedProblem):
         return [file for files in self._files.values() for file in files]
 
     def examples(self, split: str) -> Iterator[tuple[None, str]]:
-        return ((None, _as_text(row)) for row in self._rows(split))
+        return ((None, text) for _, text in self._conversations(split))
 
     def tokenize(self, text: str, tokenizer: Tokenizer) -> tuple[Any, Any]:
         try:
             return _template(tokenizer).with_mask(**json.loads(text))
         except UserError as error:
-            rows = (row for split in self._files for row in self._rows(split))
-            where = next((row.where for row in rows if _as_text(row) == text), "a conversation")
+            rows = (row for split in self._files for row in self._conversations(split))
+            where = next((where for where, other in rows if other == text), "a conversation")
             raise UserError(f"{where}: {error}") from None
 
-    def _rows(self, split: str) -> Iterator[Row]:
-        return (row for file in self._files[split] for row in read_rows(file, False))
+    def _conversations(self, split: str) -> Iterator[tuple[str, str]]:
+        return (row for file in self._files[split] for row in _read(file))
 
     @functools.cached_property
     def _files(self) -> dict[str, list[Path]]:
@@ -51,59 +55,118 @@ class Chat(MaskedProblem):
         )
 
 
-def _as_text(row: Row) -> str:
-    text = json.dumps(_conversation(row), ensure_ascii=False, default=str)
-    return Row(row.where, {"": text}).text("", "")
+def _read(file: Path) -> Iterator[tuple[str, str]]:
+    """Yields each row's place, and its messages and tools as JSON."""
+    # Finding this out may take a pass over the file, which chats with no tools are spared.
+    has_structs = functools.cache(functools.partial(is_from_structs, file))
+
+    def as_written(value: Any, where: str) -> Any:
+        if isinstance(value, str):
+            return _from_json(value, where)
+        return restored(value, where) if has_structs() else value
+
+    for row in read_rows(file, False):
+        text = json.dumps(_conversation(row, as_written), ensure_ascii=False, default=str)
+        yield row.where, Row(row.where, {"": text}).text("", "")
 
 
-def _conversation(row: Row) -> dict[str, Any]:
+def _conversation(row: Row, as_written: AsWritten) -> dict[str, Any]:
     fields = {key.casefold(): value for key, value in row.fields.items() if value is not None}
     if name := next((name for name in _LISTS if name in fields), None):
-        given = fields[name]
-        if not isinstance(given, list):
+        turns = fields[name]
+        if not isinstance(turns, list):
             raise UserError(f'{row.where}: "{name}" must be a list of messages.')
     elif {"prompt", "completion"} <= fields.keys():
-        given = [*_turns(fields["prompt"], "user"), *_turns(fields["completion"], "assistant")]
+        turns = [*_turns(fields["prompt"], "user"), *_turns(fields["completion"], "assistant")]
     else:
         raise UserError(
             f'{row.where} has no "messages", "conversations", or "prompt" and "completion". '
             f"Its fields are: {', '.join(name[:40] for name in list(row.fields)[:10]) or 'none'}."
         )
-    messages = [_message(own, f"{row.where}, message {n}") for n, own in enumerate(given, 1)]
-    roles = [message["role"] for message in messages]
-    if "assistant" not in roles[1:]:
+    messages = [
+        _message(turn, f"{row.where}, message {number}", as_written)
+        for number, turn in enumerate(turns, 1)
+    ]
+    replies = [message for message in messages[1:] if message["role"] == "assistant"]
+    if not replies:
         raise UserError(f"{row.where} has no reply by the assistant, so nothing to learn.")
-    if isinstance(fields.get("system"), str) and fields["system"] and "system" not in roles:
-        messages.insert(0, {"role": "system", "content": fields["system"]})
-    tools = fields.get("tools") or None
-    try:
-        return {
-            "messages": messages,
-            "tools": json.loads(tools) if isinstance(tools, str) else tools,
-        }
-    except ValueError as error:
-        raise UserError(f'{row.where}: "tools" is not JSON ({error}).') from None
+    if all(reply.get("weight") == 0 for reply in replies):
+        raise UserError(f'{row.where} has "weight": 0 on every reply, so nothing to learn.')
+    if isinstance(system := fields.get("system"), str) and system:
+        stated = [message["content"] for message in messages if message["role"] == "system"]
+        if not stated:
+            messages.insert(0, {"role": "system", "content": system})
+        elif system not in stated:
+            raise UserError(f'{row.where} has "system" and another system message. Keep one.')
+    return {"messages": messages, "tools": _tools(fields, row.where, as_written)}
 
 
 def _turns(value: Any, role: str) -> list[Any]:
     return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 
-def _message(given: Any, where: str) -> dict[str, Any]:
-    if not isinstance(given, dict):
+def _tools(fields: dict[str, Any], where: str, as_written: AsWritten) -> list[Any] | None:
+    """`functions` is OpenAI's older name for them, without the wrapper of each."""
+    name = "tools" if fields.get("tools") else "functions"
+    if not fields.get(name):
+        return None
+    tools = as_written(fields[name], f'{where}: "{name}"') or []
+    if not isinstance(tools, list):
+        raise UserError(f'{where}: "{name}" must be a list.')
+    if name == "functions":
+        tools = [{"type": "function", "function": function} for function in tools]
+    return tools or None
+
+
+def _message(turn: Any, where: str, as_written: AsWritten) -> dict[str, Any]:
+    if not isinstance(turn, dict):
         raise UserError(f'{where} must be an object with "role" and "content".')
-    own = {key: value for key, value in given.items() if value is not None}
-    role = own.pop("role", None) or own.pop("from", None)
+    fields = {key: value for key, value in turn.items() if value is not None}
+    role = fields.pop("role", None) or fields.pop("from", None)
     if not isinstance(role, str) or role.strip().lower() not in _ROLES:
-        shown = json.dumps(role, default=repr)[:40]
-        raise UserError(f"{where} has the role {shown}. Use one of: {', '.join(_ROLES)}.")
-    content = own.pop("content", own.pop("value", "" if own.get("tool_calls") else None))
+        raise UserError(f"{where} has the role {_shown(role)}. Use one of: {', '.join(_ROLES)}.")
+    role = _ROLES[role.strip().lower()]
+    if role == "assistant" and fields.get("weight", 1) not in (0, 1):
+        raise UserError(f'{where} has the "weight" {_shown(fields["weight"])}. Use 0 or 1.')
+    if fields.get("tool_calls"):
+        fields["tool_calls"] = as_written(fields["tool_calls"], f'{where}: "tool_calls"')
+    elif fields.get("function_call"):  # OpenAI's older form.
+        function = as_written(fields.pop("function_call"), f'{where}: "function_call"')
+        fields["tool_calls"] = [{"type": "function", "function": function}]
+    if calls := fields.get("tool_calls"):
+        _require_calls(calls, where)
+    content = fields.pop("content", fields.pop("value", "" if calls else None))
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise UserError(f'{where} has {json.dumps(content, default=repr)[:40]} as its "content".')
-    return {"role": _ROLES[role.strip().lower()], "content": content, **own}
+        raise UserError(f'{where} has {_shown(content)} as its "content".')
+    return {"role": role, "content": content, **fields}
+
+
+def _require_calls(calls: Any, where: str) -> None:
+    if not isinstance(calls, list):
+        raise UserError(f'{where}: "tool_calls" must be a list.')
+    for call in calls:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise UserError(f'{where} has a tool call with no "name": {_shown(call)}.')
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):
+            arguments = _from_json(arguments, f'{where}: "arguments"')
+        if not isinstance(arguments, dict):
+            raise UserError(f'{where}: "arguments" is {_shown(arguments)}, not an object.')
+
+
+def _from_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{where} is not JSON ({error}).") from None
 
 
 def _is_text_part(part: Any) -> bool:
     return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=repr)[:40]

@@ -41,8 +41,6 @@ def command(
     from moe_transformer.decoding import Chat
 
     run, failures = load_runs(run_dir, None, step, settings, mesh), values.Failures()
-    if temperature is None and top_k is None and top_p is None:
-        temperature = 0
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     chat = Chat(run, system, max_new_tokens=max_new_tokens, stop=stop or (), **sampling)
     show = functools.partial(values.show, end="") if cluster.is_leader() else lambda _: None

@@ -1,142 +1,174 @@
 """Chat templates: from messages to ids, and to the mask of what the assistant says."""
 
-import datetime
 import functools
 import itertools
-import json
-import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
 import numpy as np
 
+from moe_transformer.data import tokenizer_config
+from moe_transformer.data.chat_rendering import MARK, Message, Renderer, to_json
+from moe_transformer.data.chat_turns import Turns
 from moe_transformer.data.hugging_face import HuggingFaceTokenizer
 from moe_transformer.data.tokenizer import Tokenizer, to_utf8
 from moe_transformer.errors import UserError
 
-Message = Mapping[str, Any]
-TEMPLATE_FILE = "chat_template.jinja"
 _PLAIN = (
     "{{ start }}{% for message in messages %}"
     "{{ (message.role | capitalize) + ':\\n' + (message.content or '') }}"
     "{{ end if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
-# Noncharacters, which no text is meant to hold.
-_START, _END, _MARK = "\ufdd0", "\ufdd1", "\ufdd2mark\ufdd2"
+# Noncharacters, for the tokens of a tokenizer that has no spelling for them.
+_START, _END = "\ufdd0", "\ufdd1"
 
 
 class ChatTemplate:
-    """A tokenizer's own, as transformers renders it, or else a plain one."""
+    """A tokenizer's own template, as transformers renders it, or else a plain one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._backend = tokenizer._backend if isinstance(tokenizer, HuggingFaceTokenizer) else None
         files = tokenizer.files if isinstance(tokenizer, HuggingFaceTokenizer) else {}
-        names = "special_tokens_map.json", "tokenizer_config.json"
-        settings = {
-            k: v for name in names for k, v in json.loads(files.get(name, "{}")).items() if v
-        }
-        self.special_tokens = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        own = files.get(TEMPLATE_FILE) or settings.get("chat_template")
-        if isinstance(own, list):
-            own = next((each["template"] for each in own if each["name"] == "default"), None)
-        self.is_plain, self.source = not own, own or self._plain()
+        named = tokenizer_config.named_tokens(tokenizer_config.read_settings(files))
+        self.special_tokens = {name: token["content"] for name, token in named.items()}
+        sources = tokenizer_config.chat_templates(files)
+        self.is_plain = "default" not in sources
+        self.source = sources.get("default") or self._plain()
+        self._default = self._turns_of(self.source)
+        tool_use = sources.get("tool_use")
+        self._tool_use = self._turns_of(tool_use) if tool_use else self._default
 
     def render(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = False, tools: Any = None
     ) -> str:
-        asked = {"add_generation_prompt": add_generation_prompt, "tools": tools, "documents": None}
-        try:
-            return _compiled(self.source).render(messages=messages, **asked, **self.special_tokens)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise UserError(f"the chat template fails on this conversation: {error}") from None
+        """Returns the conversation's text. Given `tools`, a `tool_use` template is preferred."""
+        render = self._turns(tools).render
+        return render(render.adapted(messages), tools, add_generation_prompt)
 
     def render_unfinished(self, messages: Sequence[Message]) -> str:
-        """Up to the end of the last message's text, which a model is to continue."""
-        marked = {**messages[-1], "content": messages[-1]["content"] + _MARK}
-        return self.render([*messages[:-1], marked]).rpartition(_MARK)[0]
+        """Returns the text up to the end of the last message's, which a model is to continue."""
+        marked = {**messages[-1], "content": f"{messages[-1]['content']}{MARK} "}
+        text, found, rest = self.render([*messages[:-1], marked]).rpartition(MARK)
+        if not found:
+            raise UserError("the chat template leaves out the message that is to be continued.")
+        is_trimmed = not rest.startswith(" ")
+        return text.rstrip() if is_trimmed else text
+
+    def prompt_ids(self, messages: Sequence[Message]) -> np.ndarray:
+        """Returns the ids that ask for a reply. It refuses a message that would be left out."""
+        render = self._default.render
+        render.require_shown(render.adapted(messages), None, prompt=True)
+        return self.encode(self.render(messages, add_generation_prompt=True))
+
+    @functools.cached_property
+    def reply_header(self) -> str:
+        """What a prompt has between the user's last text and the reply."""
+        if not self._default.sample:
+            return ""
+        (*opening, request, _), tools = self._default.sample
+        marked = [*opening, {**request, "content": MARK}]
+        return self._default.render(marked, tools, prompt=True).rpartition(MARK)[2]
 
     def encode(self, text: str) -> np.ndarray:
         return self._with_spans(text, ())[0]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Text that continues other text, without special tokens."""
-        return "".join(self.between_special(self._tokenizer.continuing.decode(ids)))
+        """Returns a reply's text, without special tokens."""
+        return self.spell_reply(self.without_special(ids))
+
+    def spell_reply(self, ids: Sequence[int]) -> str:
+        """Returns a reply's text, without the space that a tokenizer or template puts before it."""
+        if self._replies_follow_a_space:
+            return self._tokenizer.continuing.decode(ids).removeprefix(" ")
+        return self._tokenizer.decode(ids)
+
+    def without_special(self, ids: Sequence[int]) -> list[int]:
+        """Returns the ids that are not special tokens."""
+        return [i for i in map(int, ids) if i not in self._special]
 
     def between_special(self, text: str) -> list[str]:
-        """The parts of a text that are not special tokens."""
-        added = self._backend.get_added_tokens_decoder().values() if self._backend else ()
-        special = "|".join(re.escape(token.content) for token in added if token.special)
+        """Returns the parts of a text that are not special tokens."""
+        special = "|".join(map(re.escape, self._special.values()))
         return [part for part in (re.split(special, text) if special else [text]) if part]
 
     def with_mask(self, messages: Sequence[Message], tools: Any = None) -> tuple[Any, Any]:
-        """The ids, and which of them are the assistant's, each turn's end token included."""
-        text = self.render(messages, tools=tools)
-        turns = (i for i, message in enumerate(messages) if message["role"] == "assistant")
-        spans = [self._span(messages, i, tools, text) for i in turns]
-        ids, (starts, stops) = self._with_spans(text, [at for span in spans for at in span])
+        """Returns the ids, and which are learned: the assistant's turns, each with its end token.
+
+        A turn with `weight: 0` is not learned. A message that would be left out is refused.
+        """
+        turns = self._turns(tools)
+        messages = turns.render.adapted(messages)
+        text = turns.render(messages, tools)
+        turns.render.require_shown(messages, tools)
+        spans = {
+            index: turns.span(messages, index, tools, text)
+            for index, message in enumerate(messages)
+            if message["role"] == "assistant" and message.get("weight") != 0
+        }
+        ids, (starts, stops) = self._with_spans(text, [*itertools.chain(*spans.values())])
         mask = np.zeros(len(ids), bool)
-        for start, stop in spans:
+        for start, stop in spans.values():
             mask |= (stops > start) & (starts < stop)
-        last = np.flatnonzero(mask)[-1:]
-        is_open = len(last) and ids[last[0]] not in self._ends.values()
-        if (
-            is_open and messages[-1]["role"] == "assistant"
-        ):  # The template leaves it to a next turn.
-            return np.insert(ids, last + 1, self._tokenizer.end_id), np.insert(mask, last + 1, 1)
+        if last_span := spans.get(len(messages) - 1):
+            after = np.count_nonzero(starts < last_span[1])
+            is_closed = after and mask[after - 1] and ids[after - 1] in self.turn_end_ids()
+            if not is_closed:  # The template leaves that to the next turn.
+                call_end = turns.call_end if messages[-1].get("tool_calls") else None
+                end_id = self._end_candidates[call_end] if call_end else self._tokenizer.end_id
+                return np.insert(ids, after, end_id), np.insert(mask, after, True)
         return ids, mask
 
     def turn_end_ids(self) -> tuple[int, ...]:
-        """The token that the template ends a reply with, which a model's config may not name."""
-        said = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        ids, mask = self.with_mask(said)
-        return tuple(i for i in ids[mask][-1:].tolist() if i in self._ends.values())
+        """Returns the ids that end the assistant's turn, in training and wherever it is decoded.
+
+        They are the model's stop ids, the tokenizer's `eos_token`, and the tokens with which the
+        template ends a reply and a tool call.
+        """
+        ends = [*self._default.ends, *self._tool_use.ends]
+        ids = [*self._tokenizer.stop_ids, *map(self._end_candidates.__getitem__, ends)]
+        return tuple(dict.fromkeys(ids))
 
     @functools.cached_property
-    def _ends(self) -> dict[str, int]:
+    def eos_id(self) -> int:
+        """The id of the tokenizer's `eos_token`, which a model's stop ids may leave out."""
+        spelling = self.special_tokens.get("eos_token")
+        named = self._backend.token_to_id(spelling) if self._backend and spelling else None
+        return self._tokenizer.end_id if named is None else named
+
+    def _turns(self, tools: Any) -> Turns:
+        return self._default if tools is None else self._tool_use
+
+    def _turns_of(self, source: str) -> Turns:
+        stop_ids = *self._tokenizer.stop_ids, self.eos_id
+        stops = [text for text, i in self._end_candidates.items() if i in stop_ids]
+        return Turns(Renderer(source, self.special_tokens), self._end_candidates, stops)
+
+    @functools.cached_property
+    def _end_candidates(self) -> dict[str, int]:
         """By spelling, the tokens that could end a turn."""
         if not self._backend:
             return {_END: self._tokenizer.end_id}
-        ids = [*self._backend.get_added_tokens_decoder(), *self._tokenizer.stop_ids]
+        ids = [*self._backend.get_added_tokens_decoder(), *self._tokenizer.stop_ids, self.eos_id]
         spelled = {self._backend.id_to_token(i): i for i in ids}
         return {text: i for text, i in spelled.items() if text and text.strip()}
 
-    def _span(self, messages: Sequence[Message], i: int, tools: Any, text: str) -> tuple[int, int]:
-        """A template may change earlier turns as later ones come, so a mark finds the text."""
-        render = functools.partial(self.render, tools=tools)
-        prompt = render(messages[:i], add_generation_prompt=True) if i else ""
-        is_call = bool(messages[i].get("tool_calls"))
-        if is_call and (span := self._by_prefix(render(messages[: i + 1]), prompt, text)):
-            return span
-        mark = {k: v for k, v in messages[i].items() if k != "tool_calls"} | {"content": _MARK}
-        before, found, after = render([*messages[:i], mark, *messages[i + 1 :]]).partition(_MARK)
-        if not found:
-            if span := self._by_prefix(render(messages[: i + 1]), prompt, text):
-                return span
-            raise UserError(f"the chat template does not show where message {i + 1} is.")
-        start = _shared(before, text)
-        stop = len(text) - _shared(after[::-1], text[start:][::-1])
-        rest = text[stop:].lstrip()
-        end = max((own for own in self._ends if rest.startswith(own)), key=len, default=None)
-        stop = len(text) - len(rest) + len(end) if end else stop
-        return min(start, len(prompt)) if i and text.startswith(prompt) else start, stop
+    @functools.cached_property
+    def _special(self) -> dict[int, str]:
+        added = self._backend.get_added_tokens_decoder() if self._backend else {}
+        return {i: token.content for i, token in added.items() if token.special}
 
-    @staticmethod
-    def _by_prefix(own: str, prompt: str, text: str) -> tuple[int, int] | None:
-        fits = text.startswith(own := own.rstrip()) and text.startswith(prompt)
-        return (len(prompt), len(own)) if fits else None
+    @functools.cached_property
+    def _replies_follow_a_space(self) -> bool:
+        if not self._default.sample:
+            return False
+        ids, mask = self.with_mask(*self._default.sample)
+        return self._tokenizer.continuing.decode(ids[mask]).startswith(" ")
 
     def _with_spans(self, text: str, cuts: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """And `[2, N]`: the characters that each token is from, at least as finely as `cuts`."""
+        """Returns the ids, and `[2, N]`: each one's characters, at least as finely as `cuts`."""
         to_utf8(text)
         if self._backend:
             encoded = self._backend.encode(text, add_special_tokens=False)
@@ -148,16 +180,14 @@ class ChatTemplate:
         # After each line too, so that a prompt has the ids that it had in training.
         lines = [i + 1 for i, character in enumerate(text) if character == "\n"]
         edges = sorted({0, len(text), *cuts, *lines, *places, *(i + 1 for i in places)})
-        ids, found = list[int](), list[tuple[int, int]]()
+        ids, token_spans = list[int](), list[tuple[int, int]]()
+        encode = self._tokenizer.continuing.encode
         for start, stop in itertools.pairwise(edges):
             part = text[start:stop]
-            ids += (
-                own := special[part]
-                if part in special
-                else self._tokenizer.continuing.encode(part).tolist()
-            )
-            found += [(start, stop)] * len(own)
-        return np.array(ids, np.int32), np.array(found).reshape(-1, 2).T
+            part_ids = special[part] if part in special else encode(part).tolist()
+            ids += part_ids
+            token_spans += [(start, stop)] * len(part_ids)
+        return np.array(ids, np.int32), np.array(token_spans).reshape(-1, 2).T
 
     def _plain(self) -> str:
         start, end = _START, _END
@@ -165,40 +195,4 @@ class ChatTemplate:
             start = "".join(map(self._backend.id_to_token, self._tokenizer.start_ids))
             end = self._backend.id_to_token(self._tokenizer.end_id)
         names = {"start": start, "end": end}.items()
-        return "".join(f"{{% set {n} = {_to_json(text)} %}}" for n, text in names) + _PLAIN
-
-
-class _Generation(jinja2.ext.Extension):
-    """transformers' tag around an assistant's text, which changes nothing that is rendered."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-@functools.cache
-def _compiled(source: str) -> jinja2.Template:
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
-    sandbox.filters["tojson"] = _to_json
-    now = datetime.datetime.now()
-    return sandbox.from_string(
-        source, {"raise_exception": _refuse, "strftime_now": lambda form: now.strftime(form)}
-    )
-
-
-def _shared(a: str, b: str) -> int:
-    """How many characters they start with alike."""
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own would escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+        return "".join(f"{{% set {n} = {to_json(text)} %}}" for n, text in names) + _PLAIN

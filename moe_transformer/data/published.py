@@ -1,9 +1,11 @@
 """A published tokenizer, from the Hugging Face Hub or a folder."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_transformer.data import tokenizer_config
 from moe_transformer.data.hub import CONFIG_FILE, ModelFolder
 from moe_transformer.data.hugging_face import SPEC_FILE, HuggingFaceTokenizer, backend
 from moe_transformer.data.tokenizer import Tokenizer, identity
@@ -11,8 +13,11 @@ from moe_transformer.errors import UserError
 
 PUBLISHED = "hf:"
 GENERATION_FILE = "generation_config.json"
-_SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json"
-TOKENIZER_FILES = (SPEC_FILE, *_SETTINGS_FILES, "chat_template.jinja", GENERATION_FILE)
+_SETTINGS_FILES = tokenizer_config.CONFIG_FILE, tokenizer_config.MAP_FILE
+_ADDED_FILE = "added_tokens.json"
+KEPT_FILES = SPEC_FILE, *_SETTINGS_FILES, *tokenizer_config.TEMPLATE_FILES.values(), GENERATION_FILE
+"""Those that a run keeps, and an export writes back."""
+TOKENIZER_FILES = *KEPT_FILES, _ADDED_FILE
 _USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
 
@@ -34,12 +39,13 @@ def read_tokenizer(
             f"{source.name} has no {SPEC_FILE}. Load its tokenizer in transformers, and call "
             "save_pretrained on that folder."
         )
-    files = {name: source.read_text(name) for name in TOKENIZER_FILES if source.has(name)}
+    files = {name: source.read_text(name) for name in KEPT_FILES if source.has(name)}
+    files[SPEC_FILE] = _with_declared_tokens(source, files, vocab_size)
     vocabulary = backend(files[SPEC_FILE]).get_vocab()
     size = vocab_size or max(vocabulary.values(), default=0) + 1
     if (needed := max(vocabulary.values(), default=0) + 1) > size:
         raise UserError(
-            f"{SPEC_FILE} of {source.name} has {needed:,} ids, and the model has only "
+            f"the tokenizer of {source.name} has {needed:,} ids, and the model has only "
             f"vocab_size={size}."
         )
 
@@ -65,9 +71,47 @@ def read_tokenizer(
 
 
 def encode_alike(a: Tokenizer, b: Tokenizer) -> bool:
-    """Whether a text has the same ids under both. Chat templates and padded sizes may differ."""
+    """Whether every text has the same ids under both, its start token included.
+
+    Chat templates, padded sizes and the choice of an end token may differ.
+    """
     if not (isinstance(a, HuggingFaceTokenizer) and isinstance(b, HuggingFaceTokenizer)):
         return identity(a) == identity(b)
+    return a.start_ids == b.start_ids and _encoding_rules(a) == _encoding_rules(b)
+
+
+def _encoding_rules(tokenizer: HuggingFaceTokenizer) -> list[Any]:
     # Written out again by the library, as its versions spell the same thing differently.
-    first, second = (json.loads(backend(own.files[SPEC_FILE]).to_str()) for own in (a, b))
-    return all(first[part] == second[part] for part in ("model", "normalizer", "pre_tokenizer"))
+    spec = json.loads(backend(tokenizer.files[SPEC_FILE]).to_str())
+    # Whether a token is special only matters to decoding.
+    added = [token | {"special": None} for token in spec["added_tokens"]]
+    return [spec["model"], spec["normalizer"], spec["pre_tokenizer"], added]
+
+
+def _with_declared_tokens(
+    source: ModelFolder, files: Mapping[str, str], vocab_size: int | None
+) -> str:
+    """Returns tokenizer.json with the tokens that the other files add. If none, it is unchanged."""
+    made = backend(files[SPEC_FILE])
+    before = made.get_added_tokens_decoder()
+    for name in filter(source.has, _SETTINGS_FILES):
+        source.read_json(name)  # It names a file that is not JSON.
+    settings = tokenizer_config.read_settings(files)
+    listed = source.read_json(_ADDED_FILE) if source.has(_ADDED_FILE) else {}
+    try:
+        tokenizer_config.add_declared_tokens(made, settings, listed)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(
+            f"a token in {', '.join(_SETTINGS_FILES)} or {_ADDED_FILE} of {source.name} cannot be "
+            f"read ({type(error).__name__}: {error})."
+        ) from None
+    if made.get_added_tokens_decoder() == before:
+        return files[SPEC_FILE]
+    # Many models have no row for their padding token, which is never an input here.
+    padding = tokenizer_config.named_tokens(settings).get("pad_token", {}).get("content")
+    added = [
+        token
+        for token in json.loads(made.to_str())["added_tokens"]
+        if not (vocab_size and token["id"] >= vocab_size and token["content"] == padding)
+    ]
+    return json.dumps(json.loads(files[SPEC_FILE]) | {"added_tokens": added}, ensure_ascii=False)

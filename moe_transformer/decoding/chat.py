@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.data.chat import ChatTemplate, Message
+from moe_transformer.data.chat import ChatTemplate
+from moe_transformer.data.chat_rendering import Message
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.engine import Engine
 from moe_transformer.decoding.framing import Frame, language_task
@@ -21,9 +22,15 @@ REPLY_TOKENS = 512
 
 
 class Chat:
-    """`options` are those of `generate`, but for a beam search's. `messages` is what was said."""
+    """A conversation, whose `messages` are what was said.
+
+    `options` are those of `generate`, but for a beam search's. Replies are greedy unless given a
+    `temperature`, `top_k` or `top_p`.
+    """
 
     def __init__(self, run: Run | str | Path, system: str | None = None, **options: Any) -> None:
+        if all(options.get(name) is None for name in ("temperature", "top_k", "top_p")):
+            options["temperature"] = 0
         run, self._options = as_run(run), Options(**options)
         self._frame, self._template = Frame(run, language_task(run)), ChatTemplate(run.tokenizer)
         self._options.sampler(self._frame.task)
@@ -31,7 +38,7 @@ class Chat:
             raise UserError("a chat takes no beam.")
         ends = self._template.turn_end_ids()
         self._engine = Engine(self._frame, 1, stop_ids=ends, remembers=True)
-        self._spell = lambda ids: run.tokenizer.continuing.decode([i for i in ids if i not in ends])
+        self._spell = lambda ids: self._template.spell_reply([i for i in ids if i not in ends])
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
     def say(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
@@ -57,7 +64,7 @@ class Chat:
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
         for start in starts:
             kept = [*messages[: starts[0]], *messages[start:]]
-            ids = self._template.encode(self._template.render(kept, add_generation_prompt=True))
+            ids = self._template.prompt_ids(kept)
             if len(ids) <= window - room:
                 break
         if len(ids) > window:

@@ -1,5 +1,6 @@
 """One prompt's progress: its ids, its text so far, and when it ends."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from moe_transformer.data.rows import Piece
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.options import Options
+from moe_transformer.decoding.transcript import Spell, Transcript, before_stop
 from moe_transformer.tasks import Image
 
 CONTINUATION_TOKENS = 128
@@ -25,11 +27,10 @@ class Job:
         self.new: list[int] = []
         self.before = 0
         """How many of those came before the latest prefill."""
-        self.spell: Callable[[Sequence[int]], str] = frame.run.tokenizer.decode
+        self.spell: Spell = frame.run.tokenizer.decode
         self.on_text: Callable[[str], None] | None = None
         self.has_stopped = False
         """At an end token or a stop string, rather than for want of room."""
-        self._shown = 0
 
     def room(self, capacity: int) -> int:
         """The tokens that it may add before it ends, or needs another prefill."""
@@ -47,33 +48,27 @@ class Job:
         self.before = len(self.new)
 
     def add(self, ids: list[int], stop_ids: Sequence[int]) -> None:
-        ends = [i + 1 for i, token in enumerate(ids) if token in stop_ids]
-        self.new += ids[: min(ends, default=None)]
-        stops = self.options.stops
-        text = self.spell(self.new) if stops or self.on_text else ""
-        self.has_stopped = bool(ends) or any(stop in text for stop in stops)
-        self.left = 0 if self.has_stopped else self.left - len(ids)
-        if self.on_text:
-            sure = _sure(text, stops) if self.left else _cut(text, stops)
-            if len(sure) > self._shown:
-                self.on_text(sure[self._shown :])
-                self._shown = len(sure)
+        """Takes the ids up to an end token, or up to the one that completes a stop string."""
+        self.left -= len(ids)
+        new_text = ""
+        for token in ids:
+            self.new.append(token)
+            if self.options.stops or self.on_text:
+                new_text += self._transcript.add(token)
+            if token in stop_ids or self._transcript.has_stop:
+                self.has_stopped, self.left = True, 0
+                break
+        if not self.left:
+            new_text += self._transcript.rest()
+        if self.on_text and new_text:
+            self.on_text(new_text)
 
     def text(self) -> str:
-        return _cut(self.spell(self.new), self.options.stops)
+        return before_stop(self.spell(self.new), self.options.stops)
 
-
-def _cut(text: str, stops: Sequence[str]) -> str:
-    """Before the stop string that ends first, so that no later token can change the answer."""
-    found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
-    return text[: min(found)[1]] if found else text
-
-
-def _sure(text: str, stops: Sequence[str]) -> str:
-    """Without part of a character at its end, or what may become a stop string."""
-    text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-    starts = (n for stop in stops for n in range(len(stop)) if text.endswith(stop[:n]))
-    return text[: len(text) - max(starts, default=0)]
+    @functools.cached_property
+    def _transcript(self) -> Transcript:
+        return Transcript(self.spell, self.options.stops)
 
 
 def _budget(frame: Frame, prompt: Piece, options: Options) -> int:

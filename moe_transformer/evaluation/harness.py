@@ -1,8 +1,9 @@
 """A run as a model of EleutherAI's lm-evaluation-harness, under the name `moe`.
 
-It tokenises, truncates and rolls as the harness's own transformers back end does.
+It tokenises, truncates, rolls and stops as the harness's own transformers back end does.
 """
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from moe_transformer.config import Experiment
 from moe_transformer.data import ChatTemplate
@@ -29,6 +30,7 @@ from moe_transformer.runs import Run, load
 from moe_transformer.runs.record import read_record
 from moe_transformer.ticker import Ticker
 
+_log = logging.getLogger(__name__)
 _NEW_TOKENS, _SCORED_TOGETHER = 256, 2048
 
 
@@ -55,12 +57,13 @@ class HarnessModel(TemplateLM):
         self._frame = Frame(run, language_task(run), max_length or _context_length(run))
         self._tokenizer, self._template = run.tokenizer, ChatTemplate(run.tokenizer)
         self._is_imported = "imported" in read_record(run.directory).origin
+        self._drops_system = False
         self.max_length = self._frame.rows.length
         self.batch_size = int(str(batch_size)) if str(batch_size).isdecimal() else 16
 
     @property
     def eot_token_id(self) -> int:
-        return self._tokenizer.end_id
+        return self._template.eos_id
 
     @property
     def prefix_token_id(self) -> int:
@@ -75,9 +78,16 @@ class HarnessModel(TemplateLM):
         return self._template.source if chat_template else None
 
     def apply_chat_template(self, chat_history: Any, add_generation_prompt: bool = True) -> str:
-        if add_generation_prompt:
-            return self._template.render(chat_history, add_generation_prompt=True)
-        return self._template.render_unfinished(chat_history)
+        """A conversation that the template refuses is tried again without its system message."""
+        try:
+            return self._render(chat_history, add_generation_prompt)
+        except UserError:
+            others = [message for message in chat_history if message["role"] != "system"]
+            text = self._render(others, add_generation_prompt)
+        if not self._drops_system:
+            _log.warning("the chat template has no system role, so such messages are left out.")
+        self._drops_system = True
+        return text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> Any:
         ids, start = self._encode(string).tolist(), list(self._tokenizer.start_ids)
@@ -93,6 +103,7 @@ class HarnessModel(TemplateLM):
                 )
             tokens = [*(context or [self.prefix_token_id]), *target][-self.max_length - 1 : -1]
             pieces.append(Piece(NOTHING, np.array(tokens, np.int32), np.array(target, np.int32)))
+        self._warn_of_cuts(sum(len(a) + len(b) > self.max_length + 1 for _, a, b in requests))
         for first in range(0, len(pieces), _SCORED_TOGETHER):
             found += score_pieces(self._frame, pieces[first:][:_SCORED_TOGETHER], self.batch_size)
             ticker.tick(len(found), "requests", len(found) / len(pieces))
@@ -115,34 +126,71 @@ class HarnessModel(TemplateLM):
         return np.bincount(np.array(owners, int), log_probs, len(requests)).tolist()
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        jobs = [self._job(index, *request.args) for index, request in enumerate(requests)]
-        longest = max((len(job.piece.tokens) + job.left for job in jobs), default=1)
-        slots, ticker = min(self.batch_size, len(jobs)), Ticker("generating")
-        engine = Engine(self._frame, slots, capacity=bucket(longest, self.max_length))
-        texts = []
-        for done, job in enumerate(engine.answer(jobs) if jobs else ()):
-            texts.append("".join(self._template.between_special(job.text())))
+        if not requests:
+            return []
+        contexts = [request.args[0] for request in requests]
+        prompts = [self.tok_encode(context) or [self.prefix_token_id] for context in contexts]
+        jobs = [self._job(i, prompts[i], request.args[1]) for i, request in enumerate(requests)]
+        kept = (len(job.piece.tokens) for job in jobs)
+        self._warn_of_cuts(sum(len(ids) > n for ids, n in zip(prompts, kept, strict=True)))
+        header = self._template.reply_header  # The harness does not say which requests are chats.
+        is_chat = all(header in context for context in contexts)
+        longest = max(len(job.piece.tokens) + job.left for job in jobs)
+        engine = Engine(
+            self._frame,
+            min(self.batch_size, len(jobs)),
+            capacity=bucket(longest, self.max_length),
+            stop_ids=self._template.turn_end_ids() if is_chat else [self.eot_token_id],
+        )
+        texts, ticker = [], Ticker("generating")
+        for done, job in enumerate(engine.answer(jobs)):
+            texts.append(self._answer(job, contexts[done], is_chat))
             self.cache_hook.add_partial("generate_until", requests[done].args, texts[-1])
             ticker.tick(done + 1, "requests", (done + 1) / len(jobs))
         return texts
+
+    def _render(self, messages: Any, add_generation_prompt: bool) -> str:
+        if add_generation_prompt:
+            return self._template.render(messages, add_generation_prompt=True)
+        return self._template.render_unfinished(messages)
+
+    def _warn_of_cuts(self, count: int) -> None:
+        if count:
+            _log.warning(
+                f"{count:,} requests lose the start of their prompt, to fit a context of "
+                f"{self.max_length:,} tokens. Raise train.seq_len by --set."
+            )
 
     def _encode(self, text: str) -> np.ndarray:
         is_chat = self._template.is_plain and text.startswith(self._template.render([]) or "\0")
         return self._template.encode(text) if is_chat else self._tokenizer.encode(text)
 
-    def _job(self, index: int, context: str, given: dict[str, Any]) -> Job:
-        asked: Any = normalize_gen_kwargs(given, _NEW_TOKENS)
+    def _job(self, index: int, prompt: list[int], generation_kwargs: dict[str, Any]) -> Job:
+        asked: Any = normalize_gen_kwargs(generation_kwargs, _NEW_TOKENS)
         most, draws = asked.pop("max_gen_toks"), asked.pop("do_sample")
-        most = most if most < self.max_length else self.max_length // 2  # The harness would refuse.
-        temperature, stop = asked.pop("temperature", 1), [*filter(None, asked.pop("until"))]
+        if most >= self.max_length:
+            raise UserError(
+                f"this task's max_gen_toks={most:,} leaves no room for its prompts in a context of "
+                f"{self.max_length:,} tokens. Lower it, or raise train.seq_len by --set."
+            )
+        temperature = asked.pop("temperature", 1)
+        stop = [
+            *filter(None, [*asked.pop("until"), self._template.special_tokens.get("eos_token")])
+        ]
         cuts: Any = {name: asked.pop(name, None) or None for name in ("top_k", "top_p")}
         if others := {k: v for k, v in asked.items() if v not in (None, 1)}:
             raise UserError(f"this task's generation_kwargs {others} are not implemented.")
         options = Options(max_new_tokens=most, temperature=temperature * draws, stop=stop, **cuts)
-        ids = (self.tok_encode(context) or [self.prefix_token_id])[most - self.max_length :]
-        job = Job(self._frame, Piece(NOTHING, np.array(ids, np.int32), NOTHING), options, index)
-        job.spell = self._tokenizer.continuing.decode  # A stop string may be a special token.
-        return job
+        ids = np.array(prompt[most - self.max_length :], np.int32)
+        return Job(self._frame, Piece(NOTHING, ids, NOTHING), options, index)
+
+    def _answer(self, job: Job, context: str, is_chat: bool) -> str:
+        """Stop strings end a job with special tokens spelled out, and cut its text without them."""
+        ends = self._template.turn_end_ids() if is_chat else ()
+        ids = self._template.without_special([i for i in job.new if i not in ends])
+        is_reply = is_chat and context.endswith(self._template.reply_header)
+        text = self._template.spell_reply(ids) if is_reply else self._tokenizer.decode(ids)
+        return postprocess_generated_text(text, [*job.options.stops], None)
 
 
 def _context_length(run: Run) -> int:

@@ -1,7 +1,7 @@
 """Finds the config.json of a model: one that, if imported, gives the settings that it has."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from moe_transformer.config import Experiment, Section, flatten, section_name
@@ -22,9 +22,15 @@ REFUSAL = "no Hugging Face family can express this model:"
 
 
 def describe(
-    config: Experiment, known: Mapping[str, Any], trained_ks: Sequence[float]
+    config: Experiment,
+    known: Mapping[str, Any],
+    trained_ks: Sequence[float],
+    unfit: Collection[str] = (),
 ) -> tuple[Family, dict[str, Any]]:
-    """`known` has the fields that no setting gives, and `trained_ks` what each router stored."""
+    """Returns the first family that can express the model and is not `unfit`, and its keys.
+
+    `known` has the fields that no setting gives, and `trained_ks` what each router stored.
+    """
     ours, layers = _settings(config)
     note = ""
     if ours.get("top_k.normalize") and min(trained_ks, default=2) <= 1:
@@ -35,6 +41,8 @@ def describe(
     fields = {"intermediate_size": config.ffn.hidden_size, **_fields(ours, layers), **known}
     faults = {}
     for family in _candidates(known.get("model_type"), is_sparse="moe" in layers):
+        if family.model_type in unfit:
+            continue
         keys = _keys(family, fields | {k: ours[s] for k, s in family.keys.items() if s in ours})
         try:
             theirs, _ = _settings(experiment(*read_shape(keys)))
@@ -65,7 +73,9 @@ def _keys(family: Family, fields: Mapping[str, Any]) -> dict[str, Any]:
     if family.defaults.get("rope_scaling") and not spelled["rope_scaling"]:
         spelled["rope_scaling"] = {"rope_type": "default"}
     keys = {key: spelled[key] for key in family.defaults if key in spelled}
-    return {"architectures": [family.architecture], "model_type": family.model_type, **keys}
+    # transformers implies the fixed keys, but vLLM has other defaults for them.
+    names = {"architectures": [family.architecture], "model_type": family.model_type}
+    return {**names, **family.fixed, **keys}
 
 
 def _is_same(a: Any, b: Any) -> bool:

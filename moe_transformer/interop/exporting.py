@@ -1,6 +1,7 @@
 """`moe export-hf`."""
 
 import functools
+import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer.data import Tokenizer
-from moe_transformer.data.chat import TEMPLATE_FILE, ChatTemplate
+from moe_transformer.data import ChatTemplate, Tokenizer
 from moe_transformer.data.hub import CONFIG_FILE
 from moe_transformer.errors import UserError, suggest
+from moe_transformer.interop import serving, tokenizer_files
 from moe_transformer.interop.describing import REFUSAL, describe
 from moe_transformer.interop.equivalents import Weights, exportable, merged_weights
 from moe_transformer.interop.files import DTYPES, write_json, write_tensors
@@ -69,8 +70,23 @@ def export_hf(
     }
     longest = max(known.get("max_position_embeddings") or 0, config.train.seq_len)
     trained_ks = [float(k.read()) for path, k in weights.items() if path.endswith(TRAINED_K)]
-    family, keys = describe(config, known | {"max_position_embeddings": longest}, trained_ks)
-    was = imported.get("tensors", {}) if imported.get("model_type") == family.model_type else {}
+    known["max_position_embeddings"] = longest
+    describing = functools.partial(describe, known=known, trained_ks=trained_ks)
+    family, keys = describing(config)
+    keeps_family = imported.get("model_type") == family.model_type
+    if not keeps_family:
+        config, family, keys = serving.portable(config, weights, tokenizer, describing)
+    if keeps_family and record.problem is None:
+        files = tokenizer_files.original_files(tokenizer)
+    else:
+        ends = ChatTemplate(tokenizer).turn_end_ids()
+        keys["eos_token_id"] = [*ends] if len(ends) > 1 else ends[0]
+        is_chat = record.problem == "chat"
+        files = tokenizer_files.trained_files(tokenizer, keys, learned_chats=is_chat)
+    notes = [_prompt_format(tokenizer)] if any(task.inputs for task in tasks) else []
+    if ignored := serving.ignored_by_vllm(keys):
+        notes.append(_vllm_note(family.model_type, ignored))
+    was = imported.get("tensors", {}) if keeps_family else {}
     model = abstract_model(config, own.vocab_size, tasks)
     wanted = places(family, model, tokenizer.vocab_size, lambda place: place.form.name in was)
     usual = imported.get("dtype", "float32")
@@ -81,14 +97,13 @@ def export_hf(
     require_room(weights, {out: total_bytes(tensors)})
     with new_folder(out) as folder:
         write_tensors(folder, tensors, shard_bytes)
-        for name, text in tokenizer.files.items():
-            (folder / Path(name).name).write_bytes(text.encode())
-        if record.problem == "chat" and (template := ChatTemplate(tokenizer)).is_plain:
-            (folder / TEMPLATE_FILE).write_text(template.source, "utf-8")
+        for name, text in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(text.encode())
         write_json(folder / CONFIG_FILE, keys | {"dtype": dtype, "torch_dtype": dtype})
-        if any(task.inputs for task in model.tasks):
-            (folder / "README.md").write_text(needs := _prompt_format(tokenizer), "utf-8")
-            _log.warning("%s", needs)
+        if notes:
+            (folder / "README.md").write_text(readme := "\n".join(notes), "utf-8")
+            _log.warning("%s", readme)
     _log.info(f"step {step} of {run_dir} is in {out}, as {family.model_type} in {dtype}")
 
 
@@ -100,6 +115,14 @@ def _prompt_format(tokenizer: Tokenizer) -> str:
         "its answer. The tokenizer does not add that. Build each prompt as:\n\n"
         f"    {start} + tokenizer(text, add_special_tokens=False).input_ids + {end}\n\n"
         "The answer follows, encoded on its own in the same way, and ends with the end token.\n"
+    )
+
+
+def _vllm_note(model_type: str, ignored: Mapping[str, Any]) -> str:
+    entries = ", ".join(f"{key}={json.dumps(value)}" for key, value in ignored.items())
+    return (
+        f"vLLM's own code for {model_type} ignores {entries}, and would compute another model. "
+        "Run this one in transformers.\n"
     )
 
 

@@ -37,7 +37,7 @@ class Family:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Settings of ours that all its models have."""
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Keys that are implemented for one value only."""
+    """Keys that are implemented for one value only. An export states them."""
     ignored: Collection[str] = ()
     """Keys that change no output."""
     layer_type: Callable[[Any, int], str] = lambda shape, index: "sliding_attention"

@@ -92,7 +92,7 @@ def test_a_chat_keeps_its_cache_and_answers_as_it_would_afresh(trained, monkeypa
         return prefill(model, batch, *rest, **options)
 
     monkeypatch.setattr(cached, "prefill", counted)
-    chat = moe.Chat(run, "Be a cat.", temperature=0, max_new_tokens=4)
+    chat = moe.Chat(run, "Be a cat.", max_new_tokens=4)  # Greedy by default.
     first, second = chat.say("the"), chat.say("a dog")
     assert lengths[1] == len("?$\nUser:\na dog\nAssistant:\n")
     afresh = moe.Chat(run, temperature=0, max_new_tokens=4)

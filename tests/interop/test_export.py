@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer.data.hugging_face import HuggingFaceTokenizer
 from moe_transformer.decoding.framing import Frame
+from moe_transformer.interop import serving
 from moe_transformer.interop.describing import describe
 from moe_transformer.interop.shape import read_shape
 from tests.interop import stored
 from tests.interop.stored import MODELS, STORED, TEXT, native_run
+from tests.problems.chats import byte_tokenizer
 from tests.tiny import tiny
 
 KNOWN = {"vocab_size": 257, "max_position_embeddings": 16}
@@ -135,3 +138,71 @@ def test_an_export_of_pairs_states_the_prompt_that_the_run_builds(imported, tmp_
     )
     ids = run.tokenizer.encode("the cat")
     assert Frame(run, run.model.tasks[0]).rows.piece(ids).tokens.tolist() == [*before, *ids, *after]
+
+
+def test_an_export_stops_wherever_a_turn_ends(tmp_path):
+    source = "{% for m in messages %}{{ m.content }}<eot>{% endfor %}"
+    tool_use = {"additional_chat_templates/tool_use.jinja": source.replace("<eot>", "<call>")}
+    files = byte_tokenizer(None, ["<end>", "<eot>", "<call>"]).files | tool_use
+    files |= {"chat_template.jinja": source, "generation_config.json": '{"top_k": 5}'}
+    tokenizer = HuggingFaceTokenizer(HuggingFaceTokenizer.pack(files, 259, [256]))
+    native_run(tmp_path / "run", PLAIN, tokenizer)
+    moe.export_hf(tmp_path / "run", out := tmp_path / "out")
+    generation = json.loads((out / "generation_config.json").read_bytes())
+    assert generation == {"top_k": 5, "eos_token_id": [256, 257, 258]}
+    assert config_json(out)["eos_token_id"] == [256, 257, 258]
+    assert all((out / name).read_text() == text for name, text in tool_use.items())
+
+
+def test_deepseek_states_the_keys_for_which_vllm_has_other_defaults():
+    settings = PLAIN | {"model.layers": "mla,moe", "attention.rotary_interleaved": True}
+    _, v3 = describe(tiny(settings | {"moe.router": "sigmoid"}), KNOWN, [2])
+    assert (v3["scoring_func"], v3["topk_method"]) == ("sigmoid", "noaux_tc")
+    _, v2 = describe(tiny(settings | {"top_k.normalize": False}), KNOWN, [2])
+    assert (v2["scoring_func"], v2["norm_topk_prob"]) == ("softmax", False)
+
+
+OLMOE = {"attention.qk_norm": True, "attention.qk_norm_scope": "all_heads"}
+LATENT = {"model.layers": "mla,moe", "moe.router": "sigmoid", "attention.rotary_interleaved": False}
+REWRITTEN = {
+    "epsilon": (
+        OLMOE | {"top_k.normalize": False, "norm.epsilon": 0.1},
+        {"model_type": "olmoe", "rms_norm_eps": 1e-5, "tie_word_embeddings": False},
+    ),
+    "rope": (LATENT | {"mla.q_rank": 6}, {"model_type": "deepseek_v3", "rope_interleave": True}),
+    "biases": ({"top_k.normalize": False}, {"model_type": "qwen2_moe", "qkv_bias": True}),
+    "tokenizer": ({"model.layers": "global,ffn", "attention.bias": "qkv"}, {"model_type": "llama"}),
+    "tokenizer and window": (
+        {"model.layers": "local[window=3],ffn", "attention.bias": "qkv"},
+        {"model_type": "qwen2_moe"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ["epsilon", "rope", "tokenizer"])
+def test_weights_are_rewritten_for_other_readers_and_compute_the_same(tmp_path, name):
+    settings, wanted = REWRITTEN[name]
+    native_run(tmp_path / "run", PLAIN | settings)
+    moe.export_hf(tmp_path / "run", out := tmp_path / "out")
+    assert wanted.items() <= config_json(out).items() and not (out / "README.md").exists()
+    moe.import_hf(out, tmp_path / "back")
+    run, back = (moe.load(tmp_path / name, mesh="data=1") for name in ("run", "back"))
+    ids = run.tokenizer.encode("the cat sat")
+    np.testing.assert_allclose(stored.logits(back, ids), stored.logits(run, ids), 0, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ignored"),
+    [
+        (OLMOE, {"norm_topk_prob": True}),
+        (
+            LATENT | {"model.layers": "mla[rotary_interleaved=false],moe"},
+            {"rope_interleave": False},
+        ),
+    ],
+)
+def test_what_cannot_be_rewritten_for_vllm_is_stated_in_the_export(tmp_path, settings, ignored):
+    native_run(tmp_path / "run", PLAIN | settings)
+    moe.export_hf(tmp_path / "run", out := tmp_path / "out")
+    assert serving.ignored_by_vllm(config_json(out)) == ignored
+    assert f"ignores {next(iter(ignored))}=" in (out / "README.md").read_text()

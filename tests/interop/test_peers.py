@@ -10,6 +10,7 @@ from moe_transformer.runs.deferred import Deferred
 from tests.data.test_tokenizers import CODE, learn
 from tests.interop import peers, stored
 from tests.interop.stored import CASES, MODELS, NEW_TOKENS, PROMPT, STORED, TEXT, native_run
+from tests.interop.test_export import REWRITTEN
 
 pytest.importorskip("transformers", reason="scripts/test --peers runs this")
 
@@ -60,6 +61,7 @@ def test_the_stored_outputs_are_current(name):
         {"data.tokenizer": "bytes", "model.layers": "global,ffn,global,moe"},
         {"data.tokenizer": "bytes", "model.layers": "mla,moe", "attention.rotary_interleaved": True}
         | {"top_k.normalize": False, "train.objective": "multi_token"},
+        *({"data.tokenizer": "sentencepiece"} | settings for settings, _ in REWRITTEN.values()),
     ],
 )
 def test_a_run_of_our_own_loads_in_transformers(tmp_path, settings, record_property):

@@ -3,16 +3,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
 
 import moe_transformer as moe
-from moe_transformer.data import Task, Text, TextProblem, Tokenizer, hugging_face
-from moe_transformer.data.published import read_tokenizer
+from moe_transformer.data import ChatTemplate, Task, Text, TextProblem, Tokenizer, hugging_face
+from moe_transformer.data.published import encode_alike, published_tokenizer, read_tokenizer
 from moe_transformer.data.rows import NOTHING, Rows
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.interop.files import Repository
 from moe_transformer.interop.vocabularies import as_hugging_face
 from tests.data.test_tokenizers import CODE, learn
 from tests.interop.stored import TEXT, copy_of, edit_json
+from tests.problems.chats import byte_backend
 from tests.tiny import tiny
 
 START, END = 1, 2
@@ -144,3 +146,59 @@ def test_a_character_that_is_cut_wipes_no_other():
     tokenizer = as_hugging_face(learn(CODE))
     ids = tokenizer.encode("猫犬鳥")
     assert len(ids) == 9 and tokenizer.decode(ids[:-1]) == "猫犬\N{REPLACEMENT CHARACTER}"
+
+
+def saved(folder, backend=None, **files):
+    """Writes a tokenizer of bytes and <end>, and these JSON files beside it."""
+    folder.mkdir(exist_ok=True)
+    (backend or byte_backend(["<end>"])).save(str(folder / "tokenizer.json"))
+    for name, fields in ({"generation_config": {"eos_token_id": 256}} | files).items():
+        (folder / f"{name}.json").write_text(json.dumps(fields))
+    return folder
+
+
+DECLARING = {
+    "by id": {
+        "tokenizer_config": {
+            "added_tokens_decoder": {"300": {"content": "<b>"}, "257": {"content": "<a>"}}
+        }
+    },
+    "by name": {"tokenizer_config": {"pad_token": "<b>", "eos_token": "<a>"}},
+    "in a list": {"tokenizer_config": {"additional_special_tokens": ["<end>", "<a>", "<b>"]}},
+    "in the map": {"special_tokens_map": {"bos_token": {"content": "<a>"}, "unk_token": "<b>"}},
+    "in the old file": {"added_tokens": {"<b>": 258, "<a>": 257}},
+}
+
+
+@pytest.mark.parametrize("files", DECLARING.values(), ids=DECLARING)
+def test_tokens_that_only_the_other_files_add_get_the_next_ids(tmp_path, files):
+    tokenizer = published_tokenizer(f"hf:{saved(tmp_path, **files)}")
+    assert tokenizer.encode("<b><end><a>").tolist() == [258, 256, 257]
+    assert tokenizer.vocab_size == 259
+
+
+def test_only_a_padding_token_may_lack_a_row_in_the_model(tmp_path):
+    folder = Repository(saved(tmp_path, **DECLARING["by name"]))
+    assert read_tokenizer(folder, 258, None).encode("<a><b>").max() == 257
+    with pytest.raises(moe.UserError, match="has 258 ids, and the model has only"):
+        read_tokenizer(folder, 257, None)
+
+
+def test_a_tool_use_template_is_read_from_its_own_file(tmp_path):
+    (saved(tmp_path) / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0] }}")
+    assert ChatTemplate(published_tokenizer(f"hf:{tmp_path}")).render([], tools=["saw"]) == "saw"
+
+
+def test_tokenizers_are_alike_only_if_every_text_has_the_same_ids(tmp_path):
+    starting = byte_backend(["<end>", "<a>", "<b>"])
+    starting.post_processor = tokenizers.processors.TemplateProcessing(
+        "<a> $A", special_tokens=[("<a>", 257)]
+    )
+    stripping = tokenizers.AddedToken("<b>", lstrip=True, special=True)
+    others = [["<end>", "<a>"], ["<end>", "<b>", "<a>"], ["<end>", "<a>", stripping]]
+    usual = published_tokenizer(f"hf:{saved(tmp_path, byte_backend(['<end>', '<a>', '<b>']))}")
+    for other in (starting, *map(byte_backend, others)):
+        assert not encode_alike(usual, published_tokenizer(f"hf:{saved(tmp_path, other)}"))
+    declared = Repository(saved(tmp_path, **DECLARING["in a list"]))
+    assert encode_alike(usual, read_tokenizer(declared, 320, None))
