@@ -1,5 +1,6 @@
 """What each layer did with each token of a text: its experts, and its attention."""
 
+import collections
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,7 +50,7 @@ class Routes(_Choices):
 def route(
     run: Run | str | Path, text: Any, *, target: Any = None, task: str | None = None
 ) -> dict[str, Routes]:
-    """For each layer with a router, the experts and gates of every token of `text`.
+    """For each layer with a router, in the order they run, the experts and gates of each token.
 
     A text longer than `train.seq_len` is cut as in evaluation. In a task with inputs, `text` is the
     input, a decoder reads `target`, and the start and end tokens are included.
@@ -89,7 +90,7 @@ def routes_of(run: Run, batches: Iterator[Batch]) -> dict[str, Routes]:
 
 
 def traces(run: Run, batch: Batch, kind: str) -> dict[str, np.ndarray]:
-    """`Stats.traces` under `Context.trace = kind`."""
+    """Returns `Stats.traces` under `Context.trace = kind`, in the order of the layers."""
     with jax.set_mesh(run.mesh):
         return process_allgather(_traces(run._model, batch, kind), tiled=True)
 
@@ -106,4 +107,5 @@ def slots(batch: Batch, layer: str, length: int) -> tuple[np.ndarray, np.ndarray
 
 @functools.partial(jax.jit, static_argnums=2)
 def _traces(model: Model, batch: Batch, kind: str) -> dict[str, Array]:
-    return model.with_options(trace=kind)(batch)[2].traces
+    # JAX would sort the keys of a plain dict as text, which puts moe_16 before moe_2.
+    return collections.OrderedDict(model.with_options(trace=kind)(batch)[2].traces)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from moe_transformer.errors import UserError
+from moe_transformer.routing.top_p import in_nucleus
 
 _ALL, _FEW = 2**31 - 1, 64
 
@@ -53,8 +54,8 @@ class Sampler(NamedTuple):
             top_BxK = jnp.where(
                 jnp.arange(top_BxK.shape[1]) < self.top_k[:, None], top_BxK, -jnp.inf
             )
-            p_BxK = jax.nn.softmax(top_BxK)
-            top_BxK = jnp.where(p_BxK.cumsum(1) - p_BxK < self.top_p[:, None], top_BxK, -jnp.inf)
+            kept_BxK = in_nucleus(jax.nn.softmax(top_BxK), self.top_p[:, None])
+            top_BxK = jnp.where(kept_BxK, top_BxK, -jnp.inf)
             ranks_B = (top_BxK.at[:, 0].set(0) + jax.vmap(_noise)(keys_B, ids_BxK)).argmax(1)
             return jnp.take_along_axis(ids_BxK, ranks_B[:, None], 1)[:, 0]
 

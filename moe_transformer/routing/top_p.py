@@ -16,6 +16,15 @@ from moe_transformer.registry import register
 from moe_transformer.routing.balance import token_mean
 from moe_transformer.routing.router import LinearRouter, Routing
 
+# A sum of float32 probabilities that is exactly p can come out this share below it.
+_ROUNDING = 1e-5
+
+
+def in_nucleus(sorted_probabilities: Array, p: Array | float) -> Array:
+    """Marks the fewest of the probabilities, in falling order on the last axis, that reach `p`."""
+    before = sorted_probabilities.cumsum(-1) - sorted_probabilities
+    return (before < p * (1 - _ROUNDING)) | (p >= 1)
+
 
 @register.section("top_p")
 class TopPConfig(Section):
@@ -41,7 +50,7 @@ class TopP(LinearRouter):
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         own, p_BxLxE = self.config, rows.softmax(logits_BxLxE := self.logits(x_BxLxD))
         top_BxLxK, ids_BxLxK = rows.top_k(p_BxLxE, min(own.max_experts or 2**31, self.num_experts))
-        ids_BxLxK = jnp.where(top_BxLxK.cumsum(-1) - top_BxLxK < own.p, ids_BxLxK, -1)
+        ids_BxLxK = jnp.where(in_nucleus(top_BxLxK, own.p), ids_BxLxK, -1)
         entropy = token_mean(-(p_BxLxE * jax.nn.log_softmax(logits_BxLxE)).sum(-1), context)
         losses = {"entropy": own.entropy_weight * entropy}
         return Routing(ids_BxLxK, top_BxLxK, logits_BxLxE, losses=losses)

@@ -9,6 +9,8 @@ import moe_transformer as moe
 from moe_transformer.data.tokenizer import ByteTokenizer
 from moe_transformer.decoding.beam import beam_search
 from moe_transformer.decoding.sampling import Sampler
+from moe_transformer.routing.top_p import in_nucleus
+from tests.interop.stored import native_run
 from tests.tiny import pack
 
 PROMPTS = ["the c", "", "a dog and a cat sat on the mat", "née"]
@@ -63,6 +65,9 @@ def test_a_continuation_ends_with_its_document(trained):
         ({"top_k": 2}, [0, 5, 3, 0]),
         ({"top_k": 99}, [1, 5, 3, 1]),
         ({"top_p": 0.6}, [0, 5, 3, 0]),
+        ({"top_p": 0.5}, [0, 1, 0, 0]),
+        ({"top_p": 0.8}, [0, 5, 3, 0]),
+        ({"top_p": 1}, [1, 5, 3, 1]),
         ({"top_p": 1e-50}, [0, 1, 0, 0]),
         ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
     ],
@@ -73,6 +78,21 @@ def test_the_sampler_draws_from_the_right_distribution(options, weights):
     ids = jax.jit(Sampler.__call__)(sampler, keys, np.log([[1, 5, 3, 1]] * len(keys)))
     shares = np.bincount(ids, minlength=4) / len(ids)
     np.testing.assert_allclose(shares, np.array(weights) / sum(weights), rtol=0.15)
+
+
+def test_the_nucleus_ends_where_the_probabilities_reach_p_exactly():
+    sizes, ranks = np.arange(2, 65)[:, None, None], np.arange(64)
+    uniform = np.where(ranks < sizes, 1 / sizes, 0).astype(np.float32)
+    wanted = np.minimum(np.arange(1, 64)[:, None], sizes - 1)
+    kept = in_nucleus(jnp.asarray(uniform), (wanted / sizes).astype(np.float32))
+    np.testing.assert_array_equal(kept, ranks < wanted)
+    assert in_nucleus(jnp.array([1, 1e-9]), 1).all()
+
+
+def test_routes_come_in_the_order_of_the_layers(tmp_path):
+    native_run(tmp_path, {"model.layers": "moe*11", "model.scan_repeats": 2})
+    routes = moe.route(moe.load(tmp_path, mesh="data=1"), "cat")
+    assert list(routes) == [f"decoder/moe_{number}" for number in range(11)]
 
 
 @pytest.mark.parametrize(
