@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from moe_transformer.allocator import keep_freed_memory
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.moved import MovedModules
+from moe_transformer.plug_in_files import accept_changed_code
 from moe_transformer.registry import load_user_dir, register
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ __all__ = [
     "Section",
     "TrainingError",
     "UserError",
+    "accept_changed_code",
     "average",
     "check",
     "compare",

@@ -2,7 +2,7 @@
 
 import os
 import re
-import time
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,6 @@ import platformdirs
 
 MAX_COMPILED_BYTES = 2**31
 _UNREADABLE = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
-LOADED = time.time() - 2
-"""No module of the package was read before this, even by a file system's coarse clock."""
 
 
 def cache_folder() -> Path:
@@ -21,20 +19,49 @@ def cache_folder() -> Path:
 
 
 def keep_compiled_programs() -> None:
-    """Call it before JAX loads. They are code, so they never go in a run directory."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder() / "compiled")
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(MAX_COMPILED_BYTES))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    """Turns JAX's compilation cache on, unless the user has already given it a place.
+
+    Programs are code, so they never go in a run directory.
+    """
+    jax = sys.modules.get("jax")  # A command calls this before JAX loads, and a script after.
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ or (jax and jax.config.jax_compilation_cache_dir):
+        return
+    options = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache_folder() / "compiled"),
+        "JAX_COMPILATION_CACHE_MAX_SIZE": MAX_COMPILED_BYTES,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    for name in options.keys() - os.environ.keys():
+        os.environ[name] = str(options[name])
+        if jax:
+            jax.config.update(name.lower(), options[name])
+
+
+def replace_damaged_programs() -> None:
+    """JAX warns of an entry that it cannot read, and compiles, but never writes over one."""
     show = warnings.showwarning
 
-    def replace_damaged(message: Any, *rest: Any) -> None:
-        """JAX warns of an entry that it cannot read, and compiles, but writes over none."""
-        if not (found := re.match(_UNREADABLE, str(message))):
-            return show(message, *rest)
-        for path in Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob(f"{found[1]}-*"):
-            path.unlink(missing_ok=True)
-        return None
+    def on_warning(message: Any, *rest: Any) -> None:
+        found = re.match(_UNREADABLE, str(message))
+        if not (found and _delete_damaged(found[1])):
+            show(message, *rest)
 
-    warnings.showwarning = replace_damaged  # type: ignore[assignment]
+    warnings.showwarning = on_warning  # type: ignore[assignment]
     warnings.filterwarnings("always", _UNREADABLE)
+
+
+def _delete_damaged(program: str) -> bool:
+    """Whether an entry of this name was damaged. A busy lock gives the same warning."""
+    from jax._src.compilation_cache import decompress_executable
+
+    damaged = []
+    for path in Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob(f"{program}-*-cache"):
+        try:
+            decompress_executable(path.read_bytes())
+        except OSError:
+            continue  # It has been evicted meanwhile, or is another user's.
+        except Exception:  # Its type depends on which compression library JAX found.
+            damaged.append(path)
+    for path in damaged:
+        path.unlink(missing_ok=True)
+    return bool(damaged)

@@ -1,15 +1,16 @@
 """How settings are held, overridden and serialised. Each component declares its own section."""
 
+import dataclasses
 import json
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import pydantic
 
 from moe_transformer.errors import UserError, suggest
-from moe_transformer.registry import Registry, register
+from moe_transformer.registry import Registry, is_built_in, plug_ins_named, register
 
 Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
 """A whole number from 1 that fits the int32 of an array index."""
@@ -18,6 +19,17 @@ Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 METHOD = object()
 """As in `Annotated[str, METHOD]`: it changes how a result is computed, so a run may resume under
 another value."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """As in `Annotated[float, Needs("loss", ("focal",))]`: another field of the same section that
+    must be one of `choices` or a plug-in or, with no choices, be turned on."""
+
+    field: str
+    choices: tuple[str, ...] = ()
+    unless: Callable[["Experiment"], Any] = lambda _: False
+    """Whether something else reads the setting."""
 
 
 class Section(pydantic.BaseModel):
@@ -52,7 +64,7 @@ class Experiment:
     Read a section as `config.moe`, or with its type as `config[MoEConfig]`.
     """
 
-    __slots__ = ("_sections",)
+    __slots__ = ("_parent", "_sections")
 
     def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
         """`settings` has dotted keys, nested mappings, or both."""
@@ -65,18 +77,31 @@ class Experiment:
             else:
                 fields[field] = value
         self._sections = {name: _validate(name, fields) for name, fields in values.items()}
+        # Dotted keys are changes to the defaults. Whole sections are a config that was written out.
+        self._parent = Experiment() if any("." in key for key in settings or ()) else None
 
     def override(self, settings: Mapping[str, Any]) -> "Experiment":
         """A copy with `settings` changed and every other value kept."""
         # They go last, as the order of a mapping's entries can matter.
         new = flatten(settings, keep_empty=True)
-        return Experiment({k: v for k, v in flatten(self.to_dict()).items() if k not in new} | new)
+        kept = {key: value for key, value in flatten(self.to_dict()).items() if key not in new}
+        changed = Experiment(kept | new)
+        changed._parent = self
+        return changed
+
+    def lineage(self) -> list["Experiment"]:
+        """This config, and each that it was made from, back to a built-in set or a stored run's."""
+        configs = [self]
+        while (parent := configs[-1]._parent) is not None:
+            configs.append(parent)
+        return configs
 
     def including(self, sections: Iterable[str]) -> "Experiment":
         """A copy whose `to_dict` spells out these sections too, even if they hold only defaults."""
-        return Experiment({name: getattr(self, name).model_dump() for name in sections}).override(
-            self.to_dict()
-        )
+        spelled = Experiment({name: getattr(self, name).model_dump() for name in sections})
+        spelled = spelled.override(self.to_dict())
+        spelled._parent = self
+        return spelled
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
         """Nested JSON values, from which `Experiment(...)` makes an equal config."""
@@ -114,12 +139,12 @@ class Experiment:
 
 def hparams(name: str) -> Experiment:
     """The registered hparam set of this name."""
-    config = register.hparams[name]()
+    config = (function := register.hparams[name])()
     if not isinstance(config, Experiment):
         raise UserError(
             f"the hparam set {name} returns {type(config).__name__}, not an Experiment."
         )
-    return config
+    return Experiment(config.to_dict()) if is_built_in(function) else config
 
 
 def section_name(section: type[Section]) -> str:
@@ -133,6 +158,22 @@ def is_method(key: str) -> bool:
     """Whether a dotted key names a setting that is marked `METHOD`."""
     section, field, _ = _split(key)
     return METHOD in register.section[section].model_fields[field].metadata
+
+
+def missing_switch(config: Experiment, key: str) -> str | None:
+    """What the setting `Needs`, if `config` lacks that."""
+    section, field, _ = _split(key)
+    for needs in register.section[section].model_fields[field].metadata:
+        if isinstance(needs, Needs) and not needs.unless(config):
+            value, switch = (
+                getattr(getattr(config, section), needs.field),
+                f"{section}.{needs.field}",
+            )
+            if not needs.choices and not value:
+                return switch
+            if needs.choices and value not in needs.choices and not plug_ins_named({}, value):
+                return f"{switch}={' or '.join(needs.choices)}"
+    return None
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:

@@ -4,18 +4,19 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import json
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from moe_transformer.errors import UserError, suggest
+from moe_transformer.plug_in_files import USER_PACKAGE, remember
 
 _T = TypeVar("_T")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_USER_PACKAGE = "_moe_user_"
 
 
 class Registry:
@@ -41,9 +42,11 @@ class Registry:
     def _add(self, name: str, entry: _T) -> _T:
         if not NAME.fullmatch(name):
             raise UserError(f"{name!r} cannot name a {self._kind}: use letters, digits and _.")
+        if not is_built_in(entry):
+            remember(entry.__module__)
         old = self._entries.get(name, entry)
-        if name in self._later and _is_built_in(old) != _is_built_in(entry):
-            pair = sorted((old, entry), key=_is_built_in)
+        if name in self._later and is_built_in(old) != is_built_in(entry):
+            pair = sorted((old, entry), key=is_built_in)
             self._entries[name], self._entries[f"builtin_{name}"] = pair
             return entry
         # A notebook cell that runs again redefines its own entry, which is no clash.
@@ -99,9 +102,22 @@ class register:
     section = Registry("config section", "distill gated_delta lora mla mtp relu top_p zero_experts")
 
 
-def _is_built_in(entry: Any) -> bool:
+def is_built_in(entry: Any) -> bool:
     package = entry.__module__.partition(".")[0]
     return package in ("moe_transformer", "moe_transformer_problems", "moe_transformer_hparams")
+
+
+def plug_ins_named(sections: Mapping[str, Mapping[str, Any]], *names: str | None) -> dict[str, Any]:
+    """The plug-ins that these settings, or `names`, may refer to. A key is a kind and a name."""
+    values = [list(section.values()) for section in sections.values()]
+    words = sorted({*sections, *filter(None, names), *NAME.findall(json.dumps(values))})
+    return {
+        f"{kind} {word}": registry[word]
+        for kind, registry in vars(register).items()
+        if isinstance(registry, Registry) and kind not in ("hparams", "sweep")
+        for word in words
+        if word in registry and not is_built_in(registry[word])
+    }
 
 
 def _origin(entry: Any) -> str:
@@ -122,15 +138,9 @@ def _load_installed() -> None:
         entry_point.load()
 
 
-def has_plug_ins() -> bool:
-    """Whether a `--user-dir` or another package's entry point has been loaded."""
-    has_others = any(not e.dist or e.dist.name != "moe-transformer" for e in _entry_points())
-    return has_others or any(name.startswith(_USER_PACKAGE) for name in list(sys.modules))
-
-
 def user_dirs() -> list[str]:
     """Those that have been loaded."""
-    tops = (m for name, m in list(sys.modules.items()) if name.startswith(_USER_PACKAGE))
+    tops = (m for name, m in list(sys.modules.items()) if name.startswith(USER_PACKAGE))
     return [module.__path__[0] for module in tops if "." not in module.__name__]
 
 
@@ -141,7 +151,7 @@ def load_user_dir(path: str | Path) -> None:
         raise UserError(f"--user-dir {path} is not a folder.")
     _load_installed()
     # A private package name keeps a user's `hparams.py` or `random.py` from hiding another module.
-    package = _USER_PACKAGE + re.sub(r"\W", "_", str(folder))
+    package = USER_PACKAGE + re.sub(r"\W", "_", str(folder))
     if package in sys.modules:
         return
     init = folder / "__init__.py"
@@ -165,3 +175,4 @@ def load_user_dir(path: str | Path) -> None:
         ]
         where = own[-1] if own else f"--user-dir {path}"
         raise UserError(f"{where}: {type(error).__name__}: {error}") from error
+    remember(package)

@@ -1,6 +1,7 @@
 """Reads traced programs."""
 
 import math
+import re
 
 import jax
 
@@ -22,3 +23,11 @@ def matmul_flops(jaxpr):
             depth = math.prod(eqn.invars[0].aval.shape[axis] for axis in inner)
             total += 2 * times * depth * eqn.outvars[0].aval.size
     return total
+
+
+RUN_TIME = re.compile(
+    r"train\.(seed|steps|schedule|learning_rate|warmup_steps|(final|decay)_fraction|milestone\w+"
+    r"|weight_decay|z_loss|label_smoothing|\w+_every|keep_\w+|patience|best_metric|max_bad_steps)"
+    r"|train\.(peak_flops|eval_batches)|(moe|expert_attention)\.losses\..*|grouped\.loss_weight"
+)
+"""The settings that no built-in part writes into a step's program."""

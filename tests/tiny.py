@@ -4,7 +4,6 @@ import jax
 import numpy as np
 
 import moe_transformer as moe
-from moe_transformer.programs import Program
 
 TINY = {
     "model.layers": "global,moe",
@@ -48,7 +47,7 @@ def gradients(trainer, batch, done=0):
     """A new model's gradients and statistics."""
     arguments = trainer.init(), trainer.spread(batch), trainer.hyper(done)
     with jax.set_mesh(trainer.mesh):
-        grads, _, stats = Program(trainer.pure.gradients)(*arguments)
+        grads, _, stats = jax.jit(trainer.pure.gradients)(*arguments)
     return jax.device_get((grads, stats))
 
 

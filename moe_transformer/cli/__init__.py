@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from moe_transformer.caches import keep_compiled_programs
+from moe_transformer.caches import keep_compiled_programs, replace_damaged_programs
 from moe_transformer.cli import (
     average,
     bench,
@@ -31,6 +31,7 @@ from moe_transformer.cli import (
     upcycle,
 )
 from moe_transformer.cli.notices import hide_orbax_echoes, show_notices
+from moe_transformer.cli.options import reading_runs
 from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 
@@ -47,28 +48,29 @@ _app.command("check")(check.command)
 _app.command("bench")(bench.command)
 _app.command("plan")(plan.command)
 _app.command("prepare")(prepare.command)
-_app.command("train")(train.command)
-_app.command("eval")(evaluate.command)
-_app.command("decode")(decode.command)
-_app.command("chat")(chat.command)
-_app.command("score")(score.command)
-_app.command("sweep")(sweep.command)
-_app.command("trial")(trial.command)
+_app.command("train")(reading_runs(train.command))
+_app.command("eval")(reading_runs(evaluate.command))
+_app.command("decode")(reading_runs(decode.command))
+_app.command("chat")(reading_runs(chat.command))
+_app.command("score")(reading_runs(score.command))
+_app.command("sweep")(reading_runs(sweep.command))
+_app.command("trial")(reading_runs(trial.command))
 _app.command("compare")(compare.command)
 _app.command("scaling")(scaling.command)
-_app.command("prune")(prune.command)
-_app.command("report")(report.command)
-_app.command("fork")(fork.command)
-_app.command("average")(average.command)
+_app.command("prune")(reading_runs(prune.command))
+_app.command("report")(reading_runs(report.command))
+_app.command("fork")(reading_runs(fork.command))
+_app.command("average")(reading_runs(average.command))
 _app.command("import-hf")(import_hf.command)
-_app.command("export-hf")(export_hf.command)
-_app.command("upcycle")(upcycle.command)
+_app.command("export-hf")(reading_runs(export_hf.command))
+_app.command("upcycle")(reading_runs(upcycle.command))
 
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, and not a calling program's.
         gc.set_threshold(200_000, 30, 30)  # Importing and tracing make many objects that live long.
         keep_compiled_programs()
+        replace_damaged_programs()
         hide_orbax_echoes()
     show_notices()
     with cluster.leaving():

@@ -1,10 +1,15 @@
 """Options that several commands share."""
 
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from moe_transformer.plug_in_files import accept_changed_code
 from moe_transformer.registry import load_user_dir
 
 
@@ -79,3 +84,23 @@ Wandb = Annotated[
 Hparams = Annotated[str | None, typer.Option(metavar="NAME", help="See `moe list hparams`.")]
 Split = Annotated[str, typer.Option(help="train, validation or test.")]
 Trials = Annotated[str, typer.Option(metavar="DIR", help="Where each trial gets a run directory.")]
+
+
+def reading_runs(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command that opens stored runs the flag --accept-changed-code."""
+    flag = typer.Option(
+        "--accept-changed-code",
+        help="Go on although a plug-in now computes something else, and record that in the run.",
+    )
+
+    @functools.wraps(command)
+    def with_flag(accept: bool = False, **arguments: Any) -> None:
+        with accept_changed_code() if accept else contextlib.nullcontext():
+            command(**arguments)
+
+    kind, annotation = inspect.Parameter.KEYWORD_ONLY, Annotated[bool, flag]
+    parameters = [*inspect.signature(command).parameters.values()]
+    parameters.append(inspect.Parameter("accept", kind, default=False, annotation=annotation))
+    with_flag.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flag.__annotations__ = command.__annotations__ | {"accept": annotation}
+    return with_flag

@@ -45,9 +45,10 @@ def command(
 
     from moe_transformer import config as configs
     from moe_transformer.experiments import plan
+    from moe_transformer.models.switches import require_switches
 
     changes = configs.parse_assignments(settings or ())
-    config = configs.hparams(hparams).override(changes)
+    require_switches(config := configs.hparams(hparams).override(changes))
     result = plan(
         config, topology, mesh, tokens=tokens, utilisation=utilisation, quick=quick, keep=changes
     )

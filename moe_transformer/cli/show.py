@@ -29,10 +29,12 @@ def command(
     from moe_transformer.data.locations import locate
     from moe_transformer.models import abstract_model, model_size
     from moe_transformer.models.model import require_fit, resolve
+    from moe_transformer.models.switches import require_dense, require_switches
     from moe_transformer.parameters import arrays
     from moe_transformer.registry import register
 
     config = resolve(configs.hparams(hparams).override(configs.parse_assignments(settings or ())))
+    require_switches(config, problem)
     vocab_size, tasks = config.data.expected_vocab_size(), ()
     if problem:
         config = resolve(config, register.problem[problem].sections)
@@ -41,7 +43,7 @@ def command(
         vocab_size = source.prepare().tokenizer.vocab_size if data else vocab_size
     elif data:
         raise UserError("--data needs --problem, which says how to read it.")
-    model = abstract_model(config, vocab_size, tasks)
+    require_dense(config, model := abstract_model(config, vocab_size, tasks))
     if paths:
         shapes = {path: list(array.shape) for path, array in arrays(model).items()}
         lines = (f"{path:{max(map(len, shapes))}}  {shape}" for path, shape in shapes.items())

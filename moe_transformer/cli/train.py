@@ -42,6 +42,7 @@ def command(
     from moe_transformer.data.vocabulary import with_own_tokenizer
     from moe_transformer.registry import register
     from moe_transformer.runs.paths import run_path
+    from moe_transformer.runs.plug_ins import naming_missing
     from moe_transformer.runs.record import read_record
     from moe_transformer.training import train
     from moe_transformer.training.run_setup import is_run
@@ -49,7 +50,11 @@ def command(
     folder = run_path(run_dir)
     if hparams is None and not is_run(folder):
         raise UserError(f"{run_dir} holds no run to resume. A new one needs --hparams.")
-    base = configs.hparams(hparams) if hparams else configs.Experiment(read_record(folder).config)
+    if hparams:
+        base = configs.hparams(hparams)
+    else:
+        with naming_missing(folder, record := read_record(folder)):
+            base = configs.Experiment(record.config)
     changes = configs.parse_assignments(settings or ())
     config = base.override(changes if seed is None else {**changes, "train.seed": seed})
     if problem and "data.tokenizer" in changes and not is_run(folder):

@@ -25,7 +25,9 @@ HEARTBEAT_SECONDS = 20
 """After this long without a sign of life from one process, JAX ends all the others."""
 GRACE_SECONDS = 5
 """How long a process that failed waits to see whether the others fail with it."""
-_PATIENCE_SECONDS = 7 * 24 * 3600  # Tokenising can take hours, and heartbeats catch the dead.
+PATIENCE_SECONDS = 7 * 24 * 3600
+"""How long one waits for another. Tokenising or saving can take hours, and heartbeats catch the
+dead."""
 _rounds = itertools.count()
 _shared: list[Exception] = []
 
@@ -101,7 +103,7 @@ def is_leader() -> bool:
 
 def gather(value: T) -> list[T]:
     """Each process's `value`, by way of JSON. All must call it, and in the same order."""
-    return [value] if size() == 1 else _exchange(str(next(_rounds)), value, _PATIENCE_SECONDS)
+    return [value] if size() == 1 else _exchange(str(next(_rounds)), value, PATIENCE_SECONDS)
 
 
 def from_leader(value: T) -> T:
@@ -175,7 +177,7 @@ def leaving() -> Iterator[None]:
             return
         code = 0
     try:
-        codes = _exchange("exit", code, GRACE_SECONDS if code else _PATIENCE_SECONDS)
+        codes = _exchange("exit", code, GRACE_SECONDS if code else PATIENCE_SECONDS)
     except RuntimeError:
         print("error: a process failed or was lost. Start all again to resume.", file=sys.stderr)
         with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """Refuses arrays that cannot fit this machine, before any of them is made."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import psutil
 
 from moe_transformer.errors import UserError
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def require_memory(what: str, layout: Any) -> None:
@@ -29,6 +30,19 @@ def require_memory(what: str, layout: Any) -> None:
         )
 
 
-def host_bytes() -> float:
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return min(psutil.virtual_memory().total, math.inf if limit == "max" else int(limit))
+def host_bytes() -> int:
+    """The machine's memory, or less under the limit of a container or a Slurm job."""
+    limits = [file.read_text().strip() for file in _limit_files() if file.exists()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text != "max")])
+
+
+def _limit_files() -> Iterator[Path]:
+    """Those of this process's control group and of each above it, in cgroup v2 and v1."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            if not controllers:
+                yield _CGROUPS / folder / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUPS / "memory" / folder / "memory.limit_in_bytes"

@@ -27,9 +27,9 @@ from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.losses import token_losses
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.one_stack import AttentionLM
-from moe_transformer.programs import Program
 from moe_transformer.registry import register
 from moe_transformer.runs import Run
+from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import read_record, stored_data
 from moe_transformer.runs.run import as_run
 from moe_transformer.tasks import Image, Task, Text
@@ -86,7 +86,7 @@ def open_data(run: Run, split: str, problem: str | None, data: str | Path | None
         raise UserError(f"{run.directory} has no data of its own yet. Give --problem and --data.")
     is_own = data is None and problem in (None, record.problem)
     path = stored_data(record) if is_own else locate(data) if data else None
-    with cluster.together():
+    with cluster.together(), naming_missing(run.directory, record):
         source = register.problem[name](run.config, path)
         dataset = source.prepare(run.tokenizer, run._model.tasks)
         dataset.require_split(split)
@@ -194,7 +194,7 @@ def _decoded(run: Run, part: Dataset, split: str, options: Options) -> Scores:
     return {name: metric(run.config, found, wanted) for name, metric in metrics.items()}
 
 
-@Program
+@jax.jit
 def batch_totals(model: Model, batch: Batch) -> tuple[Array, Array, Array]:
     """The summed loss, the right guesses, and the targets."""
 

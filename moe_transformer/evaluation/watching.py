@@ -20,8 +20,8 @@ from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.early_stopping import has_ended
 from moe_transformer.runs.lock import locked
 from moe_transformer.runs.metrics import MetricsLog
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import read_record
+from moe_transformer.runs.run import stored_run
 from moe_transformer.runs.task_scores import EVALUATIONS_FOLDER, flat_scores
 
 _log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def watch(
     """
     if cluster.size() > 1:
         raise UserError("--watch runs in one process. Start it without --coordinator.")
-    read_record(run_dir := run_path(run_dir))
+    read_record(run_dir := stored_run(run_dir))
     has_tasks = "tasks" in options
     usual = (evaluate_tasks if has_tasks else evaluate).__kwdefaults__ or {}
     asked = {key: value for key, value in options.items() if value != usual.get(key)}

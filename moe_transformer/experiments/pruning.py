@@ -16,7 +16,6 @@ from moe_transformer.errors import UserError, suggest
 from moe_transformer.evaluation.scores import batch_totals, fit_to_problem, open_data
 from moe_transformer.experiments.expert_usage import expert_usage, moe_layers
 from moe_transformer.experiments.reports.routing_analysis import first_batches
-from moe_transformer.interop.equivalents import merged_weights
 from moe_transformer.interop.settings import spell_layers
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Batch, abstract_model
@@ -26,11 +25,12 @@ from moe_transformer.parameters import logical_axes, placeholders
 from moe_transformer.registry import register
 from moe_transformer.routing import TopK, ZeroExperts
 from moe_transformer.runs import Run
-from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred
+from moe_transformer.runs.folders import require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment, read_record
-from moe_transformer.runs.run import as_run
+from moe_transformer.runs.run import as_run, source_of
 
 _log = logging.getLogger(__name__)
 CRITERIA, RANDOM_DRAWS = ("frequency", "saliency"), 3
@@ -176,7 +176,7 @@ def _write(
 ) -> None:
     record, sizes = read_record(run.directory), (run.tokenizer.vocab_size, run.model.tasks)
     old = abstract_model(run.config, *sizes)
-    _, weights = merged_weights(run.directory, run.step, run.config, old)
+    _, weights = source_of(run).merged()
     new, axes, layers = abstract_model(config, *sizes), logical_axes(old), moe_layers(old)
     chosen: dict[str, Deferred] = {}
     for path, like in placeholders(new).items():

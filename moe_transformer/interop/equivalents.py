@@ -1,39 +1,25 @@
 """Changes that leave a model's outputs as they are, and bring it nearer to some family."""
 
 import functools
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from moe_transformer.config import Experiment
-from moe_transformer.models import Model
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.models.stack import layer_kinds
-from moe_transformer.parameters import placeholders
 from moe_transformer.runs.deferred import Deferred
-from moe_transformer.runs.weights import StoredWeights
 
 Weights = dict[str, Deferred]
 
 
-def merged_weights(
-    run_dir: Path, step: int, config: Experiment, model: Model
-) -> tuple[Experiment, Weights]:
-    """With each adapter added to its matrix, in float32. And the settings without adapters."""
-    weights = StoredWeights(run_dir, step, config, placeholders(model)).deferred()
-    for path in [path.removesuffix("/lora_a") for path in weights if path.endswith("/lora_a")]:
-        a, b = weights.pop(f"{path}/lora_a"), weights.pop(f"{path}/lora_b")
-        scale = ((own := config[LoRAConfig]).alpha or own.rank) / own.rank
-        weights[path] = weights[path].map(functools.partial(_merged, a, b, scale), np.float32)
-    return without_adapters(config), weights
+def merged_weights(run_dir: Any, step: int, config: Experiment, model: Any) -> Any:  # TEMP
+    import dataclasses
 
+    from moe_transformer.runs.source import Source, read_source
 
-def _merged(a: Deferred, b: Deferred, scale: float, w: np.ndarray) -> np.ndarray:
-    first, second = a.read(), scale * b.read()
-    for index in np.ndindex(w.shape[:-2]):
-        w[index] += first[index] @ second[index]
-    return w
+    source = run_dir if isinstance(run_dir, Source) else read_source(run_dir, step)
+    return dataclasses.replace(source, config=config).merged()
 
 
 def exportable(config: Experiment, weights: Weights) -> Experiment:

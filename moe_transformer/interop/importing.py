@@ -21,8 +21,9 @@ from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, UNEMBEDDING, P
 from moe_transformer.models import abstract_model
 from moe_transformer.models.model import resolve
 from moe_transformer.parameters import placeholders
-from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred
+from moe_transformer.runs.folders import require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, environment
 

@@ -1,12 +1,12 @@
 """Whether a conversion will fit the machine's memory and disks."""
 
 import collections
-import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from moe_transformer.data.cache import in_bucket
+from moe_transformer.distributed.memory import host_bytes
 from moe_transformer.errors import UserError
 from moe_transformer.runs.deferred import Deferred
 
@@ -16,8 +16,8 @@ def require_room(weights: Mapping[str, Deferred], disks: Mapping[Path, int]) -> 
     layers: collections.Counter[str] = collections.Counter()
     for path, array in weights.items():
         layers["/".join(path.split("/")[:2])] += array.nbytes
-    (layer, size), present = layers.most_common(1)[0], os.sysconf("SC_PHYS_PAGES")
-    if (needed := 2**30 + 2 * size) > (present := present * os.sysconf("SC_PAGE_SIZE")):
+    layer, size = layers.most_common(1)[0]
+    if (needed := 2**30 + 2 * size) > (present := host_bytes()):
         raise UserError(
             f"converting {layer} may take {_gib(needed)} of memory, and this machine has "
             f"{_gib(present)}."

@@ -12,7 +12,6 @@ from flax import nnx
 
 from moe_transformer.config import Experiment, flatten, section_name
 from moe_transformer.errors import UserError
-from moe_transformer.interop.equivalents import merged_weights
 from moe_transformer.interop.inheritance import inherit, module_at, renamed
 from moe_transformer.interop.probe import require_same_outputs
 from moe_transformer.interop.room import require_room, total_bytes
@@ -23,12 +22,15 @@ from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.models.model import body, resolve
+from moe_transformer.models.switches import require_switches
 from moe_transformer.parameters import placeholders, with_arrays
-from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred
+from moe_transformer.runs.folders import require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
-from moe_transformer.runs.run import Run, Step, as_stored, read_run
+from moe_transformer.runs.run import Run, source_of
+from moe_transformer.runs.source import Step
 from moe_transformer.sharding import make_mesh
 from moe_transformer.ticker import Ticker
 from moe_transformer.training.trainer import Trainer
@@ -51,12 +53,15 @@ def upcycle(
     `settings` give the experts and the router. With `model.layers`, they choose the layers too.
     """
     require_vacant(out := run_path(out))
-    run_dir, step, _ = as_stored(run_dir, step)
-    record, before, step, tokenizer = read_run(run_dir, step, None)
-    vocab_size, tasks = tokenizer.vocab_size, record.model_tasks()
-    before, stored = merged_weights(
-        run_dir, step, before, abstract_model(before, vocab_size, tasks)
+    origin = source_of(run_dir, step)
+    run_dir, step, record, tokenizer = (
+        origin.directory,
+        origin.step,
+        origin.record,
+        origin.tokenizer,
     )
+    vocab_size, tasks = tokenizer.vocab_size, record.model_tasks()
+    before, stored = origin.merged()
     dense = abstract_model(before, vocab_size, tasks)
     if any(isinstance(layer, MoE) for _, layer in nnx.iter_graph(dense)):
         raise UserError(f"{run_dir} already has moe layers, and only a dense run can be upcycled.")
@@ -119,6 +124,7 @@ def _sparse_config(dense: Experiment, settings: Mapping[str, Any]) -> Experiment
             raise UserError(
                 f"{key} must stay {before}, so that the upcycled run starts with the same loss."
             )
+    require_switches(config, inherited=dense.override(implied))
     return resolve(config)
 
 

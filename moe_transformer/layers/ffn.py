@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from moe_transformer.config import METHOD, Count, Experiment, Rate, Section, section_name
+from moe_transformer.config import METHOD, Count, Experiment, Needs, Rate, Section, section_name
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.kernels.activations import (
@@ -44,7 +44,7 @@ class UnitsConfig(Section):
     """Whether hidden = act(x @ w_gate) * (x @ w_in), as in SwiGLU, rather than act(x @ w_in)."""
     swiglu_limit: PositiveFloat | None = None
     """Makes them gpt-oss's clamped SwiGLU, with this bound on both products."""
-    swiglu_alpha: PositiveFloat = 1.702
+    swiglu_alpha: Annotated[PositiveFloat, Needs("swiglu_limit")] = 1.702
     """The slope of that one's sigmoid."""
 
     @model_validator(mode="after")

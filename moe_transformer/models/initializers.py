@@ -7,22 +7,24 @@ import jax
 from jax import Array
 from pydantic import PositiveFloat
 
-from moe_transformer.config import Experiment, Section, name_in
+from moe_transformer.config import Experiment, Needs, Section, name_in
 from moe_transformer.parameters import normal
 from moe_transformer.registry import register
 
 Shape = tuple[int, ...]
+
+_NEEDS_SCALING = Needs("kind", ("variance_scaling",), unless=lambda config: config.rules.init)
 
 
 @register.section("init")
 class InitConfig(Section):
     kind: Annotated[str, name_in(register.initializer)] = "normal"
     """For each matrix that asks for no scale of its own, as embeddings and routers do."""
-    scale: PositiveFloat = 1.0
+    scale: Annotated[PositiveFloat, _NEEDS_SCALING] = 1.0
     """The variance of `variance_scaling`, times the fan."""
-    mode: Literal["fan_in", "fan_out", "fan_avg"] = "fan_in"
+    mode: Annotated[Literal["fan_in", "fan_out", "fan_avg"], _NEEDS_SCALING] = "fan_in"
     """The fan of `variance_scaling`."""
-    distribution: Literal["normal", "truncated", "uniform"] = "truncated"
+    distribution: Annotated[Literal["normal", "truncated", "uniform"], _NEEDS_SCALING] = "truncated"
     """That of `variance_scaling`."""
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import pydantic
 from flax import nnx
 
-from moe_transformer.config import Experiment, Section, section_name
+from moe_transformer.config import Experiment, Needs, Section, section_name
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.parameters import Adapted, Weight, path_of, variables
 from moe_transformer.registry import register
@@ -19,16 +19,21 @@ def _pattern(text: str) -> re.Pattern[str]:
         raise ValueError(f"it is not a regular expression: {error}.") from None
 
 
+_Patterns = Annotated[str, pydantic.AfterValidator(lambda text: _pattern(text) and text)]
+
+
 @register.section("lora")
 class LoRAConfig(Section):
     rank: Annotated[int, pydantic.Field(ge=0, le=2**16)] = 0
     """That of the adapters, which are then all that trains, unless a rule thaws more. 0 is none."""
-    alpha: pydantic.PositiveFloat | None = None
+    alpha: Annotated[pydantic.PositiveFloat | None, Needs("rank")] = None
     """An adapter is multiplied by alpha / rank. By default it is the rank."""
-    targets: Annotated[str, pydantic.AfterValidator(lambda text: _pattern(text) and text)] = (
-        r"^(en|de)coder/.*/w_(?!logits|shared_gate)\w+$"
-    )
+    targets: Annotated[_Patterns, Needs("rank")] = r"^(en|de)coder/.*/w_(?!logits|shared_gate)\w+$"
     """Patterns on the matrices' paths, between commas. By default the layers', but not routers'."""
+
+    @property
+    def scale(self) -> float:
+        return self.rank and (self.alpha or self.rank) / self.rank
 
 
 def without_adapters(config: Experiment) -> Experiment:
@@ -49,4 +54,4 @@ def add_adapters(model: nnx.Module, config: Experiment, rngs: nnx.Rngs) -> None:
         hint = suggest(own.targets, variables(model, Weight))
         raise UserError(f"lora.targets={own.targets} matches no matrix. {hint}")
     for module, name, w in found:
-        setattr(module, name, Adapted(w, own.rank, (own.alpha or own.rank) / own.rank, rngs))
+        setattr(module, name, Adapted(w, own.rank, own.scale, rngs))

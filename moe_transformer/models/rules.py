@@ -8,7 +8,7 @@ import pydantic
 from flax.core import FrozenDict
 from pydantic import NonNegativeFloat
 
-from moe_transformer.config import Section, name_in
+from moe_transformer.config import Needs, Section, name_in
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.registry import register
 
@@ -57,7 +57,7 @@ class RulesConfig(Section):
     """In place of `init.kind`, for a matrix."""
     warm_start: Rule[str] = _NONE
     """The run that a new run's array comes from: DIR, DIR@STEP, or none."""
-    rename: Rule[str] = _NONE
+    rename: Annotated[Rule[str], Needs("warm_start")] = _NONE
     """Turns a path into that of the warm start's source, as `re.sub` does."""
 
     def values(self, name: str, paths: Collection[str]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from moe_transformer.config import METHOD, Count, Rate, Section, name_in
+from moe_transformer.config import METHOD, Count, Needs, Rate, Section, name_in
 from moe_transformer.models import layer_string
 from moe_transformer.registry import register
 
@@ -61,7 +61,7 @@ class ModelConfig(Section):
     parametrization: Literal["standard", "mup", "unit"] = "standard"
     """Under mup, a rate that was tuned at one width suits a wider model. unit is mup with every
     matrix stored at a variance of 1."""
-    base_width: Count = 128
+    base_width: Annotated[Count, Needs("parametrization", ("mup", "unit"))] = 128
     """The fan-in up to which mup leaves a matrix's rate alone."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype of activations and matmuls. Weights, routing, softmaxes and losses are float32."""

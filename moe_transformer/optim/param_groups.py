@@ -1,6 +1,6 @@
 """Parameter groups: each array's rate, weight decay, noise and penalties, by the rules and muP."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
@@ -34,6 +34,15 @@ def frozen_paths(config: Experiment, model: Model) -> set[str]:
     if frozen == params.keys():
         raise UserError("rules.freeze leaves no parameter to train.")
     return frozen
+
+
+def frozen_buffers(config: Experiment, model: Model, frozen: Container[str]) -> set[str]:
+    """Under LoRA, state without a gradient moves only in a module whose own parameters train."""
+    if not config[LoRAConfig].rank:
+        return set()
+    thawed = {p.rpartition("/")[0] for p in variables(model, nnx.Param) if p not in frozen}
+    buffers = variables(model, nnx.Not(nnx.Param))
+    return {p for p in buffers if p.rpartition("/")[0] not in thawed and not ADD_ON.search(p)}
 
 
 class ParamGroups:

@@ -9,7 +9,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
+from moe_transformer.config import Experiment, Needs, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.kernels import rows
@@ -22,7 +22,9 @@ class GShardConfig(Section):
     second: Literal["always", "threshold", "random"] = "always"
     """When the second expert is taken: always, if its gate is above `threshold`, or in training
     with the chance gate / `threshold`."""
-    threshold: Annotated[float, pydantic.Field(ge=0, le=0.5)] = 0.2
+    threshold: Annotated[
+        float, pydantic.Field(ge=0, le=0.5), Needs("second", ("threshold", "random"))
+    ] = 0.2
     """A second gate is at most 0.5."""
 
 

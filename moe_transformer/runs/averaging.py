@@ -8,13 +8,16 @@ import numpy as np
 from flax import nnx
 
 from moe_transformer.errors import UserError
-from moe_transformer.models import abstract_model
+from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.parameters import arrays, placeholders
-from moe_transformer.runs.checkpoints import Stored, restore, saved_steps
-from moe_transformer.runs.creation import create_run, require_vacant
+from moe_transformer.runs.checkpoints import Stored, saved_steps
+from moe_transformer.runs.creation import create_run
+from moe_transformer.runs.folders import require_vacant
 from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
-from moe_transformer.runs.run import read_run, saved_step
+from moe_transformer.runs.run import stored_run
+from moe_transformer.runs.source import read_source, saved_step
+from moe_transformer.runs.weights import Weights
 
 _log = logging.getLogger(__name__)
 
@@ -24,20 +27,21 @@ def average(
 ) -> None:
     """Of the checkpoints of `steps`, or the `last` so many, or else all. The new run is at step 0.
 
-    Variables without a gradient, such as a router's bias, are the newest checkpoint's.
+    Variables without a gradient, such as a router's bias, are the newest checkpoint's. Adapters
+    are merged first, as the product of their means is not the mean of their products.
     """
     require_vacant(out := run_path(out))
-    record, config, _, tokenizer = read_run(run_dir := run_path(run_dir), None, None)
+    source = read_source(run_dir := stored_run(run_dir), None)
+    record, config = source.record, source.config
     saved = saved_steps(run_dir)
     if steps and last is not None:
         raise UserError("give --step or --last, not both.")
     if last is not None and not 1 <= last <= len(saved):
         raise UserError(f"--last {last}: {run_dir} has {len(saved)} checkpoints.")
-    model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
-    layout, is_default = placeholders(model), not steps and not last
+    layout, is_default = placeholders(source.abstract_model(config)), not steps and not last
     steps = sorted({saved_step(run_dir, step, saved) for step in steps or saved[-(last or 0) :]})
     for step in list(steps):
-        forms = Stored(run_dir, step, "weights", layout).forms
+        forms = Stored(run_dir, step, "weights", checked=False).forms
         if lacking := [path for path in layout if (path,) not in forms]:
             if not is_default:
                 raise UserError(f"step {step} is from before {lacking[0]} was added.")
@@ -45,9 +49,11 @@ def average(
     if len(steps) < 2:
         raise UserError("an average needs two checkpoints or more. See train.keep_checkpoints.")
 
+    model = source.abstract_model(without_adapters(config))
+    layout, scale = placeholders(model), config[LoRAConfig].scale
     sums = {path: np.zeros(a.shape, np.float32) for path, a in arrays(model, nnx.Param).items()}
     for step in steps:
-        weights = restore(run_dir, step, "weights", layout)
+        weights = Weights(Stored(run_dir, step, "weights"), layout, scale).restore(layout)
         for path in sums:
             sums[path] += weights[path]
     weights |= {path: np.asarray(a / len(steps), layout[path].dtype) for path, a in sums.items()}
@@ -55,5 +61,5 @@ def average(
         "history": [{"step": 0, **environment(), "changed": {}}],
         "origin": record.derived("averaged", run_dir, steps=steps),
     }
-    create_run(out, record.model_copy(update=fields), tokenizer, weights)
+    create_run(out, record.model_copy(update=fields), source.tokenizer, weights)
     _log.info(f"the mean of steps {str(steps)[1:-1]} of {run_dir} is step 0 of {out}")

@@ -6,27 +6,36 @@ import dataclasses
 import functools
 import importlib
 import os
-import shutil
 from collections.abc import Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import jax
+import numpy as np
 from etils import epath
 
 from moe_transformer.data.cache import in_bucket
+from moe_transformer.distributed import cluster
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.parameters import ADD_ON
-from moe_transformer.runs.checksums import files_in, find_damage, is_listed, write_checksums
-from moe_transformer.runs.deferred import Deferred, saving
-from moe_transformer.runs.paths import absolute
+from moe_transformer.runs.checksums import (
+    files_in,
+    find_damage,
+    is_listed,
+    sum_own_files,
+    write_checksums,
+)
+from moe_transformer.runs.deferred import saving
+from moe_transformer.runs.paths import absolute, copy_file
 
 CHECKPOINTS_FOLDER = "checkpoints"
 TRAINED = "trained"
 """The item of a checkpoint that leaves its frozen weights to the latest that has `weights`."""
 _ITEMS = "weights", TRAINED, "optimizer", "average"
 _MANIFEST = "manifest.ocdbt"
+Keys = tuple[str, ...]
+"""The way to an array in a tree. That of a weight is its path alone."""
 
 
 class DamagedCheckpoint(UserError):
@@ -58,8 +67,9 @@ def base_step(run_dir: Path, step: int) -> int:
     """That of the checkpoint which has this one's frozen weights: itself, unless under LoRA."""
     if not has_item(run_dir, step, TRAINED):
         return step
-    if whole := [s for s in saved_steps(run_dir) if s < step and has_item(run_dir, s, "weights")]:
-        return whole[-1]
+    for earlier in reversed(saved_steps(run_dir)):
+        if earlier < step and has_item(run_dir, earlier, "weights"):
+            return earlier
     cause = "its frozen weights are in an earlier checkpoint, which is gone"
     raise DamagedCheckpoint(_folder(run_dir, step), cause)
 
@@ -73,33 +83,42 @@ def stored_form(run_dir: Path, step: int, item: str, *, checked: bool = False) -
         return _ocp().PyTreeCheckpointHandler().metadata(epath.Path(folder)).tree
 
 
-class Stored:
-    """One item of a checkpoint, which must fit `layout`.
+def require_forms(
+    forms: Mapping[Keys, Any], layout: Any, optional: Container[str], what: str
+) -> None:
+    """Refuses arrays of other shapes than those of `layout`.
 
-    Either may lack an array that has an `optional` key, or that is an `ADD_ON`.
+    Either side may lack an array that has an `optional` key, or that is an `ADD_ON`.
     """
+    wanted, differences = _by_keys(layout), []
+    for keys in sorted({*forms, *wanted}):
+        a, b = (tuple(own[keys].shape) if keys in own else "nothing" for own in (forms, wanted))
+        may_lack = any(key in optional or ADD_ON.search(key) for key in keys)
+        if a != b and not (may_lack and "nothing" in (a, b)):
+            differences.append(f"  {'/'.join(keys)}: stored {a}, needed {b}")
+    if differences:
+        shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
+        raise UserError(f"{what} does not fit these settings:\n{shown}")
 
-    def __init__(
-        self, run_dir: Path, step: int, item: str, layout: Any, optional: Container[str] = ()
-    ) -> None:
+
+class Stored:
+    """One item of a checkpoint. Unless told otherwise, opening it checks its files' checksums."""
+
+    def __init__(self, run_dir: Path, step: int, item: str, *, checked: bool = True) -> None:
         places = [(step, item)]
         if item != "optimizer" and (base := base_step(run_dir, step)) != step:
             places = [(base, "weights"), (step, TRAINED), *places * (item != "weights")]
-        self._run_dir = run_dir
-        self._trees = {place: stored_form(run_dir, *place, checked=True) for place in places}
+        self._run_dir, self.name = run_dir, f"the checkpoint of step {step}"
+        self._trees = {place: stored_form(run_dir, *place, checked=checked) for place in places}
         self._homes = {keys: place for place, t in self._trees.items() for keys in _by_keys(t)}
         self.forms = {k: form for t in self._trees.values() for k, form in _by_keys(t).items()}
-        stored, wanted, differences = self.forms, _by_keys(layout), []
-        for keys in sorted(stored | wanted):
-            a, b = (
-                tuple(own[keys].shape) if keys in own else "nothing" for own in (stored, wanted)
-            )
-            may_lack = any(key in optional or ADD_ON.search(key) for key in keys)
-            if a != b and not (may_lack and "nothing" in (a, b)):
-                differences.append(f"  {'/'.join(keys)}: stored {a}, needed {b}")
-        if differences:
-            shown = "\n".join(differences[:5] + ["  ..."] * (len(differences) > 5))
-            raise UserError(f"the checkpoint of step {step} does not fit these settings:\n{shown}")
+        """The shape and the dtype of each array."""
+
+    def read(self, keys: Keys) -> np.ndarray:
+        """One array, in the host's memory and as it is stored."""
+        form, place = self.forms[keys], self._homes[keys]
+        like = np.broadcast_to(np.zeros((), form.dtype), form.shape)
+        return np.asarray(self._read(*place, self._trees[place], {keys: like})[keys])
 
     def restore(self, layout: Any) -> Any:
         """Any of its arrays, on whatever mesh `layout` names. One that is absent stays a shape."""
@@ -121,20 +140,21 @@ class Stored:
 
 
 def restore(run_dir: Path, step: int, item: str, layout: Any, optional: Container[str] = ()) -> Any:
-    return Stored(run_dir, step, item, layout, optional).restore(layout)
+    stored = Stored(run_dir, step, item)
+    require_forms(stored.forms, layout, optional, stored.name)
+    return stored.restore(layout)
 
 
-def copy_checkpoint(run_dir: Path, step: int, to: Path) -> None:
-    """File by file, as either side may be a bucket."""
+def copy_checkpoint(run_dir: Path, step: int, to: Path, *, weights_only: bool = False) -> None:
+    """With `weights_only`, it leaves the optimizer out, and shares the files' space if it can."""
     if (base := base_step(run_dir, step)) != step:
-        copy_checkpoint(run_dir, base, to)
+        copy_checkpoint(run_dir, base, to, weights_only=weights_only)
     source = _folder(run_dir, step)
     # In a bucket, the commit file makes it a checkpoint, so that goes last.
     for file in sorted(files_in(source), key=lambda file: file.name == "commit_success.txt"):
-        target = _folder(to, step).joinpath(*file.relative_to(source).parts)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("rb") as reading, target.open("wb") as writing:
-            shutil.copyfileobj(reading, writing)
+        parts = file.relative_to(source).parts
+        if not (weights_only and parts[0] == "optimizer"):
+            copy_file(file, _folder(to, step).joinpath(*parts), may_link=weights_only)
 
 
 def _mend_manifest(item: Path) -> None:
@@ -183,12 +203,19 @@ class _Kept:
     newest: int
     best: int | None = None
     base: int | None = None
+    is_whole: dict[int, bool] = dataclasses.field(default_factory=dict)
+    """By step, whether it holds its own frozen weights. Each is looked up only once."""
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        kept = {*sorted(c.step for c in checkpoints)[-self.newest :], self.best, self.base}
-        for step in [c.step for c in checkpoints if c.step in kept]:
-            with contextlib.suppress(DamagedCheckpoint):
-                kept.add(base_step(self.run_dir, step))
+        steps = sorted(checkpoint.step for checkpoint in checkpoints)
+        kept, latest_whole = {*steps[-self.newest :], self.best, self.base}, None
+        for step in steps:
+            if step not in self.is_whole:
+                self.is_whole[step] = not has_item(self.run_dir, step, TRAINED)
+            if self.is_whole[step]:
+                latest_whole = step
+            elif step in kept:
+                kept.add(latest_whole)
         return [checkpoint.step in kept for checkpoint in checkpoints]
 
 
@@ -210,22 +237,32 @@ class CheckpointWriter:
 
     @functools.cached_property
     def _manager(self) -> Any:
+        # Orbax would give a save 20 minutes, and a whole import is one save.
+        background = _ocp().options.AsyncOptions(
+            timeout_secs=cluster.PATIENCE_SECONDS, post_finalization_callback=self._seal
+        )
         options = _ocp().CheckpointManagerOptions(
             preservation_policy=self._kept,
             cleanup_tmp_directories=True,
-            async_options=_ocp().options.AsyncOptions(post_finalization_callback=self._seal),
+            async_options=background,
         )
-        return _ocp().CheckpointManager(absolute(self._folder), options=options)
+        handlers = _ocp().handlers.DefaultCheckpointHandlerRegistry()
+        for item in _ITEMS:
+            handlers.add(item, _ocp().args.PyTreeSave, _summing_handler()())
+        return _ocp().CheckpointManager(
+            absolute(self._folder), options=options, handler_registry=handlers
+        )
 
     def save(
         self, step: int, items: Mapping[str, Any], best: int | None = None, base: int | None = None
     ) -> None:
         """The checkpoints of the steps `best` and `base` stay, however old."""
         self._kept.best, self._kept.base = best, base
-        args = {name: _save_args(tree) for name, tree in items.items() if tree}
+        args = {name: saving(tree) for name, tree in items.items() if tree}
         with self._saving():
             self._manager.wait_until_finished()
             self._step, self._items = step, list(args)
+            self._kept.is_whole[step] = TRAINED not in args
             if not self._manager.save(step, args=_ocp().args.Composite(**args), force=True):
                 raise RuntimeError("Orbax declined it")
 
@@ -264,9 +301,22 @@ class CheckpointWriter:
             ) from error
 
 
-def _save_args(tree: Any) -> Any:
-    is_deferred = isinstance(next(iter(jax.tree.leaves(tree)), None), Deferred)
-    return saving(tree) if is_deferred else _ocp().args.StandardSave(tree)
+@functools.cache
+def _summing_handler() -> Any:
+    ocp = _ocp()
+
+    class SummingHandler(ocp.PyTreeCheckpointHandler):  # type: ignore[name-defined]
+        """Has each process sum the files that it wrote, in the background and before the commit."""
+
+        @classmethod
+        def typestr(cls) -> str:
+            return ocp.PyTreeCheckpointHandler.typestr()
+
+        async def async_save(self, directory: Path, *args: Any, **options: Any) -> list[Any]:
+            writes = await super().async_save(directory, *args, **options)
+            return [ocp.future.ChainedFuture(writes, lambda: sum_own_files(directory))]
+
+    return SummingHandler
 
 
 def _ocp() -> Any:
@@ -274,10 +324,10 @@ def _ocp() -> Any:
     return importlib.import_module("orbax.checkpoint")
 
 
-def _keys(path: Sequence[Any]) -> tuple[str, ...]:
+def _keys(path: Sequence[Any]) -> Keys:
     """The same for a named tuple and for the dict that Orbax stores in its place."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _by_keys(tree: Any) -> dict[tuple[str, ...], Any]:
+def _by_keys(tree: Any) -> dict[Keys, Any]:
     return {_keys(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -10,12 +10,30 @@ import jax
 from moe_transformer.distributed import cluster
 
 CHECKSUMS_FILE = "checksums.json"
+_NOTE = ".checksums"
 _PIECE_BYTES = 2**22
 
 
+def sum_own_files(item: Path) -> None:
+    """Notes the checksums of the arrays that this process wrote, for `write_checksums`."""
+    own = item / f"ocdbt.process_{jax.process_index()}"
+    if own.exists():
+        sums = {file.relative_to(item).as_posix(): _checksum(file) for file in files_in(own)}
+        (item / f"{jax.process_index()}{_NOTE}").write_text(json.dumps(sums))
+
+
 def write_checksums(folder: Path) -> None:
-    files = (file for item in folder.iterdir() if item.is_dir() for file in files_in(item))
-    sums = {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
+    """Joins the processes' notes, and adds the small files that the leader wrote for all."""
+    sums = {}
+    for item in [path for path in folder.iterdir() if path.is_dir()]:
+        known = {}
+        for note in [path for path in item.iterdir() if path.name.endswith(_NOTE)]:
+            known |= json.loads(note.read_bytes())
+            note.unlink()
+        for file in files_in(item):
+            name = file.relative_to(item).as_posix()
+            known[name] = known.get(name) or _checksum(file)
+        sums |= {f"{item.name}/{name}": checksum for name, checksum in known.items()}
     (folder / CHECKSUMS_FILE).write_text(json.dumps(sums, indent=1, sort_keys=True))
 
 

@@ -1,73 +1,63 @@
-"""Makes a folder that is whole or absent, such as a run that starts from given weights."""
+"""Makes a run from given arrays, or from a step of another run."""
 
-import contextlib
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
+import dataclasses
+import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from moe_transformer.config import Experiment
 from moe_transformer.data import Tokenizer
-from moe_transformer.data.cache import in_bucket
-from moe_transformer.errors import UserError
 from moe_transformer.models import abstract_model, model_size
+from moe_transformer.runs import plug_ins
 from moe_transformer.runs.checkpoints import CheckpointWriter
 from moe_transformer.runs.deferred import Deferred
-from moe_transformer.runs.record import RECORD_FILE, Record
-from moe_transformer.runs.run import TOKENIZER_FOLDER
+from moe_transformer.runs.folders import new_folder, require_vacant  # noqa: F401 TEMP
+from moe_transformer.runs.record import TOKENIZER_FOLDER, Record
 
 
 def create_run(
     run_dir: Path, record: Record, tokenizer: Tokenizer, weights: Mapping[str, Any]
 ) -> None:
     """A run whose checkpoint of step 0 has `weights`, which may be `Deferred`, and no optimizer."""
-    size = counted_size(record, tokenizer)
+    record = record.model_copy(update={"size": counted_size(record, tokenizer)})
     with new_folder(run_dir) as folder:
-        tokenizer.save(folder / TOKENIZER_FOLDER)
-        with CheckpointWriter(folder, keep=1) as checkpoints:
-            checkpoints.save(0, {"weights": {p: Deferred.of(a) for p, a in weights.items()}})
-        record.model_copy(update={"size": size}).write(folder)
+        write_checkpoint(folder, 0, {"weights": {p: Deferred.of(a) for p, a in weights.items()}})
+        finish_run(folder, record, tokenizer)
+
+
+def finish_run(folder: Path, record: Record, tokenizer: Tokenizer) -> None:
+    """Writes all that goes with a checkpoint. The record, which makes it a run, goes last."""
+    tokenizer.save(folder / TOKENIZER_FOLDER)
+    record = plug_ins.described(record, plug_ins.model_probes(record, tokenizer.vocab_size))
+    plug_ins.write_copy(folder, record)
+    record.write(folder)
+
+
+def write_checkpoint(folder: Path, step: int, items: Mapping[str, Any]) -> None:
+    """Saves trees of `Deferred` arrays. After a signal, it reads no further one."""
+    stopped = threading.Event()
+
+    def stoppable(array: Deferred) -> Deferred:
+        def read() -> np.ndarray:
+            if stopped.is_set():
+                raise InterruptedError
+            return array.read()
+
+        return dataclasses.replace(array, read=read)
+
+    with CheckpointWriter(folder, keep=1) as checkpoints:
+        try:
+            checkpoints.save(step, jax.tree.map(stoppable, dict(items)))
+            checkpoints.wait()
+        finally:
+            stopped.set()
 
 
 def counted_size(record: Record, tokenizer: Tokenizer) -> dict[str, int]:
     config = Experiment(record.config)
     model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
     return model_size(model, config.train.seq_len)
-
-
-def require_vacant(folder: Path, ours: Path | None = None) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Name a new or empty folder.")
-    if found := sorted(path.name for path in folder.glob("*") if path != ours):
-        raise UserError(f"{folder} is not empty: it has {found[0]}. Name a new or empty folder.")
-
-
-@contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Gives a place to write, whose content becomes `folder` if the block ends well.
-
-    A bucket cannot rename, so there the block writes in place, and must write config.json last.
-    """
-    require_vacant(folder)
-    if in_bucket(folder):
-        try:
-            yield folder
-        except BaseException:
-            folder.rmtree(missing_ok=True)  # type: ignore[attr-defined]
-            raise
-        return
-    # An empty folder that exists may be a mount or the working directory, so it is filled instead.
-    exists = folder.exists()
-    staging = (folder if exists else folder.parent) / f".{uuid.uuid4().hex}.partial"
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        require_vacant(folder, staging)
-        if not exists:
-            staging.rename(folder)
-            return
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == RECORD_FILE):
-            path.rename(folder / path.name)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)

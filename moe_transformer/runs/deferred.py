@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from moe_transformer.ticker import Ticker
@@ -40,11 +41,12 @@ class Deferred:
         )
 
 
-def saving(arrays: Mapping[str, Deferred]) -> Any:
-    """Orbax's arguments, to store them as it would NumPy's arrays."""
+def saving(tree: Any) -> Any:
+    """Orbax's arguments for a tree of arrays. It stores a `Deferred` as it would NumPy's array."""
     ocp = _registered()
-    each = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-    return ocp.args.PyTreeSave(dict(arrays), save_args=each)
+    chunked, usual = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), ocp.SaveArgs()
+    each = jax.tree.map(lambda leaf: chunked if isinstance(leaf, Deferred) else usual, tree)
+    return ocp.args.PyTreeSave(tree, save_args=each)
 
 
 @functools.cache

@@ -1,8 +1,10 @@
 """A run directory is a local folder, or a gs:// path through the path library that Orbax uses."""
 
+import contextlib
 import fnmatch
 import glob
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -51,3 +53,14 @@ def run_path(run_dir: str | os.PathLike[str]) -> Path:
 
 def absolute(path: Path) -> Path:
     return path if in_bucket(path) else path.resolve()
+
+
+def copy_file(source: Path, target: Path, *, may_link: bool = False) -> None:
+    """Either side may be in a bucket. A file that never changes `may_link`, to share its space."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if may_link and not (in_bucket(source) or in_bucket(target)):
+        with contextlib.suppress(OSError):  # Not across file systems, nor on every one.
+            target.hardlink_to(source)
+            return
+    with source.open("rb") as reading, target.open("wb") as writing:
+        shutil.copyfileobj(reading, writing)

@@ -18,10 +18,33 @@ from moe_transformer.tasks import Task
 
 FORMAT_VERSION = 1
 RECORD_FILE = "config.json"
+TOKENIZER_FOLDER, PLUG_INS_FOLDER, TEACHERS_FOLDER = "tokenizer", "plug_ins", "teachers"
+RUN_CONTENTS = TOKENIZER_FOLDER, PLUG_INS_FOLDER, TEACHERS_FOLDER, "checkpoints", "metrics.jsonl"
+"""What a run that is made from another may have, besides its record."""
 _LIBRARIES = (
     *("moe-transformer", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint"),
     *("numpy", "sentencepiece"),
 )
+
+
+class PlugIn(pydantic.BaseModel, frozen=True):
+    file: str | None
+    """None for a notebook's."""
+    source: str
+    """A digest of the statements that it may reach."""
+
+
+class PlugIns(pydantic.BaseModel, frozen=True):
+    folder: str
+    """That of the files' copy, in the run."""
+    files: dict[str, str]
+    """The SHA-256 of each."""
+    entries: dict[str, PlugIn]
+    """Those that the run names, by their kind and name, as in "router mine"."""
+    results: dict[str, str | None]
+    """For each thing that they take part in, a digest of what they did, if that could be found."""
+    environment: str
+    """A digest of this package, the libraries and the machine, on which `results` depend too."""
 
 
 class Record(pydantic.BaseModel, frozen=True):
@@ -42,6 +65,7 @@ class Record(pydantic.BaseModel, frozen=True):
     """On accelerators, the kernel that was measured to be best for each case, and any faults."""
     size: dict[str, int] = {}
     """`params_total`, `params_active` and `flops_per_token`. Release 1 did not store them."""
+    plug_ins: PlugIns | None = None
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))
@@ -67,7 +91,8 @@ class Record(pydantic.BaseModel, frozen=True):
                 else:
                     settings[key] = before
         # An entry that a mapping did not have yet is None.
-        return Experiment({k: v for k, v in settings.items() if v is not None or k.count(".") < 2})
+        present = {k: v for k, v in settings.items() if v is not None or k.count(".") < 2}
+        return Experiment(Experiment(present).to_dict())
 
     def write(self, run_dir: Path) -> None:
         write_atomically(run_dir / RECORD_FILE, [self.model_dump_json(indent=2).encode(), b"\n"])

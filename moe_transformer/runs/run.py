@@ -1,7 +1,6 @@
 """Loads a trained model from its run directory alone."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,23 +16,17 @@ from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
 from moe_transformer.kernels.choices import remember_faults
-from moe_transformer.models import Model, abstract_model
+from moe_transformer.models import Model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import body, choose_kernels, initial_arrays
 from moe_transformer.models.stack import stack_repeats, unstack_repeats
-from moe_transformer.parameters import Weight, arrays, layout, variables, with_arrays
-from moe_transformer.runs.checkpoints import saved_steps
-from moe_transformer.runs.early_stopping import EarlyStopping
+from moe_transformer.parameters import Weight, arrays, layout, placeholders, variables, with_arrays
 from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.record import Record, read_record
+from moe_transformer.runs.record import read_record
 from moe_transformer.runs.recovery import newest_readable
-from moe_transformer.runs.weights import StoredWeights
+from moe_transformer.runs.source import Source, Step, read_source
+from moe_transformer.runs.weights import differing
 from moe_transformer.sharding import make_mesh
-
-TOKENIZER_FOLDER = "tokenizer"
-TOKENIZER_SETTINGS = frozenset({"data.tokenizer", "data.vocab_size"})
-Step = int | str | None
-"""A checkpoint's step, "best" for that of the best evaluation, or None for the newest."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -74,40 +67,6 @@ class _ByLayer:
 Run.model = _ByLayer()  # type: ignore[assignment, misc]
 
 
-def read_run(
-    run_dir: Path, step: Step, settings: Mapping[str, Any] | None
-) -> tuple[Record, Experiment, int, Tokenizer]:
-    """All that `load` needs but the weights."""
-    with cluster.together():
-        record = read_record(run_dir)
-        stored = Experiment(record.config)
-    config = stored.override(settings or {})
-    if changed := TOKENIZER_SETTINGS.intersection(stored.differences(config)):
-        raise UserError(f"{min(changed)} cannot change: a run keeps the tokenizer that it learned.")
-    steps = cluster.from_leader(saved_steps(run_dir))  # A live run may save between two looks.
-    if not steps:
-        raise UserError(f"{run_dir} has no checkpoint yet.")
-    hint = ""
-    if step == "best":
-        step = cluster.from_leader(EarlyStopping.read(run_dir, config.train, steps[-1]).best())
-        if step is None:
-            raise UserError(f"{run_dir} has no evaluation yet, so no step is the best.")
-        hint = " That step was the best: train.keep_best=true would have kept it."
-    step = steps[-1] if step is None else saved_step(run_dir, step, steps, hint)
-    with cluster.together():
-        tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
-    return record, config, step, tokenizer
-
-
-def saved_step(run_dir: Path, step: int | str, steps: list[int], hint: str = "") -> int:
-    """`step` as a number, if it is one of the saved `steps`."""
-    if str(step) not in map(str, steps):
-        raise UserError(
-            f"{run_dir} has no checkpoint of step {step}. It has: {str(steps)[1:-1]}.{hint}"
-        )
-    return int(step)
-
-
 def load(
     run_dir: Run | str | Path,
     *,
@@ -116,7 +75,7 @@ def load(
     mesh: str | None = None,
 ) -> Run:
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
-    run = load_unstacked(*as_stored(run_dir, step, settings), mesh)
+    run = load_unstacked(run_dir, step, settings, mesh)
     model = stack_repeats(jax.eval_shape(lambda: run.model))
     weights = LayerPaths(model).stack(arrays(run.model))
     return dataclasses.replace(run, model=with_arrays(model, weights))
@@ -127,20 +86,54 @@ def as_run(run: Run | str | Path) -> Run:
     return run if isinstance(run, Run) else load(run)
 
 
-def as_stored(
-    run: Run | str | Path, step: Step, settings: Mapping[str, Any] | None = None
-) -> tuple[Path, Step, Mapping[str, Any] | None]:
-    """The directory, the step and the settings. A run stands for those that it was loaded with."""
+def source_of(
+    run: Run | str | Path, step: Step = None, settings: Mapping[str, Any] | None = None
+) -> Source:
+    """A `Run` stands for its weights in memory, and for the settings that it was loaded with."""
     if not isinstance(run, Run):
-        return run_path(run), step, settings
+        return read_source(run_path(run), step, settings)
+    source = _in_memory(run).with_settings(settings)
+    averages = {bool(config.train.ema_decay) for config in (run.config, source.config)}
+    if len(averages) == 1 and (step is None or str(step) == str(run.step)):
+        return source
+    stored = read_source(stored_run(run), run.step if step is None else step)
+    return dataclasses.replace(stored, config=source.config)
+
+
+def stored_run(run: Run | str | Path) -> Path:
+    """The directory, for a function that goes by checkpoints. Edits in memory would be lost."""
+    if isinstance(run, Run):
+        held = _in_memory(run)
+        stored = dataclasses.replace(read_source(run.directory, run.step), config=run.config)
+        forms = placeholders(held.abstract_model(run.config))
+        if edited := differing(held.weights(forms), stored.weights(forms, _RouterState(set()))):
+            raise UserError(
+                f"{min(edited)} of this run was edited in memory, and this call reads the "
+                f"checkpoints of {run.directory}. Store the edit first, with moe.fork."
+            )
+    return run_path(run)
+
+
+def _in_memory(run: Run) -> Source:
     if type(run._model) is not body(run.config):
         raise UserError("an ensemble, or a run with another model, is not stored. Give one run.")
-    changes = Experiment(read_record(run.directory).config).differences(run.config)
-    sections, loaded = run.config.to_dict(), dict[str, Any]()
-    for section, field, *_ in (key.split(".") for key in changes):
-        value = sections[section][field]  # As JSON, a mapping replaces the stored one.
-        loaded[f"{section}.{field}"] = json.dumps(value) if isinstance(value, dict) else value
-    return run.directory, run.step if step is None else step, loaded | dict(settings or {})
+    return Source(
+        directory=run.directory,
+        step=run.step,
+        record=read_record(run.directory),
+        tokenizer=run.tokenizer,
+        own_config=run.config,
+        config=run.config,
+        model=run._model,
+    )
+
+
+def as_stored(run: Any, step: Any, settings: Any = None) -> Any:  # TEMP
+    return source_of(run, step, settings), None, None
+
+
+def read_run(source: Any, step: Any, settings: Any) -> Any:  # TEMP
+    return source.record, source.config, source.step, source.tokenizer
 
 
 @dataclasses.dataclass
@@ -154,24 +147,31 @@ class _RouterState:
 
 
 def load_unstacked(
-    run_dir: Path, step: Step, settings: Mapping[str, Any] | None, mesh: str | None
+    run_dir: Run | str | Path, step: Step, settings: Mapping[str, Any] | None, mesh: str | None
 ) -> Run:
     """As `load`, with an array for each path of the checkpoint."""
-    is_newest = step is None
-    record, config, step, tokenizer = read_run(run_dir, step, settings)
+    source = source_of(run_dir, step, settings)
+    is_newest = step is None and not isinstance(run_dir, Run)
+    run_dir, step, config, tokenizer = (
+        source.directory,
+        source.step,
+        source.config,
+        source.tokenizer,
+    )
     devices = make_mesh(mesh)
     cluster.require_same(
         {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}
     )
-    model = abstract_model(config, tokenizer.vocab_size, record.model_tasks())
-    remember_faults(record.kernels)
+    model = source.abstract_model(config)
+    remember_faults(source.record.kernels)
     replaceable = _RouterState(set(arrays(model, nnx.Param)))
     with jax.set_mesh(devices):
         choose_kernels(model, config.model.dtype)
 
     def read(step: int) -> Any:
         """A matrix that is stored in bfloat16 stays so."""
-        stored = StoredWeights(run_dir, step, config, places := layout(model, devices), replaceable)
+        places = layout(model, devices)
+        stored = dataclasses.replace(source, step=step).weights(dict(places), replaceable)
         for path in variables(model, Weight):
             if stored.dtypes[path] == jax.numpy.bfloat16:
                 places[path] = places[path].update(dtype=stored.dtypes[path])

@@ -7,16 +7,12 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from moe_transformer.config import Count, Rate, Section, name_in
+from moe_transformer.config import Count, Needs, Rate, Section, name_in
 from moe_transformer.registry import register
 
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
-RUN_TIME = re.compile(
-    r"train\.(seed|steps|schedule|learning_rate|warmup_steps|(final|decay)_fraction|milestone\w+"
-    r"|weight_decay|z_loss|label_smoothing|\w+_every|keep_\w+|patience|best_metric|max_bad_steps)"
-    r"|train\.(peak_flops|eval_batches)|(moe|expert_attention)\.losses\..*|grouped\.loss_weight"
-)
-"""The settings that no built-in part writes into a step's program."""
+_NEEDS_ADAM = Needs("optimizer", ("adamw", "muon"))
+_NEEDS_PIECEWISE = Needs("schedule", ("piecewise",))
 
 
 @register.section("train")
@@ -38,11 +34,11 @@ class TrainConfig(Section):
 
     optimizer: Annotated[str, name_in(register.optimizer)] = "adamw"
     """adamw, adafactor, muon or sgd."""
-    beta1: Rate = 0.9
+    beta1: Annotated[Rate, Needs("optimizer", ("adamw", "muon", "sgd"))] = 0.9
     """The momentum of AdamW, Muon and SGD."""
-    beta2: Rate = 0.99
+    beta2: Annotated[Rate, _NEEDS_ADAM] = 0.99
     """AdamW's decay of squared gradients."""
-    epsilon: PositiveFloat = 1e-8
+    epsilon: Annotated[PositiveFloat, _NEEDS_ADAM] = 1e-8
     """Added to AdamW's denominator."""
     weight_decay: NonNegativeFloat = 0.1
     """Decoupled decay of matrices, per unit of learning rate. Vectors never decay."""
@@ -50,7 +46,9 @@ class TrainConfig(Section):
     """The largest global gradient norm. 0 is no clipping."""
     clip_activation_gradients: NonNegativeFloat = 0.0
     """The longest gradient that a token passes from one layer to the one before. 0 is any."""
-    muon_matrices: re.Pattern[str] = re.compile(r"^(en|de)coder/(?!.*(router|table|taps|w_score))")
+    muon_matrices: Annotated[re.Pattern[str], Needs("optimizer", ("muon",))] = re.compile(
+        r"^(en|de)coder/(?!.*(router|table|taps|w_score))"
+    )
     """The paths of the matrices that Muon takes. AdamW takes the rest."""
     max_bad_steps: Count = 5
     """A step that is not finite is skipped, and this many in a row stop the run."""
@@ -63,13 +61,13 @@ class TrainConfig(Section):
     """The peak rate; under noam, its multiplier."""
     warmup_steps: NonNegativeInt = 100
     """Steps of linear warm-up. It shrinks to half of `steps` if it is longer."""
-    final_fraction: Fraction = 0.1
+    final_fraction: Annotated[Fraction, Needs("schedule", ("cosine", "wsd"))] = 0.1
     """The last rate of cosine and wsd, as a share of the peak."""
-    decay_fraction: Fraction = 0.2
+    decay_fraction: Annotated[Fraction, Needs("schedule", ("wsd",))] = 0.2
     """The share of the steps over which wsd decays."""
-    milestones: tuple[Count, ...] = ()
+    milestones: Annotated[tuple[Count, ...], _NEEDS_PIECEWISE] = ()
     """The steps after which piecewise changes the rate."""
-    milestone_fractions: tuple[NonNegativeFloat, ...] = ()
+    milestone_fractions: Annotated[tuple[NonNegativeFloat, ...], _NEEDS_PIECEWISE] = ()
     """The rate after each of them, as a share of `learning_rate`."""
     dropout_anneal_steps: NonNegativeInt = 0
     """Steps over which dropout falls linearly to nothing, but for attention's. 0 is never."""
@@ -78,7 +76,7 @@ class TrainConfig(Section):
     """What a step minimises, given the model and a batch. See `moe list objectives`."""
     loss: Annotated[str, name_in(register.loss)] = "softmax"
     """softmax, focal or sigmoid. The logged loss is always the softmax's cross-entropy."""
-    focal_gamma: NonNegativeFloat = 2.0
+    focal_gamma: Annotated[NonNegativeFloat, Needs("loss", ("focal",))] = 2.0
     """How strongly focal discounts the targets that the model already finds likely."""
     label_smoothing: Rate = 0.0
     """The probability that a target shares among all other tokens."""

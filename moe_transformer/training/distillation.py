@@ -1,7 +1,9 @@
 """Distillation (Hinton et al., 2015): a model learns another run's probabilities."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -13,27 +15,34 @@ from jax.sharding import Mesh
 from moe_transformer.batch import Batch
 from moe_transformer.config import Experiment, Section
 from moe_transformer.data import Tokenizer
+from moe_transformer.data.provenance import digest
 from moe_transformer.data.published import encode_alike
 from moe_transformer.errors import UserError
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Stats
-from moe_transformer.models import Model, abstract_model
+from moe_transformer.models import Model
 from moe_transformer.models.stack import stack_repeats
 from moe_transformer.parameters import arrays, layout, with_arrays
 from moe_transformer.registry import register
 from moe_transformer.runs import load
+from moe_transformer.runs.checkpoints import copy_checkpoint
+from moe_transformer.runs.creation import finish_run
+from moe_transformer.runs.folders import new_folder
 from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.run import read_run
+from moe_transformer.runs.record import RECORD_FILE, TEACHERS_FOLDER
+from moe_transformer.runs.source import Source, read_alone
 from moe_transformer.sharding import mesh_text
 from moe_transformer.tasks import Task
 from moe_transformer.training.objectives import Objective, target_loss
 from moe_transformer.training.warm_start import run_and_step
 
+_log = logging.getLogger(__name__)
+
 
 @register.section("distill")
 class DistillConfig(Section):
     teacher: str | None = None
-    """Its run: DIR, or DIR@STEP."""
+    """Its run: DIR, or DIR@STEP. The student keeps a copy of it as it was at the first start."""
     weight: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.5
     """The teacher's share of the objective. The targets have the rest."""
     temperature: pydantic.PositiveFloat = 1.0
@@ -44,34 +53,40 @@ class DistillConfig(Section):
 class Distillation(Objective):
     """The likelihood, and the divergence from a teacher, which is logged as `distill_kl`."""
 
+    sections = (DistillConfig,)
+
     def __init__(self, config: Experiment) -> None:
         super().__init__(config)
         if not (teacher := config[DistillConfig].teacher):
             raise UserError("train.objective=distill needs distill.teacher, a run directory.")
-        self._folder, step = run_and_step(teacher)
-        record, own, self._step, self._tokenizer = read_run(run_path(self._folder), step, None)
-        self.source = own, self._tokenizer.vocab_size, record.model_tasks()
-
-    @classmethod
-    def sections_used(cls, config: Experiment) -> Iterable[type[Section]]:
-        return (DistillConfig,)
+        self._name = teacher
 
     def require_fit(self, tokenizer: Tokenizer, tasks: Sequence[Task]) -> None:
-        own, _, known = self.source
-        if not encode_alike(tokenizer, self._tokenizer):
+        source, known = self._source, self._source.record.model_tasks()
+        if not encode_alike(tokenizer, source.tokenizer):
             raise UserError(
-                f"the teacher {self._folder} has another tokenizer. Give the student the same: "
+                f"the teacher {self._name} has another tokenizer. Give the student the same: "
                 "its data.tokenizer and data.vocab_size on the same data, data.tokenizer=hf:NAME, "
                 "or rules.warm_start.symbols."
             )
-        if not {*tasks} <= {*known} or self._teacher.wiring(own) != self._teacher.wiring(
-            self.config
-        ):
+        wirings = {self._teacher.wiring(config) for config in (source.config, self.config)}
+        if not {*tasks} <= {*known} or len(wirings) > 1:
             kinds = ", ".join(task.kinds for task in known)
-            raise UserError(f"the teacher {self._folder} reads another task: {kinds}.")
+            raise UserError(f"the teacher {self._name} reads another task: {kinds}.")
+
+    def store(self) -> None:
+        copy, source = self._copy, self._source
+        assert copy
+        if source.directory != copy:
+            with new_folder(copy) as folder:
+                copy_checkpoint(source.directory, source.step, folder, weights_only=True)
+                finish_run(folder, source.record, source.tokenizer)
+            del self._source
+        _log.info(f"the teacher is step {source.step} of {self._name}, as it is kept in {copy}")
 
     def load(self, mesh: Mesh) -> Any:
-        return arrays(load(self._folder, step=self._step, mesh=mesh_text(mesh.shape))._model)
+        source = self._source
+        return arrays(load(source.directory, step=source.step, mesh=mesh_text(mesh.shape))._model)
 
     def layout(self, mesh: Mesh) -> Any:
         return layout(self._teacher, mesh)
@@ -95,6 +110,18 @@ class Distillation(Objective):
         change = own.weight * (own.temperature**2 * kl - loss)
         return loss, stats | terms | Stats({"distill": change}, {"distill_kl": kl})
 
+    @property
+    def _copy(self) -> Path | None:
+        """Each value that `distill.teacher` has had in this run has a folder of its own."""
+        return self.run_dir and self.run_dir / TEACHERS_FOLDER / digest([self._name])[:12]
+
+    @functools.cached_property
+    def _source(self) -> Source:
+        if self._copy and (self._copy / RECORD_FILE).exists():
+            return read_alone(self._copy, None)
+        folder, step = run_and_step(self._name)
+        return read_alone(run_path(folder), step)
+
     @functools.cached_property
     def _teacher(self) -> Model:
-        return stack_repeats(abstract_model(*self.source))
+        return stack_repeats(self._source.abstract_model(self._source.config))

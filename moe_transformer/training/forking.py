@@ -1,22 +1,41 @@
 """`moe fork`: a new run that goes on from a step of another, under other settings."""
 
+import functools
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.config import section_name
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from moe_transformer.config import Experiment, section_name
 from moe_transformer.errors import UserError
+from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.model import resolve
+from moe_transformer.models.switches import require_switches
 from moe_transformer.registry import register
-from moe_transformer.runs.checkpoints import Stored, copy_checkpoint
-from moe_transformer.runs.creation import new_folder, require_vacant
+from moe_transformer.runs.checkpoints import (
+    Stored,
+    copy_checkpoint,
+    has_item,
+    require_forms,
+    saved_steps,
+)
+from moe_transformer.runs.creation import finish_run, write_checkpoint
+from moe_transformer.runs.deferred import Deferred
+from moe_transformer.runs.folders import copy_folder, new_folder, require_vacant
 from moe_transformer.runs.metrics import copy_metrics
 from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.record import environment
-from moe_transformer.runs.run import TOKENIZER_FOLDER, Run, Step, as_stored, read_run
+from moe_transformer.runs.plug_ins import naming_missing
+from moe_transformer.runs.record import PLUG_INS_FOLDER, TEACHERS_FOLDER, environment
+from moe_transformer.runs.run import Run, source_of
+from moe_transformer.runs.source import TOKENIZER_SETTINGS, Source, Step, saved_step
+from moe_transformer.runs.weights import Held, Weights, differing, evaluated_item
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.run_setup import FIXED
+from moe_transformer.training.step import TrainState
 from moe_transformer.training.stored_state import stored_layout
 from moe_transformer.training.trainer import Trainer
 
@@ -32,28 +51,31 @@ def fork(
 ) -> None:
     """Copies the weights, the optimizer's state, the place in the data and the metrics so far.
 
-    `settings` may change whatever leaves the arrays' shapes and the order of the data alone.
+    `settings` may change whatever leaves the arrays' shapes and the order of the data alone, and
+    `lora`: a trained adapter that the fork has no place for is merged into its matrix. A `Run`
+    gives its weights as they are in memory.
     """
     require_vacant(out := run_path(out))
-    run_dir, step, settings = as_stored(run_dir, step, settings)
-    record, _, step, tokenizer = read_run(run_dir, step, settings)
-    source = record.config_at(step)
-    config = resolve(source.override(settings or {}))
-    changes = source.differences(config)
-    sections = register.problem[record.problem].sections if record.problem else ()
+    source = source_of(run_dir, step)
+    run_dir, record = source.directory, source.record
+    step = saved_step(run_dir, source.step, saved_steps(run_dir))
+    before = record.config_at(step)
+    config = before.override(_loaded_with(source)).override(settings or {})
+    require_switches(config, record.problem)
+    changes = before.differences(config := resolve(config))
+    with naming_missing(run_dir, record):
+        sections = register.problem[record.problem].sections if record.problem else ()
     data = ("data", *map(section_name, sections))
-    for key, (before, _) in changes.items():
+    for key, (was, _) in changes.items():
         is_fixed = step and (key in FIXED or key.partition(".")[0] in data)
-        if is_fixed or key == "model.parametrization" or (key == "lora.rank" and before and step):
+        if is_fixed or key == "model.parametrization" or key in TOKENIZER_SETTINGS:
             raise UserError(
-                f"{key} must stay {before}, as a fork keeps the stored arrays and its place in the "
+                f"{key} must stay {was}, as a fork keeps the stored arrays and its place in the "
                 "data. To take the weights alone, train a new run with rules.warm_start."
             )
-    trainer = Trainer(config, tokenizer.vocab_size, make_mesh("data=1"), record.model_tasks())
-    layout = stored_layout(trainer)
-    Stored(run_dir, step, "weights", layout.weights)
-    if step:
-        Stored(run_dir, step, "optimizer", layout.optimizer, optional=layout.weights)
+    tasks = record.model_tasks()
+    trainer = Trainer(config, source.tokenizer.vocab_size, make_mesh("data=1"), tasks)
+    items = _rewritten(source, before, config, stored_layout(trainer))
 
     history = [entry for entry in record.history if entry["step"] <= step]
     fields = {
@@ -63,8 +85,64 @@ def fork(
         "origin": record.derived("forked", run_dir, step=step),
     }
     with new_folder(out) as folder:
-        tokenizer.save(folder / TOKENIZER_FOLDER)
-        copy_checkpoint(run_dir, step, folder)
+        if items:
+            write_checkpoint(folder, step, items)
+        else:
+            copy_checkpoint(run_dir, step, folder)
         copy_metrics(run_dir, step, folder)
-        record.model_copy(update=fields).write(folder)
+        for name in (TEACHERS_FOLDER, PLUG_INS_FOLDER):
+            copy_folder(run_dir / name, folder / name)
+        finish_run(folder, record.model_copy(update=fields), source.tokenizer)
     _log.info(f"{out} is at step {step} of {run_dir}. Go on with: moe train --run-dir {out}")
+
+
+def _loaded_with(source: Source) -> dict[str, Any]:
+    """The settings in which a `Run` differs from its directory."""
+    sections, settings = source.config.to_dict(), dict[str, Any]()
+    for key in Experiment(source.record.config).differences(source.config):
+        section, field, *_ = key.split(".")
+        value = sections[section][field]  # As JSON, a mapping replaces the stored one.
+        settings[f"{section}.{field}"] = json.dumps(value) if isinstance(value, dict) else value
+    return settings
+
+
+def _rewritten(
+    source: Source, before: Experiment, config: Experiment, layout: TrainState
+) -> dict[str, Any] | None:
+    """The items of the fork's checkpoint, or None if they are the source's as they stand."""
+    run_dir, step, scale = source.directory, source.step, before[LoRAConfig].scale
+    names = ["weights", "average"] if has_item(run_dir, step, "average") else ["weights"]
+    stored = {name: Weights(Stored(run_dir, step, name), layout.weights, scale) for name in names}
+    evaluated, dropped = evaluated_item(run_dir, step, source.config), stored["weights"].dropped
+    optimizer = _optimizer(source, layout, dropped) if step else {}
+
+    replaced: dict[str, Deferred] = {}
+    if config[LoRAConfig].rank and evaluated == "average":
+        # The base model is the one that the source evaluates with.
+        averages = stored["average"].deferred()
+        replaced = {path: averages[path] for path in layout.frozen}
+    if source.model is not None:
+        held = Weights(Held(source.model), layout.weights, source.config[LoRAConfig].scale)
+        in_memory = held.deferred()
+        replaced |= {path: in_memory[path] for path in differing(held, stored[evaluated])}
+    if not (replaced or dropped):
+        return None
+    items: dict[str, Any] = {"optimizer": optimizer}
+    for name, weights in stored.items():
+        arrays = weights.deferred()
+        items[name] = {p: arrays[p] for p in arrays.keys() - weights.absent} | replaced
+    return items
+
+
+def _optimizer(source: Source, layout: TrainState, dropped: set[str]) -> dict[str, Any]:
+    """The stored state, without that of the `dropped` adapters."""
+    stored = Stored(source.directory, source.step, "optimizer")
+    forms = {keys: form for keys, form in stored.forms.items() if dropped.isdisjoint(keys)}
+    require_forms(forms, layout.optimizer, layout.weights, stored.name)
+    arrays = {
+        keys: Deferred(
+            tuple(form.shape), np.dtype(form.dtype), functools.partial(stored.read, keys)
+        )
+        for keys, form in forms.items()
+    }
+    return unflatten_dict(arrays)

@@ -11,10 +11,12 @@ import jax
 import numpy as np
 
 from moe_transformer.allocator import release_freed_memory
+from moe_transformer.caches import keep_compiled_programs
 from moe_transformer.config import Experiment
 from moe_transformer.data import Dataset
 from moe_transformer.data.locations import locate
 from moe_transformer.distributed import cluster
+from moe_transformer.distributed.signals import deferred_stop
 from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.scores import batch_totals, validate
 from moe_transformer.kernels import choices
@@ -24,8 +26,8 @@ from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import CheckpointWriter, saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.metrics import Row
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record
+from moe_transformer.runs.run import stored_run
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training import stored_state
 from moe_transformer.training.diagnosis import first_fault
@@ -37,7 +39,6 @@ from moe_transformer.training.logging.summary import summarise
 from moe_transformer.training.logging.tracking import require_mode
 from moe_transformer.training.prefetch import Prefetcher
 from moe_transformer.training.run_setup import open_run
-from moe_transformer.training.signals import deferred_stop
 from moe_transformer.training.step import LAYER_GRAD_NORMS
 from moe_transformer.training.trainer import Trainer
 
@@ -64,9 +65,10 @@ def train(
     evaluation, and true saves and stops.
     """
     require_mode(wandb)
+    keep_compiled_programs()
     if steps is not None and steps < 1:
         raise UserError(f"--steps {steps}: the first step is 1.")
-    run_dir, path = run_path(run_dir), None if data is None else locate(data)
+    run_dir, path = stored_run(run_dir), None if data is None else locate(data)
     with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
         try:
             loop = _Loop(
@@ -122,6 +124,9 @@ class _Loop:
         self.saved, self.saver = self.step, stored_state.Saver(trainer, run_dir, self.step)
         for entry in record.history:  # It may have gone back past a damaged checkpoint.
             entry["step"] = min(entry["step"], self.step)
+        with cluster.together():
+            if cluster.is_leader() and self.step < stop:
+                record.write(run_dir)  # After a kill, the run resumes as what was asked now.
         self.bad_steps = 0
         """How many of the latest steps were skipped."""
 

@@ -63,9 +63,11 @@ class Predictor(Layer):
 class MultiToken(Objective):
     """The likelihood, and that of further tokens, which is logged as `mtp_loss`."""
 
+    sections = (MTPConfig,)
+
     @classmethod
     def sections_used(cls, config: Experiment) -> Iterator[type[Section]]:
-        yield MTPConfig
+        yield from cls.sections
         yield from stack_sections(config, _blocks(config))
 
     @classmethod

@@ -1,7 +1,8 @@
 """What a step minimises. An objective sees the model and one micro-batch."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from flax import nnx
 from jax import Array
@@ -22,10 +23,12 @@ from moe_transformer.tasks import Task
 class Objective:
     """For an objective that needs more than a function `(config, model, batch, key)` can say."""
 
+    sections: ClassVar[tuple[type[Section], ...]] = ()
+    """The config sections that it reads."""
+    run_dir: Path | None = None
+    """The directory of the run that it serves, if there is one."""
     given: Any = None
     """In a step, what `load` gave."""
-    source: Any = None
-    """What its program follows from, besides the run's settings."""
 
     def __init__(self, config: Experiment) -> None:
         self.config = config
@@ -41,13 +44,19 @@ class Objective:
     def require_fit(self, tokenizer: Tokenizer, tasks: Sequence[Task]) -> None:
         """Refuses a run that it cannot serve."""
 
+    def store(self) -> None:
+        """Copies into `run_dir` what it reads from elsewhere, so that a resumed run finds the same.
+
+        The leader calls it at each start, before the first step.
+        """
+
     def __call__(self, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
         """The loss that is logged, and the statistics, whose `losses` are added to it."""
         raise NotImplementedError
 
     @classmethod
     def sections_used(cls, config: Experiment) -> Iterable[type[Section]]:
-        return ()
+        return cls.sections
 
     @classmethod
     def extend(cls, config: Experiment, model: Model, rngs: nnx.Rngs) -> None:
@@ -59,11 +68,12 @@ class _Function(Objective):
         return register.objective[self.config.train.objective](self.config, model, batch, key)
 
 
-def build_objective(config: Experiment) -> Objective:
+def build_objective(config: Experiment, run_dir: Path | None = None) -> Objective:
     entry = register.objective[config.train.objective]
-    return (entry if isinstance(entry, type) and issubclass(entry, Objective) else _Function)(
-        config
-    )
+    is_class = isinstance(entry, type) and issubclass(entry, Objective)
+    objective = entry(config) if is_class else _Function(config)
+    objective.run_dir = run_dir
+    return objective
 
 
 @register.objective

@@ -12,19 +12,33 @@ from jax.sharding import Mesh
 from moe_transformer.config import Experiment, flatten, is_method
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.data.blend import weights_until
+from moe_transformer.data.cache import write_atomically
 from moe_transformer.data.locations import absolute_text
 from moe_transformer.data.vocabulary import with_own_tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.errors import UserError
+from moe_transformer.models import Model
 from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.model import abstract_model, require_fit, resolve
-from moe_transformer.parameters import layout
+from moe_transformer.models.switches import require_dense, require_switches
+from moe_transformer.parameters import layout, placeholders
 from moe_transformer.registry import register
-from moe_transformer.runs.checkpoints import require_storable, saved_steps
+from moe_transformer.runs import plug_ins
+from moe_transformer.runs.checkpoints import Stored, require_forms, require_storable, saved_steps
 from moe_transformer.runs.lock import LOCK_FILE, locked
-from moe_transformer.runs.record import RECORD_FILE, Record, environment, read_record, stored_data
-from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS
+from moe_transformer.runs.record import (
+    PLUG_INS_FOLDER,
+    RECORD_FILE,
+    TOKENIZER_FOLDER,
+    Record,
+    environment,
+    read_record,
+    stored_data,
+)
+from moe_transformer.runs.source import TOKENIZER_SETTINGS
+from moe_transformer.runs.weights import dropped_adapters
+from moe_transformer.training.code_probes import part_names, training_probes
 from moe_transformer.training.stored_state import narrow_paths
 from moe_transformer.training.trainer import Trainer, require_mesh_fit
 from moe_transformer.training.warm_start import inherited_tokenizer
@@ -47,7 +61,7 @@ def open_run(
 ) -> Iterator[tuple[Trainer, Dataset, Record]]:
     """Holds the directory's lock. A command that is refused leaves the directory as it was.
 
-    A resumed run's new record is the caller's to write, once it has weights to go with it.
+    A resumed run's new record is the caller's to write, once its checkpoint has been read.
     """
     require_storable(run_dir)
     config = resolve(config)
@@ -66,7 +80,9 @@ def open_run(
                 dataset = _follow(run_dir, config := Experiment(record.config), record, data)
                 vocab_size, tasks = dataset.tokenizer.vocab_size, record.model_tasks()
                 narrow = narrow_paths(config, run_dir)
-                trainer = Trainer(config, vocab_size, mesh, tasks, will_run=True, narrow=narrow)
+                trainer = Trainer(
+                    config, vocab_size, mesh, tasks, will_run=True, narrow=narrow, run_dir=run_dir
+                )
         cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
         if _measures_kernels(trainer):
             trainer.tune(record.kernels)
@@ -88,9 +104,11 @@ def _lead(
     lock: contextlib.ExitStack,
 ) -> tuple[Trainer, Dataset, Record]:
     stored, tokenizer = None, None
+    probes: plug_ins.Probes = {}
     if exists := is_run(run_dir):
         lock.enter_context(locked(run_dir))
         stored = read_record(run_dir)
+        lock.enter_context(plug_ins.naming_missing(run_dir, stored))
         problem = problem or stored.problem
         if problem == stored.problem:
             data = data or stored_data(stored)
@@ -105,8 +123,11 @@ def _lead(
             config = config.override({"data.legacy_reading": True})
         if TOKENIZER_SETTINGS.intersection(Experiment(stored.config).differences(config)):
             config = with_own_tokenizer(config, register.problem[problem](config, data))
-        _compare_settings(run_dir, stored, config, problem, has_trained)
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+        probes = plug_ins.model_probes(stored, tokenizer.vocab_size)
+        stored = plug_ins.require_same_code(run_dir, stored, probes)
+        require_switches(config, problem, inherited=Experiment(stored.config))
+        _compare_settings(run_dir, stored, config, problem, has_trained)
     elif stored and stored.origin:
         raise UserError(
             f"{run_dir} was {' and '.join(stored.origin)}, and has lost its checkpoints. "
@@ -114,7 +135,7 @@ def _lead(
         )
     else:
         stored = None  # With no checkpoint there is nothing to lose by starting afresh.
-    problem = problem or DEFAULT_PROBLEM
+        require_switches(config, problem := problem or DEFAULT_PROBLEM)
     config = resolve(config, register.problem[problem].sections)
     source = register.problem[problem](config, data)
     if not stored and (own := with_own_tokenizer(config, source)) is not config:
@@ -130,43 +151,89 @@ def _lead(
     vocab_size = tokenizer.vocab_size if tokenizer else config.data.expected_vocab_size()
     # Tokenising can take hours, so a model that cannot be built is refused before it.
     require_mesh_fit(config, model := abstract_model(config, vocab_size, tasks), mesh)
-    if not config[LoRAConfig].rank:  # Or they may be narrower than they seem.
+    if not config[LoRAConfig].rank:  # Under LoRA the frozen weights may stay in bfloat16.
         require_memory("the parameters", layout(model, mesh))
-    tokenizer = tokenizer or inherited_tokenizer(config, model)
-    dataset = _started(source.prepare(tokenizer, tasks), config)
-    is_judged = config.train.keep_best or config.train.patience
-    if is_judged and "validation" not in dataset.splits:
-        raise UserError(f"train.keep_best and train.patience need a validation split in {problem}.")
-    if dataset.tokenizer.vocab_size != vocab_size:  # A small corpus gives fewer subwords.
-        model = abstract_model(config, vocab_size := dataset.tokenizer.vocab_size, tasks)
-    narrow = narrow_paths(config, run_dir)
-    trainer = Trainer(config, vocab_size, mesh, will_run=True, model=model, narrow=narrow)
-    trainer.pure.objective.require_fit(dataset.tokenizer, trainer.tasks)
+    if not stored:
+        require_dense(config, model)
     record = Record(
         problem=problem,
         data=absolute_text(data) if data else None,
-        fingerprint=dataset.fingerprint(),
+        fingerprint={},
         tasks=[task.to_dict() for task in tasks],
         config=config.to_dict(),
-        history=_history(run_dir, stored, config, mesh),
+        history=[],
         origin=stored.origin if stored else {},
         kernels=stored.kernels if stored else {},
-        size=trainer.size,
     )
+    parts, request = list(part_names(source)), contextlib.ExitStack()
+    if not (stored and stored.config == record.config and stored.tasks == record.tasks):
+        probes = {}
+    if stored and not has_trained:
+        _require_same_weights(run_dir, model)
+        probes = probes or plug_ins.model_probes(record, vocab_size)
+        asked = _with_history(run_dir, stored, plug_ins.described(record, probes, parts), mesh)
+        request.enter_context(_recorded_unless_refused(run_dir, asked, parts))
+    with request:
+        tokenizer = tokenizer or inherited_tokenizer(config, model)
+        dataset = _started(source.prepare(tokenizer, tasks), config)
+        is_judged = config.train.keep_best or config.train.patience
+        if is_judged and "validation" not in dataset.splits:
+            raise UserError(
+                f"train.keep_best and train.patience need a validation split in {problem}."
+            )
+        if dataset.tokenizer.vocab_size != vocab_size:  # A small corpus gives fewer subwords.
+            model = abstract_model(config, vocab_size := dataset.tokenizer.vocab_size, tasks)
+        narrow = narrow_paths(config, run_dir)
+        trainer = Trainer(
+            config, vocab_size, mesh, will_run=True, model=model, narrow=narrow, run_dir=run_dir
+        )
+        trainer.pure.objective.require_fit(dataset.tokenizer, trainer.tasks)
+    record = record.model_copy(update={"fingerprint": dataset.fingerprint(), "size": trainer.size})
     if not exists:
         run_dir.mkdir(parents=True, exist_ok=True)
         lock.enter_context(locked(run_dir))
         _require_unused(run_dir)
-    if stored and steps and not has_trained and config.rules.warm_start:
-        _log.warning("rules.warm_start has no effect: this run has weights of its own.")
+    probes = probes or plug_ins.model_probes(record, vocab_size)
+    probes = {**probes, **training_probes(run_dir, record, dataset)}
     if stored and has_trained:
         _compare_data(run_dir, stored.fingerprint, record.fingerprint, steps[-1])
-    elif not stored:
+        stored_probes = probes
+        if stored.config != record.config:
+            stored_probes = training_probes(run_dir, stored, dataset)
+        stored = plug_ins.require_same_code(run_dir, stored, stored_probes, parts)
+    record = _with_history(run_dir, stored, plug_ins.described(record, probes, parts), mesh)
+    plug_ins.write_copy(run_dir, record, parts)
+    if not stored:
         dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
         record.write(run_dir)
+    trainer.pure.objective.store()
     for unfinished in run_dir.glob(_UNFINISHED):
         unfinished.unlink()
     return trainer, dataset, record
+
+
+@contextlib.contextmanager
+def _recorded_unless_refused(run_dir: Path, asked: Record, parts: list[str]) -> Iterator[None]:
+    """A fine-tune that is killed while its data is prepared must not resume as its source's job."""
+    before = (run_dir / RECORD_FILE).read_bytes()
+    plug_ins.write_copy(run_dir, asked, parts)
+    asked.write(run_dir)
+    try:
+        yield
+    except UserError:
+        write_atomically(run_dir / RECORD_FILE, [before])
+        raise
+
+
+def _require_same_weights(run_dir: Path, model: Model) -> None:
+    """Refuses settings that the weights of step 0 do not fit."""
+    stored, shapes = Stored(run_dir, 0, "weights", checked=False), placeholders(model)
+    if dropped_adapters(stored.forms, shapes):
+        raise UserError(
+            f"{run_dir} has trained adapters that these lora settings have no place for. Give "
+            "the settings to moe fork, which merges them."
+        )
+    require_forms(stored.forms, shapes, (), stored.name)
 
 
 def _follow(run_dir: Path, config: Experiment, record: Record, data: Path | None) -> Dataset:
@@ -195,7 +262,7 @@ def is_run(run_dir: Path) -> bool:
 def _require_unused(run_dir: Path) -> None:
     paths = set(run_dir.glob("[!.]*"))
     if (run_dir / LOCK_FILE).exists():  # A start was killed before its record was whole.
-        paths -= {run_dir / TOKENIZER_FOLDER, *run_dir.glob(_UNFINISHED)}
+        paths -= {run_dir / TOKENIZER_FOLDER, run_dir / PLUG_INS_FOLDER, *run_dir.glob(_UNFINISHED)}
     if run_dir.is_file() or paths:
         raise UserError(f"{run_dir} holds files that are not this run's. Use a new --run-dir.")
 
@@ -209,6 +276,11 @@ def _compare_settings(
         changes["problem"] = (stored.problem, problem)
     fixed = [k for k in changes if (not _may_change(k) if has_trained else k in TOKENIZER_SETTINGS)]
     _refuse(run_dir, "settings", {key: changes[key] for key in fixed})
+    if any(key.startswith("rules.warm_start") and now for key, (_, now) in changes.items()):
+        raise UserError(
+            f"rules.warm_start has no effect on {run_dir}, which has weights of its own. "
+            "Use a new --run-dir."
+        )
     for key, (before, now) in changes.items():
         if has_trained or not key.startswith("train."):
             _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
@@ -240,13 +312,15 @@ def _refuse(run_dir: Path, what: str, changes: Mapping[str, tuple[Any, Any]]) ->
         )
 
 
-def _history(
-    run_dir: Path, stored: Record | None, config: Experiment, mesh: Mesh
-) -> list[dict[str, Any]]:
+def _with_history(run_dir: Path, stored: Record | None, record: Record, mesh: Mesh) -> Record:
+    """The record with the stored history, and a further entry if anything in one has changed."""
     now = environment() | {"devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}"}
-    if not stored:
-        return [{"step": 0, **now, "changed": {}}]
-    changed = Experiment(stored.config).differences(config)
-    if not changed and stored.history[-1] | now == stored.history[-1]:
-        return stored.history
-    return [*stored.history, {"step": saved_steps(run_dir)[-1], **now, "changed": changed}]
+    if record.plug_ins:
+        now["plug_ins"] = record.plug_ins.folder
+    history = [{"step": 0, **now, "changed": {}}]
+    if stored:
+        changed = Experiment(stored.config).differences(Experiment(record.config))
+        entry = {"step": saved_steps(run_dir)[-1], **now, "changed": changed}
+        is_news = changed or stored.history[-1] | now != stored.history[-1]
+        history = [*stored.history, entry] if is_news else stored.history
+    return record.model_copy(update={"history": history})

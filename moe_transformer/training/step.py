@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +71,7 @@ class Step(NamedTuple):
     qk_clip: QKClip
     objective: Objective
     flops: FlopCount
+    frozen_buffers: Collection[str]
 
     def train_step(self, state: TrainState, batch: Batch, hyper: Hyper) -> tuple[TrainState, Stats]:
         """`batch` holds stacked micro-batches. Skips the update if the gradients are not finite."""
@@ -131,7 +132,8 @@ class Step(NamedTuple):
                 lambda a: a * share, (losses, stats.means | {"loss": loss})
             )
             stats = Stats(losses, means, stats.counts, maxima=stats.maxima)
-            results = arrays(model, nnx.Not(nnx.Param)), stats
+            held = {path: a for path, a in buffers.items() if path in self.frozen_buffers}
+            results = arrays(model, nnx.Not(nnx.Param)) | held, stats
             return means["loss"] + sum(losses.values()), results
 
         def accumulate(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Stats]:

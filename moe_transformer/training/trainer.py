@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from moe_transformer import sharding
-from moe_transformer.config import Experiment, flatten
+from moe_transformer.config import Experiment
 from moe_transformer.context import fold_name
 from moe_transformer.data.rows import Rows
 from moe_transformer.distributed import cluster
@@ -21,7 +22,6 @@ from moe_transformer.distributed.gpu_flags import compiler_options
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.kernels import choices
 from moe_transformer.kernels.contest import Contest
-from moe_transformer.kernels.native import ffi
 from moe_transformer.layers import Stats
 from moe_transformer.layers.loss_weights import collect_loss_weights
 from moe_transformer.models import Batch, Model, abstract_model, model_size
@@ -30,7 +30,7 @@ from moe_transformer.models.model import choose_kernels, initial_arrays
 from moe_transformer.models.size import FlopCount
 from moe_transformer.models.stack import stack_repeats
 from moe_transformer.optim.optimizers import build_optimizer
-from moe_transformer.optim.param_groups import ParamGroups, frozen_paths
+from moe_transformer.optim.param_groups import ParamGroups, frozen_buffers, frozen_paths
 from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.parameters import (
     Arrays,
@@ -42,9 +42,8 @@ from moe_transformer.parameters import (
     variables,
     with_arrays,
 )
-from moe_transformer.programs import Program
 from moe_transformer.registry import register
-from moe_transformer.runs.settings import RUN_TIME, TrainConfig
+from moe_transformer.runs.settings import TrainConfig
 from moe_transformer.tasks import Task
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import build_objective, output_loss_weights
@@ -66,7 +65,7 @@ class Trainer:
 
     `will_run` also has each layer choose its kernel, and refuses a state too large for the memory.
     `model` is the `abstract_model`, if the caller has made it. A frozen matrix whose path is in
-    `narrow` is held in bfloat16.
+    `narrow` is held in bfloat16. `run_dir` is where the objective keeps its files.
     """
 
     def __init__(
@@ -79,6 +78,7 @@ class Trainer:
         will_run: bool = False,
         model: Model | None = None,
         narrow: Collection[str] = (),
+        run_dir: Path | None = None,
     ) -> None:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
         self.train = train = config[TrainConfig]
@@ -114,8 +114,9 @@ class Trainer:
             groups,
             norms,
             qk_clip,
-            build_objective(config),
+            build_objective(config, run_dir),
             FlopCount(layers),
+            frozen_buffers(config, layers, self._frozen),
         )
         self._schedule = register.schedule[train.schedule](config)
         self.loss_weights = collect_loss_weights(model)
@@ -129,10 +130,10 @@ class Trainer:
         if will_run:
             what = f"{self.size['params_total']:,} parameters, their gradients and the optimizer"
             require_memory(what, (self.layout, self.layout.params))
-        self.train_step = self._program(
+        self.train_step = self._jit(
             self.pure.train_step, donate=True, outputs=(_places(self.layout), self._replicated)
         )
-        self.weight_norms = self._program(self.pure.norms.__call__, outputs=self._replicated)
+        self.weight_norms = self._jit(self.pure.norms.__call__, outputs=self._replicated)
 
     def contests(self) -> dict[str, Contest]:
         """The choices of kernel in a step, by case."""
@@ -158,12 +159,12 @@ class Trainer:
         """The first values of these arrays, unstacked."""
         model, key, places = self.unstacked, self._key("init"), layout(self.unstacked, self.mesh)
         with jax.set_mesh(self.mesh):
-            values = initial_arrays(model, self.config, self.vocab_size, key, self._program, paths)
+            values = initial_arrays(model, self.config, self.vocab_size, key, self._jit, paths)
         return jax.device_put(values, {path: places[path].sharding for path in paths})
 
     def start_from(self, weights: Arrays) -> TrainState:
         """These stacked weights, which it consumes, with an optimizer that has taken no step."""
-        return self._program(self._fresh, donate=True, outputs=_places(self.layout))(weights)
+        return self._jit(self._fresh, donate=True, outputs=_places(self.layout))(weights)
 
     def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
         """The step after `done` others. It consumes `state`. `batch` has the `local_rows`."""
@@ -179,7 +180,7 @@ class Trainer:
         """For batches like this one. It needs no state, so it can run while that is made."""
         arguments = self.layout, self.spread(batch), self.hyper(0)
         with jax.set_mesh(self.mesh), choices.using(self.choices):
-            self.train_step.bound(*arguments)
+            self.train_step.lower(*arguments).compile()
 
     def hyper(self, done: int) -> Hyper:
         rate = np.float32(self._schedule(np.int32(done)))
@@ -273,15 +274,14 @@ class Trainer:
 
         return jax.tree.map_with_path(place, jax.eval_shape(self._fresh, weights))
 
-    def _program(self, f: Any, **options: Any) -> Program:
-        return Program(f, self._source, compiler_options=self.compiler_options, **options)
-
-    def _source(self) -> Any:
-        """With the package and its arguments' shapes, all that one of our programs follows from."""
-        settings = flatten(self.config.to_dict()).items()
-        traced = [(key, value) for key, value in settings if not RUN_TIME.fullmatch(key)]
-        kernels = self.kernels, self.choices, ffi.obstacle()
-        return traced, self.vocab_size, self.tasks, kernels, self.pure.objective.source
+    def _jit(self, f: Any, *, donate: bool = False, outputs: Any = None) -> jax.stages.Wrapped:
+        """With `donate`, the function consumes its first argument."""
+        return jax.jit(
+            f,
+            donate_argnums=(0,) if donate else (),
+            out_shardings=outputs,
+            compiler_options=self.compiler_options or None,
+        )
 
 
 def _places(layout: Any) -> Any:

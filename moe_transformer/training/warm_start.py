@@ -17,8 +17,10 @@ from moe_transformer.models.rules import RulesConfig
 from moe_transformer.parameters import variables
 from moe_transformer.runs import Run
 from moe_transformer.runs.paths import run_path
-from moe_transformer.runs.record import read_record
-from moe_transformer.runs.run import TOKENIZER_FOLDER, TOKENIZER_SETTINGS, load_unstacked
+from moe_transformer.runs.plug_ins import naming_missing
+from moe_transformer.runs.record import TOKENIZER_FOLDER, read_record
+from moe_transformer.runs.run import load_unstacked
+from moe_transformer.runs.source import TOKENIZER_SETTINGS
 from moe_transformer.sharding import mesh_text
 
 _log = logging.getLogger(__name__)
@@ -31,7 +33,9 @@ def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
     """
     found = None
     for source, paths in _sources(config, model).items():
-        theirs = Experiment(read_record(folder := run_path(run_and_step(source)[0])).config)
+        record = read_record(folder := run_path(run_and_step(source)[0]))
+        with naming_missing(folder, record):
+            theirs = Experiment(record.config)
         if any(path.startswith("symbols/") for path in paths):
             differences = theirs.differences(config)
             if changed := TOKENIZER_SETTINGS.intersection(differences):
@@ -51,7 +55,7 @@ def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
     renames = config[RulesConfig].patterns("rename", ours)
     for source, paths in _sources(config, model).items():
         folder, step = run_and_step(source)
-        run = load_unstacked(run_path(folder), step, None, mesh_text(mesh.shape))
+        run = load_unstacked(folder, step, None, mesh_text(mesh.shape))
         theirs, taken, faults = variables(run.model), {}, []
         for path in paths:
             name = _renamed(config, path, renames.get(path))

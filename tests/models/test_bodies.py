@@ -16,10 +16,10 @@ from moe_transformer.data.rows import Rows
 from moe_transformer.decoding.cached import predict
 from moe_transformer.models.model import resolve
 from moe_transformer.runs import read_metrics
-from moe_transformer.runs.settings import RUN_TIME
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import BODIES, SIDES, WORDS, body_config, decoded, orders, picture, train_body
+from tests.programs import RUN_TIME
 
 
 def test_every_body_is_tested_here():

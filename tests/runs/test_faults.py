@@ -5,18 +5,24 @@ import logging
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
 from moe_transformer.distributed import memory
-from moe_transformer.runs import checkpoints, read_metrics
+from moe_transformer.runs import checkpoints, checksums, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.creation import write_checkpoint
+from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.metrics import MetricsLog
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
+from tests.interop.stored import MODELS
 from tests.tiny import curve, tiny
 
 
@@ -186,3 +192,54 @@ def test_an_error_in_evaluation_first_saves_the_good_steps(tmp_path, corpus, tra
     assert saved_steps(run) == [7]
     moe.train(config, run, data=tmp_path / "moved.txt", steps=8, **options)
     assert curve(run)[7]["train/loss"] == curve(trained.directory)[7]["train/loss"]
+
+
+def test_a_save_outlasts_orbax_usual_deadline(tmp_path, monkeypatch):
+    """Orbax's threads see a clock on which writing the array takes a day."""
+    from orbax.checkpoint._src.futures import future
+
+    days, clock = [], time.time
+    monkeypatch.setattr(future, "time", SimpleNamespace(time=lambda: clock() + 86400 * len(days)))
+
+    def slow():
+        time.sleep(0.3)
+        days.append(1)
+        time.sleep(0.3)
+        return np.ones(2, np.float32)
+
+    write_checkpoint(tmp_path, 0, {"weights": {"w": Deferred((2,), np.dtype("f4"), slow)}})
+    assert checkpoints.Stored(tmp_path, 0, "weights").read(("w",)).tolist() == [1, 1]
+
+
+def test_the_leader_reads_back_no_file_that_another_process_has_summed(tmp_path, monkeypatch):
+    for name in ("ocdbt.process_0/d/a", "ocdbt.process_1/d/b", "manifest.ocdbt"):
+        (path := tmp_path / "weights" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    read, checksum = [], checksums._checksum
+    monkeypatch.setattr(checksums, "_checksum", lambda f: read.append(f.name) or checksum(f))
+    for index in (1, 0):
+        with monkeypatch.context() as patch:
+            patch.setattr("jax.process_index", lambda index=index: index)
+            checksums.sum_own_files(tmp_path / "weights")
+    checksums.write_checksums(tmp_path)
+    assert read == ["b", "a", "manifest.ocdbt"] and not checksums.find_damage(tmp_path, "weights")
+    (tmp_path / "weights/ocdbt.process_1/d/b").write_text("other")
+    assert "process_1/d/b does not match" in checksums.find_damage(tmp_path, "weights")
+
+
+@pytest.mark.parametrize(
+    ("own", "file"),
+    [
+        ("0::/", "memory.max"),
+        ("0::/slurm/job_7/step_0", "slurm/job_7/memory.max"),
+        ("4:memory:/docker/abc\n3:cpuset:/", "memory/memory.limit_in_bytes"),
+    ],
+)
+def test_a_conversion_heeds_the_limit_of_its_container(tmp_path, monkeypatch, own, file):
+    (tmp_path / "own").write_text(own)
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(f"{2**29}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    with pytest.raises(moe.UserError, match=r"this machine has 0\.5 GiB"):
+        moe.import_hf(MODELS / "llama", tmp_path / "run")

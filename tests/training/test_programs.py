@@ -1,21 +1,21 @@
 """What is compiled again, and what is not."""
 
+import json
 import os
 import subprocess
 import sys
-import time
+import warnings
 
 import jax
-import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import moe_transformer as moe
-from moe_transformer import programs
+from moe_transformer import caches
 from moe_transformer.config import flatten
-from moe_transformer.programs import Program
-from moe_transformer.runs.settings import RUN_TIME
 from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
+from tests.programs import RUN_TIME
 from tests.tiny import curve, tiny
 
 PLUG_IN = """
@@ -30,17 +30,21 @@ class Scaled(Layer):
 
 
 @pytest.fixture
-def compiled():
-    """The names of the programs that are compiled, or fetched from JAX's cache."""
-    names = []
+def compiled(tmp_path):
+    """The programs that are compiled, rather than found in JAX's cache, which starts empty."""
+    folder = tmp_path / "compiled"
+    options = {"jax_compilation_cache_dir": str(folder)}
+    options["jax_persistent_cache_min_compile_time_secs"] = 0
+    before = {name: jax.config.values[name] for name in options}
 
-    def note(event, seconds, **facts):
-        if event.endswith("backend_compile_duration"):
-            names.append(facts["fun_name"])
+    def configure(values):
+        for name, value in values.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()
 
-    jax.monitoring.register_event_duration_secs_listener(note)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(note)
+    configure(options)
+    yield lambda: sorted(path.name for path in folder.glob("*-cache"))
+    configure(before)
 
 
 def test_trials_that_differ_in_seed_rate_schedule_decay_or_a_loss_compile_nothing(
@@ -55,17 +59,17 @@ def test_trials_that_differ_in_seed_rate_schedule_decay_or_a_loss_compile_nothin
         return [trial.result for trial in trials]
 
     results = sweep("first", [{"train.seed": 0}])
-    assert "jit(train_step)" in compiled
-    compiled.clear()
+    first = compiled()
+    assert sum(name.startswith("jit_train_step") for name in first) == 1
     changes = {"seed": 1, "learning_rate": 0.1, "schedule": "wsd", "weight_decay": 9, "z_loss": 1}
     variants = [{f"train.{key}": value} for key, value in changes.items()]
     results += sweep("later", [*variants, {"moe.losses.balance": 0}, {"moe.losses.balance": 9}])
-    assert compiled == []
+    assert compiled() == first
     assert len(set(results) - {None}) == 8
 
 
 def test_no_run_time_setting_is_written_into_a_program():
-    """The cache on disk relies on it."""
+    """So a sweep over them finds its programs in JAX's cache."""
     changes = {
         "train": {
             **dict.fromkeys(("seed", "steps", "warmup_steps", "patience", "max_bad_steps"), 7),
@@ -89,20 +93,37 @@ def test_no_run_time_setting_is_written_into_a_program():
     assert before == after
 
 
-def test_equal_text_does_not_hide_another_constant_or_callback():
-    x = np.ones(999, np.float32)
-    for n in (2, 3):
-        table = np.where(np.arange(999) == 500, n, x)
-        assert Program(lambda a, table=table: a * table)(x)[500] == n
-        assert Program(lambda a, table=table: jax.pure_callback(lambda: table, a))(x)[500] == n
+def test_one_process_trains_on_blends_of_two_sizes(tmp_path, corpus):
+    config = tiny({"model.layers": "moe", "train.steps": 1, "train.eval_batches": 1})
+    for size in (2, 3):
+        parts = {f"s{i}": {"problem": "text_file", "data": str(corpus)} for i in range(size)}
+        (blend := tmp_path / f"{size}.yaml").write_text(json.dumps(parts))
+        moe.train(config, tmp_path / str(size), problem="blend", data=blend, mesh="data=1")
+        assert f"train/s{size - 1}/loss" in curve(tmp_path / str(size))[0]
+
+
+def test_a_busy_lock_deletes_no_entry_and_damage_only_its_own(tmp_path, monkeypatch):
+    from jax._src.compilation_cache import compress_executable
+
+    shown = []
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    (good := tmp_path / "jit_f-01-cache").write_bytes(whole := compress_executable(b"x" * 99))
+    warning = "Error reading persistent compilation cache entry for 'jit_f': "
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: shown.append(message)
+        caches.replace_damaged_programs()
+        warnings.warn(warning + "Timeout: The file lock could not be acquired.", stacklevel=1)
+        (tmp_path / "jit_f-02-cache").write_bytes(whole[:-5])
+        warnings.warn(warning + "error: incomplete or truncated stream", stacklevel=1)
+    assert list(tmp_path.iterdir()) == [good] and len(shown) == 1
 
 
 @pytest.fixture
 def train(tmp_path, corpus):
-    """Runs the command as a user does, and gives its first loss and the programs that it traced."""
+    """Runs the command as a user does, and gives its first loss."""
     ours = ("XLA_FLAGS", "JAX_NUM_CPU", "JAX_COMPILATION", "JAX_PERSISTENT")
     env = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    env |= {"MOE_CACHE_DIR": str(tmp_path / "cache"), "MOE_NATIVE": "0", "JAX_LOG_COMPILES": "1"}
+    env |= {"MOE_CACHE_DIR": str(tmp_path / "cache"), "MOE_NATIVE": "0"}
 
     def run(name, *arguments):
         command = [sys.executable, "-m", "moe_transformer", "train", "--steps=1", *arguments]
@@ -110,36 +131,24 @@ def train(tmp_path, corpus):
         command += [f"--run-dir={tmp_path / name}"]
         said = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
         assert "Error reading" not in said
-        return curve(tmp_path / name)[0]["train/loss"], "train_step" in said
+        return curve(tmp_path / name)[0]["train/loss"]
 
     return run
 
 
 @pytest.mark.slow
-def test_a_second_start_traces_no_step_and_damaged_entries_are_replaced(train, tmp_path):
-    loss, traces = train("first", ffn := "--set=model.layers=ffn")
-    assert traces and train("second", ffn, "--set=train.learning_rate=1") == (loss, False)
-    entries = [*tmp_path.glob("cache/programs/*"), *tmp_path.glob("cache/compiled/*-cache")]
+def test_a_second_start_compiles_nothing_and_damaged_entries_are_replaced(train, tmp_path):
+    """An orthogonal matrix needs LAPACK, which a program from the disk must find loaded."""
+    settings = "--set=model.layers=ffn", "--set=init.kind=orthogonal"
+    loss = train("first", *settings)
+    entries = set(tmp_path.glob("cache/compiled/*-cache"))
+    assert train("second", *settings, "--set=train.learning_rate=1") == loss
+    assert set(tmp_path.glob("cache/compiled/*-cache")) == entries
     for entry in entries:
         entry.write_bytes(b"damaged")
-    assert train("third", ffn) == (loss, True)
-    steps = [
-        *tmp_path.glob("cache/programs/*"),
-        *tmp_path.glob("cache/compiled/*batch_totals*-cache"),
-    ]
-    assert len(steps) > 2 and b"damaged" not in map(type(tmp_path).read_bytes, steps)
-    for name in ("same_program", "same_again"):  # Under other settings, which JAX's cache ignores.
-        assert train(name, ffn, "--set=model.scan_repeats=9") == (loss, name == "same_program")
-
-
-def test_the_disk_is_not_trusted_by_another_program_or_after_an_edit(monkeypatch):
-    monkeypatch.setattr(programs, "has_plug_ins", lambda: False)
-    assert not programs._runs_only_known_code()
-    monkeypatch.setattr(sys.modules["__main__"], "__package__", "moe_transformer")
-    monkeypatch.setattr(programs.caches, "LOADED", time.time())
-    assert programs._runs_only_known_code()
-    monkeypatch.setattr(programs.caches, "LOADED", 0)
-    assert not programs._runs_only_known_code()
+    assert train("third", *settings) == loss
+    (step,) = tmp_path.glob("cache/compiled/jit_train_step-*-cache")
+    assert step.read_bytes() != b"damaged"
 
 
 def test_an_edited_plug_in_is_never_served_a_stale_program(train, tmp_path):
@@ -147,5 +156,5 @@ def test_an_edited_plug_in_is_never_served_a_stale_program(train, tmp_path):
     losses = set()
     for factor in (0, -10):
         (folder / "scaled.py").write_text(PLUG_IN % factor)
-        losses.add(train(f"run{factor}", f"--user-dir={folder}", "--set=model.layers=scaled")[0])
+        losses.add(train(f"run{factor}", f"--user-dir={folder}", "--set=model.layers=scaled"))
     assert len(losses) == 2

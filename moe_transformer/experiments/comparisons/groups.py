@@ -18,8 +18,7 @@ from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, read_ledger
 from moe_transformer.registry import register
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.paths import absolute, run_path
-from moe_transformer.runs.record import RECORD_FILE, Record, read_record
-from moe_transformer.runs.run import TOKENIZER_FOLDER
+from moe_transformer.runs.record import RECORD_FILE, TOKENIZER_FOLDER, Record, read_record
 from moe_transformer.runs.task_scores import read_task_scores
 
 AXES = ("tokens", "flops", "seconds")
@@ -70,6 +69,11 @@ class Curve:
             for entry in record.history
             for key, (before, _) in entry["changed"].items()
             if key not in _WITHOUT_EFFECT and entry["step"]
+        ]
+        changes += [
+            f"the plug-ins were others up to step {entry['step']}"
+            for entry in record.history
+            if "accepted_in_place_of" in entry and entry["step"]
         ]
         return settings | {
             "run.problem": record.problem,
@@ -184,6 +188,20 @@ def require_comparable(curves: Sequence[Curve], metric: str) -> None:
             raise UserError(f"{start} training data, {end}{hint}")
 
 
+def _code(curves: Sequence[Curve]) -> Iterator[dict[str, str]]:
+    """For each run, its plug-ins' source. Runs whose steps are the same program share one."""
+    by_results: dict[str, dict[str, str]] = {}
+    for stored in (curve.record.plug_ins for curve in curves):
+        entries = stored.entries.items() if stored else ()
+        code = {f"{key}.source": entry.source[:8] for key, entry in entries}
+        is_traced = stored and stored.results.get("training step")
+        yield (
+            by_results.setdefault(repr((stored.results, [*code])), code)
+            if stored and is_traced
+            else code
+        )
+
+
 def by_settings(
     curves: Sequence[Curve], notes: list[str]
 ) -> list[tuple[dict[str, Any], list[Curve]]]:
@@ -192,7 +210,7 @@ def by_settings(
     A section that only some runs use, such as one router's, is compared among those.
     """
     curves = sorted(curves, key=lambda curve: -curve.spent["tokens"][-1])  # Of twins, the longer.
-    each = [curve.settings() for curve in curves]
+    each = [curve.settings() | code for curve, code in zip(curves, _code(curves), strict=True)]
     sections = [{key.partition(".")[0] for key in settings} for settings in each]
 
     def differs(key: str) -> bool:

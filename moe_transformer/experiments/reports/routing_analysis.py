@@ -21,7 +21,7 @@ from moe_transformer.models import Batch
 from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import DamagedCheckpoint, saved_steps
-from moe_transformer.runs.weights import StoredWeights
+from moe_transformer.runs.run import source_of
 
 _log = logging.getLogger(__name__)
 TOKENS = 2**15
@@ -123,7 +123,8 @@ def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> tup
     places, found = layout(run.model, run.mesh), {}
     for step in earlier[:: max(-(-len(earlier) // (MAX_CHECKPOINTS - 1)), 1)]:
         try:
-            weights = StoredWeights(run.directory, step, run.config, places).restore(places)
+            source = dataclasses.replace(source_of(run), step=step, model=None)
+            weights = source.weights(places).restore(places)
         except DamagedCheckpoint as error:  # Or a live run has deleted it.
             _log.warning("%s, and is left out.", error.fault)
         else:

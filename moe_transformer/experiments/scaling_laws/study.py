@@ -16,7 +16,7 @@ from moe_transformer.experiments.scaling_laws.law import Law, Points, fit, requi
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.stack import layer_kinds
 from moe_transformer.runs.creation import counted_size
-from moe_transformer.runs.run import TOKENIZER_FOLDER
+from moe_transformer.runs.record import TOKENIZER_FOLDER
 
 RESAMPLES, DENSE = 200, "dense"
 _WIDEST = 1.0

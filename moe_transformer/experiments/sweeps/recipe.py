@@ -17,6 +17,12 @@ class Recipe(NamedTuple):
 
 
 def recipe(values: Mapping[str, Any]) -> Recipe:
+    """A setting may be for another trial's router or objective, so none counts as given here."""
+    config, problem, data = as_given(values)
+    return Recipe(Experiment(config.to_dict()), problem, data)
+
+
+def as_given(values: Mapping[str, Any]) -> Recipe:
     """All are settings, but for `hparams`, `problem`, `data_path` and `variant`.
 
     A `variant` is a mapping of settings that change together. A parameter of its own wins over it.

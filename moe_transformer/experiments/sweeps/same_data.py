@@ -1,4 +1,4 @@
-"""Holds a sweep's trials to the data that the earlier ones read."""
+"""Holds a sweep's trials to the data that the earlier ones read, and to the code that they ran."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -6,12 +6,14 @@ from typing import Any
 
 from moe_transformer.config import Experiment
 from moe_transformer.data.locations import absolute_text, locate
-from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
 from moe_transformer.errors import UserError
 from moe_transformer.experiments.sweeps.ledger import Trial
 from moe_transformer.experiments.sweeps.recipe import Recipe
 from moe_transformer.registry import register
-from moe_transformer.runs.record import RECORD_FILE, Record, read_record
+from moe_transformer.runs import plug_ins
+from moe_transformer.runs.record import RECORD_FILE, TOKENIZER_FOLDER, Record, read_record
+from moe_transformer.training.code_probes import step_probe
 
 
 def records(out: Path, trials: Iterable[Trial]) -> Iterator[Record]:
@@ -35,6 +37,17 @@ def require_same_data(out: Path, trials: Iterable[Trial], wanted: Recipe | None 
                     f"the {split} split of {dataset.name} has changed since the trials in {out} "
                     f"read it, from {was} to {now}. Restore it, or use a new --out."
                 )
+
+
+def require_same_plug_ins(out: Path, trials: Iterable[Trial]) -> None:
+    """Looks only at the trials whose plug-ins' files have been edited since."""
+    for folder in [out / t.name for t in trials if (out / t.name / RECORD_FILE).exists()]:
+        record = read_record(folder)
+        if record.plug_ins and not plug_ins.has_same_files(record):
+            with plug_ins.naming_missing(folder, record):
+                size = Tokenizer.load(folder / TOKENIZER_FOLDER).vocab_size
+            probes = {**plug_ins.model_probes(record, size), **step_probe(folder, record, size)}
+            plug_ins.require_same_code(folder, record, probes)
 
 
 def _recipe(record: Record) -> Recipe:

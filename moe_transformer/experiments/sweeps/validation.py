@@ -1,9 +1,10 @@
 """Finds a sweep's mistakes before its first trial."""
 
+import contextlib
 import functools
 import logging
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from moe_transformer.config import Experiment
@@ -11,8 +12,9 @@ from moe_transformer.data import Dataset
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.parameter import Parameter
-from moe_transformer.experiments.sweeps.recipe import Recipe, recipe
+from moe_transformer.experiments.sweeps.recipe import Recipe, as_given, recipe
 from moe_transformer.models.model import abstract_model, require_fit, resolve
+from moe_transformer.models.switches import idle_settings, require_dense, without_switch
 from moe_transformer.registry import register
 
 _log = logging.getLogger(__name__)
@@ -21,11 +23,13 @@ _SCORES = ("loss", "accuracy", "bits_per_byte", "bits_per_dim", "perplexity", "w
 _OTHERS = ("train/loss", "train/aux_loss", "train/grad_norm", "tokens_per_second", "seconds")
 
 
-def validate(definition: Definition, more: Mapping[str, Any] | None = None) -> None:
+def validate(
+    definition: Definition, more: Mapping[str, Any] | None = None, *, is_new: bool = True
+) -> None:
     """Each listed value, and both ends and the inside of each range, must work in some trial.
 
     A combination that does not, such as more choices than experts, is only a failed trial.
-    `more` settings hold for every trial.
+    `more` settings hold for every trial. If the sweep `is_new`, some trial must read each setting.
     """
     parameters, rng = definition.parameters, random.Random(0)
     quantiles = [lambda: 1e-3, lambda: 1 - 1e-3, *[lambda: rng.uniform(0.01, 0.99)] * _ATTEMPTS]
@@ -41,7 +45,9 @@ def validate(definition: Definition, more: Mapping[str, Any] | None = None) -> N
         require_fit(config, tasks := sources[problem, data].tasks, problem)
         # Of `train`, a model reads only the length. So each seed and rate is not built again.
         model = Experiment(config.to_dict() | {"train": {"seq_len": config.train.seq_len}})
-        build(model, 1, tuple(tasks))
+        built = build(model, 1, tuple(tasks))
+        if is_new:
+            require_dense(config, built)
         return found
 
     for key, parameter in parameters.items():
@@ -64,6 +70,29 @@ def validate(definition: Definition, more: Mapping[str, Any] | None = None) -> N
                     break
             else:
                 raise errors[0]
+    if is_new:
+        each = [
+            (key, value) for key, parameter in parameters.items() for value in _probes(parameter)
+        ]
+        _require_switches(
+            [context | {key: value} for context in contexts for key, value in each], len(each)
+        )
+
+
+def _require_switches(trials: Sequence[Mapping[str, Any]], first: int) -> None:
+    """Refuses a setting that is idle in one of the `first` trials, and is read in none at all."""
+    idle: dict[str, str] = {}
+    read: set[str] = set()
+    for number, values in enumerate(trials):
+        if number >= first and idle.keys() <= read:
+            return
+        with contextlib.suppress(UserError):
+            config, problem, _ = as_given(values)
+            unread = idle_settings(config, problem)
+            idle |= unread if number < first else {}
+            read |= config.lineage()[-1].differences(config).keys() - unread.keys()
+    for key in sorted(idle.keys() - read):
+        raise without_switch(key, idle[key])
 
 
 def _probes(parameter: Parameter) -> Iterator[Any]:

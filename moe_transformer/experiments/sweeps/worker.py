@@ -5,16 +5,14 @@ import errno
 import json
 import logging
 import re
-import signal
-import sys
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from moe_transformer.data.locations import absolute_text, is_there, locate
+from moe_transformer.distributed.signals import exiting_on_sigterm
 from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.experiments.sweeps.definition import (
     Definition,
@@ -31,7 +29,11 @@ from moe_transformer.experiments.sweeps.ledger import (
 from moe_transformer.experiments.sweeps.pilots import Pilots
 from moe_transformer.experiments.sweeps.recipe import recipe
 from moe_transformer.experiments.sweeps.rungs import Rungs
-from moe_transformer.experiments.sweeps.same_data import records, require_same_data
+from moe_transformer.experiments.sweeps.same_data import (
+    records,
+    require_same_data,
+    require_same_plug_ins,
+)
 from moe_transformer.experiments.sweeps.validation import validate
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.sharding import make_mesh
@@ -81,22 +83,12 @@ def sweep(
     if not chosen.size():
         raise UserError(f"a {chosen.method} search has no end. Give --trials, or a run_cap.")
     worker = _Worker(chosen, Path(out), {"mesh": mesh, "wandb": wandb}, retry_failed)
-    with _exiting_on_sigterm():
+    with exiting_on_sigterm():  # So that a stop during set-up never counts as a death.
         while True:
             with contextlib.ExitStack() as holding:
                 if not (trial := worker.claim(holding)):
                     return read_ledger(Path(out)).trials
                 worker.run(trial)
-
-
-@contextlib.contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """Makes SIGTERM an exception outside the training loop too, so it never counts as a death."""
-    with contextlib.ExitStack() as restoring:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            restoring.callback(signal.signal, signal.SIGTERM, previous)
-        yield
 
 
 def pinned(
@@ -129,7 +121,8 @@ class _Worker:
         self.reading = {"data.legacy_reading": True} if is_old else {}
         self.pilots = Pilots(definition, out, self.reading, options["mesh"])
         require_same_data(out, earlier)
-        validate(definition, self.reading)
+        require_same_plug_ins(out, earlier)
+        validate(definition, self.reading, is_new=not earlier)
         out.mkdir(parents=True, exist_ok=True)
         with self.editing() as ledger:
             self.require_same_sweep(ledger)

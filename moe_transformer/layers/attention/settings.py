@@ -4,8 +4,11 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from moe_transformer.config import METHOD, Count, Rate, Section
+from moe_transformer.config import METHOD, Count, Needs, Rate, Section
 from moe_transformer.registry import register
+
+_NEEDS_ROTARY = Needs("rotary")
+_NEEDS_RAMP = Needs("rotary_scaling", ("yarn", "llama3"))
 
 
 @register.section("attention")
@@ -20,25 +23,25 @@ class AttentionConfig(Section):
     """Channels of a value head. By default `key_size`."""
     rotary: bool = True
     """Whether queries and keys are rotated by their position (RoPE)."""
-    rotary_base: pydantic.PositiveFloat = 10_000.0
+    rotary_base: Annotated[pydantic.PositiveFloat, _NEEDS_ROTARY] = 10_000.0
     """The longest rotary wavelength, over 2π."""
-    rotary_share: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    rotary_share: Annotated[float, pydantic.Field(gt=0, le=1), _NEEDS_ROTARY] = 1.0
     """The share of a head's channels that turn, which are its first ones (partial RoPE)."""
-    rotary_interleaved: bool = False
+    rotary_interleaved: Annotated[bool, _NEEDS_ROTARY] = False
     """Whether neighbouring channels turn together, rather than channels i and i + C/2."""
-    rotary_scaling: Literal["linear", "yarn", "llama3"] | None = None
+    rotary_scaling: Annotated[Literal["linear", "yarn", "llama3"] | None, _NEEDS_ROTARY] = None
     """The rule that slows the turning, to stretch the context by `rotary_factor`."""
     rotary_factor: Annotated[float, pydantic.Field(ge=1)] = 1.0
     """How many times slower a fully scaled channel turns."""
-    rotary_length: Count = 4096
+    rotary_length: Annotated[Count, _NEEDS_RAMP] = 4096
     """The original context length, for yarn and llama3."""
-    rotary_slow_turns: pydantic.PositiveFloat = 1.0
+    rotary_slow_turns: Annotated[pydantic.PositiveFloat, _NEEDS_RAMP] = 1.0
     """A channel that turns less often than this in that length is fully scaled."""
-    rotary_fast_turns: pydantic.PositiveFloat | None = None
+    rotary_fast_turns: Annotated[pydantic.PositiveFloat | None, _NEEDS_RAMP] = None
     """One that turns more often is not scaled. By default 32 under yarn, and 4 under llama3."""
-    rotary_truncate: bool = True
+    rotary_truncate: Annotated[bool, Needs("rotary_scaling", ("yarn",))] = True
     """Whether yarn's ramp between those two starts and ends at whole channels."""
-    rotary_gain: pydantic.PositiveFloat | None = None
+    rotary_gain: Annotated[pydantic.PositiveFloat | None, _NEEDS_ROTARY] = None
     """Multiplies the channels that turn. By default 1, or under yarn 1 + 0.1 ln(factor)."""
     scale: pydantic.PositiveFloat | None = None
     """Multiplies the logits. By default one over the root of a head's channels."""
@@ -50,7 +53,7 @@ class AttentionConfig(Section):
     """QK-clip, for Muon: after a step, a head whose largest logit was above this is scaled down."""
     qk_norm: bool = False
     """Whether queries and keys are RMS-normalised, before they are rotated."""
-    qk_norm_scope: Literal["head", "all_heads"] = "head"
+    qk_norm_scope: Annotated[Literal["head", "all_heads"], Needs("qk_norm")] = "head"
     """Whether that norm is of each head apart, with one scale for all, or of all heads at once."""
     softcap: pydantic.PositiveFloat | None = None
     """A bound c on the logits, which become c · tanh(logit / c)."""

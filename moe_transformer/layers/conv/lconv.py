@@ -1,6 +1,6 @@
 """The convolution module of the Conformer (Gulati et al., 2020)."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 from pydantic import PositiveFloat
 
-from moe_transformer.config import Count, Experiment, Rate, Section
+from moe_transformer.config import Count, Experiment, Needs, Rate, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.kernels.convolution import convolve
@@ -29,9 +29,9 @@ class LConvConfig(Section):
     """How many tokens the filter of each channel reads."""
     normalization: Literal["layer", "group", "batch"] = "layer"
     """After the filter: over a token's channels, over groups of them, or over real tokens."""
-    groups: Count = 4
+    groups: Annotated[Count, Needs("normalization", ("group",))] = 4
     """The groups of group norm."""
-    momentum: Rate = 0.99
+    momentum: Annotated[Rate, Needs("normalization", ("batch",))] = 0.99
     """The decay of batch norm's running statistics."""
     epsilon: PositiveFloat = 1e-6
     """Added to the variance after the filter."""

@@ -9,7 +9,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
+from moe_transformer.config import Experiment, Needs, Section
 from moe_transformer.context import Context
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.moe.compaction import init_chosen, run_chosen
@@ -27,7 +27,7 @@ class DepthsConfig(Section):
     selection: Literal["threshold", "top"] = "threshold"
     """Those above a running quantile of the scores, which is causal, or each document's best.
     A causal stack always evaluates and decodes by the threshold."""
-    slack: Annotated[float, pydantic.Field(ge=1)] = 1.25
+    slack: Annotated[float, pydantic.Field(ge=1), Needs("selection", ("threshold",))] = 1.25
     """In training by the threshold, a row's capacity over its share. Later tokens find it full."""
 
 

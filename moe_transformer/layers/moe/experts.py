@@ -10,7 +10,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import METHOD, Count, Experiment, Section, name_in
+from moe_transformer.config import METHOD, Count, Experiment, Needs, Section, name_in
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.activations import activate, activation_of
 from moe_transformer.kernels.moe.backends import known_backend
@@ -38,13 +38,13 @@ class MoEConfig(UnitsConfig, RoutedConfig):
     """Fine-grained experts: splits each into this many narrower ones, and multiplies k by it."""
     shared_size: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
     """The hidden width of a feed-forward expert that every token uses. 0 is none."""
-    shared_gate: bool = False
+    shared_gate: Annotated[bool, Needs("shared_size")] = False
     """Whether that expert's output is multiplied by a sigmoid of the token."""
     diet: bool = False
     """Whether experts have bfloat16 weights, factored moments and recomputed activations."""
     dense_twin: bool = False
     """Puts in each layer's place a dense FFN of the same FLOPs, those of the router included."""
-    twin_experts: pydantic.PositiveFloat | None = None
+    twin_experts: Annotated[pydantic.PositiveFloat | None, Needs("dense_twin")] = None
     """The experts a token that the twin is sized for, such as a run's `experts_per_token`."""
     capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
     """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""

@@ -1,13 +1,13 @@
 """A decoder cell that attends to the encoder at each step. A is the width of the scoring."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section
+from moe_transformer.config import Count, Experiment, Needs, Section
 from moe_transformer.context import Context
 from moe_transformer.errors import UserError
 from moe_transformer.layers.layer import Layer, State, Stats
@@ -24,7 +24,9 @@ _OUT = "width", "hidden"
 class AttentionLSTMConfig(Section):
     score: Literal["dot", "additive", "recurrent", "coverage"] = "additive"
     """Additive scores may also read the last attended vector, or the attention paid so far."""
-    attention_size: Count | None = None
+    attention_size: Annotated[
+        Count | None, Needs("score", ("additive", "recurrent", "coverage"))
+    ] = None
     """The width of the additive scores. By default the model's."""
 
 

@@ -1,7 +1,8 @@
-"""Puts off Ctrl-C and SIGTERM until the run is saved."""
+"""Puts off Ctrl-C and SIGTERM until the run is saved, or at least cleans up after them."""
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -50,3 +51,17 @@ def deferred_stop() -> Iterator[Stop]:
         raise SystemExit(128 + signal.SIGTERM)
     if received:
         raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Turns the signal into an exception, so that the clean-up runs."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
