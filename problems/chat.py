@@ -148,7 +148,8 @@ def _require_calls(calls: Any, where: str) -> None:
         raise UserError(f'{where}: "tool_calls" must be a list.')
     for call in calls:
         function = call.get("function", call) if isinstance(call, dict) else None
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        name = function.get("name") if isinstance(function, dict) else None
+        if not (function and name and isinstance(name, str)):
             raise UserError(f'{where} has a tool call with no "name": {_shown(call)}.')
         arguments = function.get("arguments") or {}
         if isinstance(arguments, str):

@@ -14,12 +14,13 @@ from moe_transformer.data.cache import Cached, Key
 from moe_transformer.data.corpus import SAMPLE_BYTES, cut
 from moe_transformer.data.packing import shuffled
 from moe_transformer.data.problem import Batch, Counts, DataConfig, Dataset
-from moe_transformer.data.provenance import digest, is_built_in
+from moe_transformer.data.provenance import digest
 from moe_transformer.data.rows import Piece, Rows, is_masked
 from moe_transformer.data.sources import Example, Source
 from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer, cache_key
 from moe_transformer.data.vocabulary import learn
 from moe_transformer.errors import UserError
+from moe_transformer.registry import is_built_in
 from moe_transformer.tasks import Image, Modality, Task, Text
 from moe_transformer.ticker import Ticker
 

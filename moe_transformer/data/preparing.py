@@ -16,13 +16,13 @@ from moe_transformer.data.encoding import usable_cores
 from moe_transformer.data.locations import locate
 from moe_transformer.data.manifest import MANIFEST_FILE, PROGRESS_FOLDER, TOKENIZER_FOLDER, Manifest
 from moe_transformer.data.problem import DataConfig, DocumentGroup, Problem
-from moe_transformer.data.provenance import CODE_VERSION, digest, is_built_in
+from moe_transformer.data.provenance import CODE_VERSION, digest
 from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.shard_workers import Workers
 from moe_transformer.data.shard_writing import GroupWriter, ShardFolder, group_name, group_of
 from moe_transformer.data.tokenizer import Tokenizer, identity
 from moe_transformer.errors import UserError
-from moe_transformer.registry import register
+from moe_transformer.registry import is_built_in, register
 
 _log = logging.getLogger(__name__)
 
@@ -154,7 +154,9 @@ def _tokenizer_change(
     try:
         if identity(Tokenizer.load(out / TOKENIZER_FOLDER)) == identity(tokenizer):
             return None
-        reason = f"the files of {name}, data.vocab_size or the text that it learns from changed."
+        is_published = name.startswith(PUBLISHED)
+        cause = "its files have" if is_published else "the text, data.vocab_size or the code has"
+        reason = f"{name} now gives another vocabulary, as {cause} changed."
     except UserError as error:
         reason = str(error)
     old_name = plan.get("data.tokenizer", name)

@@ -10,14 +10,14 @@ import numpy as np
 import pydantic
 
 from moe_transformer.batch import Batch
-from moe_transformer.config import METHOD, Count, Experiment, Section
+from moe_transformer.config import METHOD, Count, Experiment, Needs, Section
 from moe_transformer.data.cache import Cached, Key
 from moe_transformer.data.locations import absolute_text, locate, stamps
-from moe_transformer.data.provenance import digest, is_built_in
+from moe_transformer.data.provenance import digest
 from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.errors import UserError
-from moe_transformer.registry import register
+from moe_transformer.registry import is_built_in, register
 from moe_transformer.tasks import Task
 
 SPLITS = ("train", "validation", "test")
@@ -42,8 +42,8 @@ class DataConfig(Section):
     tokenizer: Annotated[str, pydantic.AfterValidator(_known_tokenizer)] = "bytes"
     """`bytes`; `hf:NAME_OR_FOLDER`, a published one; or `sentencepiece` or `huggingface`, which a
     new run learns from its data."""
-    vocab_size: Count = 8192
-    """The most tokens that a learned vocabulary may have. `bytes` ignores it."""
+    vocab_size: Annotated[Count, Needs("tokenizer", ("sentencepiece", "huggingface"))] = 8192
+    """The most tokens that a learned vocabulary may have."""
     text_key: str = "text"
     """The field of a row, or the column of a table, that holds its text."""
     train_files: str | None = None

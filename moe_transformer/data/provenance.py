@@ -17,12 +17,6 @@ _PROBLEMS = "moe_transformer_problems"
 _LIBRARIES = "jinja2", "numpy", "pyarrow", "sentencepiece", "tokenizers"
 
 
-def is_built_in(code: object) -> bool:
-    """Whether this class or function is ours. A plug-in's subclass of one is not."""
-    module = getattr(code, "__module__", None) or ""
-    return module.partition(".")[0] in ("moe_transformer", _PROBLEMS)
-
-
 def digest(values: Iterable[object]) -> str:
     """Returns the SHA-256 of arrays, and of other values by their `repr`."""
     total = hashlib.sha256()

@@ -16,11 +16,12 @@ from moe_transformer.data.encoding import Chunk, encoded
 from moe_transformer.data.locations import stamps
 from moe_transformer.data.manifest import PROGRESS_FOLDER, Manifest, Shard
 from moe_transformer.data.problem import DocumentGroup, Problem
-from moe_transformer.data.provenance import CODE_VERSION, digest, is_built_in
+from moe_transformer.data.provenance import CODE_VERSION, digest
 from moe_transformer.data.summary import END, Facts, Summary
 from moe_transformer.data.token_files import BLOCK_BYTES, checksums, crc_file
 from moe_transformer.data.tokenizer import identity
 from moe_transformer.errors import UserError
+from moe_transformer.registry import is_built_in
 
 SHARD_TOKENS = 2**26
 """A shard ends with a document soon after this many. It is the most work that a kill loses."""

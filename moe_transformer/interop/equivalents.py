@@ -1,7 +1,6 @@
 """Changes that leave a model's outputs as they are, and bring it nearer to some family."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +10,6 @@ from moe_transformer.models.stack import layer_kinds
 from moe_transformer.runs.deferred import Deferred
 
 Weights = dict[str, Deferred]
-
-
-def merged_weights(run_dir: Any, step: int, config: Experiment, model: Any) -> Any:  # TEMP
-    import dataclasses
-
-    from moe_transformer.runs.source import Source, read_source
-
-    source = run_dir if isinstance(run_dir, Source) else read_source(run_dir, step)
-    return dataclasses.replace(source, config=config).merged()
 
 
 def exportable(config: Experiment, weights: Weights) -> Experiment:

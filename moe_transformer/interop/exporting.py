@@ -1,5 +1,6 @@
 """`moe export-hf`."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -15,16 +16,17 @@ from moe_transformer.data.hub import CONFIG_FILE
 from moe_transformer.errors import UserError, suggest
 from moe_transformer.interop import serving, tokenizer_files
 from moe_transformer.interop.describing import REFUSAL, describe
-from moe_transformer.interop.equivalents import Weights, exportable, merged_weights
+from moe_transformer.interop.equivalents import Weights, exportable
 from moe_transformer.interop.files import DTYPES, write_json, write_tensors
 from moe_transformer.interop.importing import KEPT_FIELDS
 from moe_transformer.interop.room import require_room, total_bytes
 from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, Place, places
 from moe_transformer.interop.vocabularies import as_hugging_face
 from moe_transformer.models import abstract_model
-from moe_transformer.runs.creation import new_folder, require_vacant
 from moe_transformer.runs.deferred import Deferred
-from moe_transformer.runs.run import Run, Step, as_stored, read_run
+from moe_transformer.runs.folders import new_folder, require_vacant
+from moe_transformer.runs.run import Run, source_of
+from moe_transformer.runs.source import Step
 
 _log = logging.getLogger(__name__)
 
@@ -50,15 +52,15 @@ def export_hf(
     if shard_bytes < 1:
         raise UserError(f"--shard-bytes {shard_bytes}: use 1 or more.")
     require_vacant(out := Path(out))
-    run_dir, step, settings = as_stored(run_dir, step, settings)
-    record, config, step, own = read_run(run_dir, step, settings)
-    config, tasks = config.override({"train.objective": "likelihood"}), record.model_tasks()
+    source = source_of(run_dir, step, settings)
+    record, own = source.record, source.tokenizer
+    config, tasks = source.config.override({"train.objective": "likelihood"}), record.model_tasks()
     model, tokenizer = abstract_model(config, own.vocab_size, tasks), as_hugging_face(own)
     if not model.causal:
         raise UserError(f"{REFUSAL} its {config.model.name} is not causal.")
     if config.model.parametrization != "standard":
         raise UserError(f"{REFUSAL} model.parametrization is {config.model.parametrization}.")
-    config, weights = merged_weights(run_dir, step, config, model)
+    config, weights = dataclasses.replace(source, config=config).merged()
     config = exportable(config, weights)
     imported = record.origin.get("imported", {})
     known = {
@@ -104,7 +106,9 @@ def export_hf(
         if notes:
             (folder / "README.md").write_text(readme := "\n".join(notes), "utf-8")
             _log.warning("%s", readme)
-    _log.info(f"step {step} of {run_dir} is in {out}, as {family.model_type} in {dtype}")
+    _log.info(
+        f"step {source.step} of {source.directory} is in {out}, as {family.model_type} in {dtype}"
+    )
 
 
 def _prompt_format(tokenizer: Tokenizer) -> str:

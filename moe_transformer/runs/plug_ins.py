@@ -32,7 +32,7 @@ from moe_transformer.runs.fingerprints import program_digest, source_digest
 from moe_transformer.runs.record import PLUG_INS_FOLDER, PlugIn, PlugIns, Record, environment
 
 _log = logging.getLogger(__name__)
-Probes = Mapping[str, Callable[[], str]]
+Probes = dict[str, Callable[[], str]]
 """For some keys of `_KINDS`, a function that gives a digest of what the loaded code does there."""
 _IN_MODELS = "model", "layer", "router", "expert"
 _KINDS = {

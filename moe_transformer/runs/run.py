@@ -128,14 +128,6 @@ def _in_memory(run: Run) -> Source:
     )
 
 
-def as_stored(run: Any, step: Any, settings: Any = None) -> Any:  # TEMP
-    return source_of(run, step, settings), None, None
-
-
-def read_run(source: Any, step: Any, settings: Any) -> Any:  # TEMP
-    return source.record, source.config, source.step, source.tokenizer
-
-
 @dataclasses.dataclass
 class _RouterState:
     """The paths that may differ under another router: all of a router's but its weights."""

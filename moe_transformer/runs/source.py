@@ -74,7 +74,7 @@ def read_source(run_dir: Path, step: Step, settings: Mapping[str, Any] | None = 
         if cluster.is_leader():
             found = read_alone(run_dir, step, settings)
     # A live run may save between two looks.
-    number = cluster.from_leader(found and found.step)
+    number = cluster.from_leader(found.step if found else None)
     with cluster.together():
         return found or read_alone(run_dir, number, settings)
 

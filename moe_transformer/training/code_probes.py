@@ -44,7 +44,7 @@ def step_probe(run_dir: Path, record: Record, vocab_size: int) -> Probes:
         schedule = register.schedule[config.train.schedule](config)
         steps = np.linspace(0, config.train.steps - 1, _RATES_PROBED).astype(np.int32)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            rates = np.float32([schedule(done) for done in steps])
+            rates = np.array([schedule(done) for done in steps], np.float32)
         return digest([*programs, rates, trainer.loss_weights])
 
     return {"training step": functools.cache(step)}

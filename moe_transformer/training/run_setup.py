@@ -317,7 +317,7 @@ def _with_history(run_dir: Path, stored: Record | None, record: Record, mesh: Me
     now = environment() | {"devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}"}
     if record.plug_ins:
         now["plug_ins"] = record.plug_ins.folder
-    history = [{"step": 0, **now, "changed": {}}]
+    history: list[dict[str, Any]] = [{"step": 0, **now, "changed": {}}]
     if stored:
         changed = Experiment(stored.config).differences(Experiment(record.config))
         entry = {"step": saved_steps(run_dir)[-1], **now, "changed": changed}

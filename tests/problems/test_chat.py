@@ -149,6 +149,7 @@ def test_every_form_gives_the_same_packed_batch_and_long_ones_are_counted(tmp_pa
         ({"messages": [GO, calling('{"city": ')]}, 'message 2: "arguments" is not JSON'),
         ({"messages": [GO, calling("[1]")]}, "not an object"),
         ({"messages": [GO, ANSWER | {"tool_calls": [7]}]}, 'a tool call with no "name"'),
+        ({"messages": [GO, calling({}, name="")]}, 'a tool call with no "name"'),
         ({"messages": [GO, ANSWER], "tools": "{"}, '"tools" is not JSON'),
         ({"messages": MESSAGES, "system": "Be long."}, "another system message"),
         ({"prompt": "\ud800", "completion": "a"}, "lone surrogate"),
