@@ -24,9 +24,9 @@ def sum_own_files(item: Path) -> None:
 
 def write_checksums(folder: Path) -> None:
     """Joins the processes' notes, and adds the small files that the leader wrote for all."""
-    sums: dict[str, str] = {}
+    sums: dict[str, list[int]] = {}
     for item in [path for path in folder.iterdir() if path.is_dir()]:
-        known: dict[str, str] = {}
+        known: dict[str, list[int]] = {}
         for note in [path for path in item.iterdir() if path.name.endswith(_NOTE)]:
             known |= json.loads(note.read_bytes())
             note.unlink()
