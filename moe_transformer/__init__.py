@@ -2,17 +2,16 @@
 
 import importlib
 import importlib.util
-import sys
 from typing import TYPE_CHECKING, Any
 
-from moe_transformer.allocator import keep_freed_memory
-from moe_transformer.errors import TrainingError, UserError
-from moe_transformer.moved import MovedModules
-from moe_transformer.plug_in_files import accept_changed_code
-from moe_transformer.registry import load_user_dir, register
+from moe_transformer.core.allocator import keep_freed_memory
+from moe_transformer.core.errors import TrainingError, UserError
+from moe_transformer.core.plug_in_files import accept_changed_code
+from moe_transformer.core.registry import load_user_dir, register
+from moe_transformer.distributed import cluster
 
 if TYPE_CHECKING:
-    from moe_transformer.config import Experiment, Section, hparams
+    from moe_transformer.core.config import Experiment, Section, hparams
     from moe_transformer.data.preparing import prepare
     from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
     from moe_transformer.experiments import check, compare, prune, report, scaling, sweep
@@ -30,6 +29,7 @@ __all__ = [
     "accept_changed_code",
     "average",
     "check",
+    "cluster",
     "compare",
     "ensemble",
     "evaluate",
@@ -55,13 +55,12 @@ __all__ = [
 ]
 
 keep_freed_memory()
-sys.meta_path.append(MovedModules())
 
 # Imported at first use, so that `moe --help` does not wait for JAX.
 _HOMES = {
-    "Experiment": "config",
-    "Section": "config",
-    "hparams": "config",
+    "Experiment": "core.config",
+    "Section": "core.config",
+    "hparams": "core.config",
     "prepare": "data.preparing",
     "Chat": "decoding",
     "Request": "decoding",

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core.parameters import Adapted, weight
+from moe_transformer.core.sharding import Axes
 from moe_transformer.kernels.linear import grouped_linear, linear
-from moe_transformer.parameters import Adapted, weight
-from moe_transformer.sharding import Axes
 
 
 def project(

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from moe_transformer import UserError
+from moe_transformer.core.errors import suggest
 from moe_transformer.data import Image, Label, Source, Text
-from moe_transformer.errors import suggest
 
 from ._tfds_builders import explain
 

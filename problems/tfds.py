@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from moe_transformer import Experiment, Section, UserError, register
-from moe_transformer.config import METHOD, name_in
+from moe_transformer.core.config import Affects, name_in
 from moe_transformer.data import ExampleProblem, Image, Label, Source, Text, locate
 
 from ._tfds_builders import prepared_builder
@@ -16,7 +16,7 @@ from ._tfds_examples import Modality, Records, choose_splits, modality_of
 class TfdsConfig(Section):
     """`download` is for every TFDS problem, and the rest for the problem `tfds` only."""
 
-    download: Annotated[bool | None, METHOD] = None
+    download: Annotated[bool | None, Affects.METHOD] = None
     """Whether to download and prepare a missing data set. By default only the small built-ins."""
     name: str | None = None
     """The data set, as `name`, `name/config` or `name/config:version`."""

@@ -19,10 +19,10 @@ import numpy as np
 from benchmarking import Mixtral, Run, models, peer_device, time_interleaved, working
 
 import moe_transformer as moe
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.experiments.bench.measuring import Numbers
 from moe_transformer.models import build_model, model_size
 from moe_transformer.models.model import choose_kernels, resolve
-from moe_transformer.sharding import make_mesh
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 96
 

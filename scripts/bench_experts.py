@@ -20,12 +20,12 @@ import numpy as np
 from benchmarking import Run, peer_device, time_interleaved, working
 from jax import Array
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.sharding import target_device
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.moe.backends import choose_backend
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.sharding import target_device
 
 
 class Shape(NamedTuple):

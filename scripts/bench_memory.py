@@ -6,7 +6,7 @@ It allocates nothing, so it runs on any machine.
 from typing import Any
 
 import moe_transformer as moe
-from moe_transformer.sharding import make_mesh
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 
 FFN = {"model.layers": "ffn*2", "ffn.hidden_size": 4096}

@@ -16,9 +16,9 @@ import numpy as np
 from benchmarking import Mixtral, Run, matmul_peaks, models, peer_device, time_interleaved, working
 
 from moe_transformer import Experiment, UserError, hparams
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.distributed.chips import peak_flops
 from moe_transformer.models.model import resolve
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe_transformer import Experiment, UserError, hparams
-from moe_transformer.config import flatten, parse_assignments
+from moe_transformer.core.config import flatten, parse_assignments
 from moe_transformer.models.model import resolve
 
 BASE = resolve(hparams("attention_lm_moe_debug"))

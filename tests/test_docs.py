@@ -9,7 +9,7 @@ import typer
 
 from moe_transformer import hparams
 from moe_transformer.cli import _app
-from moe_transformer.config import parse_assignments
+from moe_transformer.core.config import parse_assignments
 from scripts import document_api, document_settings
 
 ROOT = Path(__file__).parents[1]

@@ -5,8 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from moe_transformer import UserError, sharding
-from moe_transformer.sharding import MESH_AXES, make_mesh
+from moe_transformer import UserError
+from moe_transformer.core import sharding
+from moe_transformer.core.sharding import MESH_AXES, make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.tiny import gradients, pack, tiny
 

@@ -5,7 +5,6 @@ import sys
 
 import typer
 
-from moe_transformer.caches import keep_compiled_programs, replace_damaged_programs
 from moe_transformer.cli import (
     average,
     bench,
@@ -32,8 +31,9 @@ from moe_transformer.cli import (
 )
 from moe_transformer.cli.notices import hide_orbax_echoes, show_notices
 from moe_transformer.cli.options import reading_runs
+from moe_transformer.core.caches import keep_compiled_programs, replace_damaged_programs
+from moe_transformer.core.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import TrainingError, UserError, is_disk_full
 
 _app = typer.Typer(
     help="Train, evaluate and decode mixture-of-experts models.",

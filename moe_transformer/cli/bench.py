@@ -6,8 +6,8 @@ import json
 import typer
 
 from moe_transformer.cli import options
+from moe_transformer.core.native_build import build_in_background
 from moe_transformer.distributed import cluster
-from moe_transformer.native_build import build_in_background
 
 
 def command(
@@ -27,7 +27,7 @@ def command(
     build_in_background()
     cluster.join(coordinator, processes, process_id)
 
-    from moe_transformer import config as configs
+    from moe_transformer.core import config as configs
     from moe_transformer.experiments.bench.measuring import bench, usual_config
 
     base = configs.hparams(hparams) if hparams else usual_config()

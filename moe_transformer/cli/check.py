@@ -39,7 +39,7 @@ def command(
     Exits 1 if it breaks a promise that it has not declared.
     """
     from moe_transformer import check
-    from moe_transformer.config import parse_assignments
+    from moe_transformer.core.config import parse_assignments
 
     changes = parse_assignments(settings or ())
     report = check(layer=layer, router=router, hparams=hparams, settings=changes)

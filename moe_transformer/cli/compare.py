@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 
 def command(

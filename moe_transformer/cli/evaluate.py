@@ -7,9 +7,9 @@ import typer
 
 from moe_transformer.cli import options
 from moe_transformer.cli.loading import load_runs
+from moe_transformer.core.errors import UserError
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.gpu_flags import share_the_card
-from moe_transformer.errors import UserError
 
 
 def command(
@@ -56,11 +56,11 @@ def command(
     cluster.join(coordinator, processes, process_id)
 
     import moe_transformer as moe
-    from moe_transformer.config import parse_assignments
+    from moe_transformer.core.config import parse_assignments
     from moe_transformer.evaluation.tasks import require_harness
-    from moe_transformer.runs.paths import run_path
     from moe_transformer.runs.record import read_record
     from moe_transformer.runs.task_scores import flat_scores
+    from moe_transformer.storage.paths import run_path
     from moe_transformer.training.logging.tracking import Tracker, require_mode
 
     asked: Any = {"problem": problem, "data": data, "beam": beam, "length_penalty": length_penalty}

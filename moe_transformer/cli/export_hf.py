@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Write a run's model and tokenizer as a folder that transformers can load."""
     from moe_transformer import export_hf
-    from moe_transformer.config import parse_assignments
+    from moe_transformer.core.config import parse_assignments
 
     changes = parse_assignments(settings or ())
     export_hf(run_dir, out, step=step, settings=changes, dtype=dtype, shard_bytes=shard_bytes)

@@ -12,6 +12,6 @@ def command(
 ) -> None:
     """Copy a run at a step, with its optimizer and its place in the data, under other settings."""
     from moe_transformer import fork
-    from moe_transformer.config import parse_assignments
+    from moe_transformer.core.config import parse_assignments
 
     fork(run_dir, out, step=step, settings=parse_assignments(settings or ()))

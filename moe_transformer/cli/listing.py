@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
-from moe_transformer.errors import UserError, suggest
-from moe_transformer.registry import register
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.registry import register
 
 _KINDS = {
     "problems": register.problem,

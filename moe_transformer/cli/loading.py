@@ -14,7 +14,7 @@ def load_runs(
     mesh: str | None,
 ) -> "Run":
     from moe_transformer import ensemble, load
-    from moe_transformer.config import parse_assignments
+    from moe_transformer.core.config import parse_assignments
 
     changes, folders = parse_assignments(settings or ()), [run_dir, *(others or ())]
     return ensemble([load(folder, step=step, settings=changes, mesh=mesh) for folder in folders])

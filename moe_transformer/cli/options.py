@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from moe_transformer.plug_in_files import accept_changed_code
-from moe_transformer.registry import load_user_dir
+from moe_transformer.core.plug_in_files import accept_changed_code
+from moe_transformer.core.registry import load_user_dir
 
 
 def _load(folders: list[Path] | None) -> list[Path] | None:

@@ -43,7 +43,7 @@ def command(
 
     jax.config.update("jax_platforms", "cpu")  # Or else JAX would look for the real devices.
 
-    from moe_transformer import config as configs
+    from moe_transformer.core import config as configs
     from moe_transformer.experiments import plan
     from moe_transformer.models.switches import require_switches
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from moe_transformer.allocator import give_threads_arenas
 from moe_transformer.cli import options
+from moe_transformer.core.allocator import give_threads_arenas
 
 
 def command(
@@ -30,8 +30,8 @@ def command(
     The tokenizer is that of --hparams, or as in --set data.tokenizer=hf:openai-community/gpt2.
     """
     give_threads_arenas()
-    from moe_transformer import config as configs
     from moe_transformer import prepare
+    from moe_transformer.core import config as configs
 
     base = configs.hparams(hparams) if hparams else configs.Experiment()
     config = base.override(configs.parse_assignments(settings or ()))

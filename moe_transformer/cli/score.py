@@ -11,8 +11,8 @@ import typer
 
 from moe_transformer.cli import options, values
 from moe_transformer.cli.loading import load_runs
+from moe_transformer.core.errors import UserError
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
 
 
 def command(

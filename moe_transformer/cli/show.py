@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 
 def command(
@@ -25,13 +25,13 @@ def command(
     A learned vocabulary counts as data.vocab_size, unless --data is there to learn it from.
     Without --problem, classes and image sizes are the body's usual ones.
     """
-    from moe_transformer import config as configs
-    from moe_transformer.data.locations import locate
+    from moe_transformer.core import config as configs
+    from moe_transformer.core.parameters import arrays
+    from moe_transformer.core.registry import register
     from moe_transformer.models import abstract_model, model_size
     from moe_transformer.models.model import require_fit, resolve
     from moe_transformer.models.switches import require_dense, require_switches
-    from moe_transformer.parameters import arrays
-    from moe_transformer.registry import register
+    from moe_transformer.storage.paths import locate
 
     config = resolve(configs.hparams(hparams).override(configs.parse_assignments(settings or ())))
     require_switches(config, problem)

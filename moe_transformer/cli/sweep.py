@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
+from moe_transformer.core.errors import TrainingError, UserError
 from moe_transformer.distributed.gpu_flags import share_the_card
-from moe_transformer.errors import TrainingError, UserError
 
 
 def command(
@@ -45,7 +45,7 @@ def command(
     share_the_card()
 
     from moe_transformer import compare, sweep
-    from moe_transformer.config import parse_assignments
+    from moe_transformer.core.config import parse_assignments
     from moe_transformer.experiments.comparisons.tables import as_text
     from moe_transformer.experiments.sweeps.agents import wandb_yaml
     from moe_transformer.experiments.sweeps.definition import read_definition

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from moe_transformer.cli import options
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.native_build import build_in_background
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
-from moe_transformer.native_build import build_in_background
 
 
 def command(
@@ -37,13 +37,12 @@ def command(
     build_in_background()
     cluster.join(coordinator, processes, process_id)
 
-    from moe_transformer import config as configs
-    from moe_transformer.data.locations import locate
+    from moe_transformer.core import config as configs
+    from moe_transformer.core.registry import register
     from moe_transformer.data.vocabulary import with_own_tokenizer
-    from moe_transformer.registry import register
-    from moe_transformer.runs.paths import run_path
     from moe_transformer.runs.plug_ins import naming_missing
     from moe_transformer.runs.record import read_record
+    from moe_transformer.storage.paths import locate, run_path
     from moe_transformer.training import train
     from moe_transformer.training.run_setup import is_run
 

@@ -15,6 +15,6 @@ def command(
     Each ffn layer becomes moe. Choose the experts by --set moe.num_experts=N.
     """
     from moe_transformer import upcycle
-    from moe_transformer.config import parse_assignments
+    from moe_transformer.core.config import parse_assignments
 
     upcycle(run_dir, out, settings=parse_assignments(settings or ()), step=step)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 if TYPE_CHECKING:
-    from moe_transformer.tasks import Modality
+    from moe_transformer.core.tasks import Modality
 
 _log = logging.getLogger(__name__)
 STANDARD_INPUT = Path("-")

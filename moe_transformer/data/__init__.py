@@ -1,18 +1,12 @@
 """Problems, tokenizers and batches, as NumPy arrays. docs/data.md is the manual."""
 
+from moe_transformer.core.tasks import Image, Label, Task, Text
 from moe_transformer.data import subwords  # noqa: F401 (it registers a tokenizer)
 from moe_transformer.data.blend import BlendProblem
 from moe_transformer.data.chat import ChatTemplate
 from moe_transformer.data.examples import ExampleProblem, MaskedProblem
 from moe_transformer.data.hugging_face import character_tokenizer
 from moe_transformer.data.images import read_image, write_png
-from moe_transformer.data.locations import (
-    file_sizes,
-    list_folder,
-    locate,
-    path_exists,
-    split_pattern,
-)
 from moe_transformer.data.mixture import MixtureProblem
 from moe_transformer.data.packing import shuffled
 from moe_transformer.data.problem import Counts, DataConfig, Dataset, DocumentGroup, Problem
@@ -22,7 +16,8 @@ from moe_transformer.data.text import TextProblem
 from moe_transformer.data.token_files import TokenFile
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.data.tokens import TokenProblem
-from moe_transformer.tasks import Image, Label, Task, Text
+from moe_transformer.storage.listings import file_sizes, list_folder
+from moe_transformer.storage.paths import locate, path_exists, split_pattern
 
 __all__ = [
     "BlendProblem",

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.tasks import Task
 from moe_transformer.data.parts import DatasetOfParts, ProblemOfParts
 from moe_transformer.data.problem import Batch, Dataset, Problem
 from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
-from moe_transformer.errors import UserError
-from moe_transformer.tasks import Task
 
 Weight = float | Mapping[int, float]
 _UNITS = 2**20

@@ -1,9 +1,7 @@
 """Files that are whole or absent, and the cache that is made of them."""
 
 import logging
-import os
 import tempfile
-import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,9 +10,10 @@ from typing import IO, Any
 import filelock
 import numpy as np
 
-from moe_transformer.caches import cache_folder
+from moe_transformer.core.caches import cache_folder
+from moe_transformer.core.errors import UserError
 from moe_transformer.data.provenance import CODE_VERSION, digest
-from moe_transformer.errors import UserError
+from moe_transformer.storage.writing import write_atomically
 
 _log = logging.getLogger(__name__)
 
@@ -23,25 +22,6 @@ _BLOCK_BYTES = 2**16
 
 Key = tuple[object, ...] | None
 """All that an entry follows from, besides our code. It is None if a plug-in's code makes it."""
-
-
-def in_bucket(path: Path) -> bool:
-    return str(path).startswith("gs://")
-
-
-def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
-    if in_bucket(path):  # An object appears only once its upload is whole.
-        path.write_bytes(b"".join(chunks))
-        return
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def entry_path(kind: str, key: Key) -> Path:

@@ -11,7 +11,7 @@ import jinja2
 import jinja2.ext
 import jinja2.sandbox
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 Message = Mapping[str, Any]
 MARK = "\ufdd2"

@@ -9,6 +9,7 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from moe_transformer.core.errors import UserError
 from moe_transformer.data.chat_rendering import (
     MARK,
     SAMPLE_CALL,
@@ -20,7 +21,6 @@ from moe_transformer.data.chat_rendering import (
     Renderer,
     renamed,
 )
-from moe_transformer.errors import UserError
 
 Span = tuple[int, int]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.ticker import Ticker
 from moe_transformer.data.cache import Cached
 from moe_transformer.data.encoding import encoded, usable_cores
 from moe_transformer.data.problem import Document
 from moe_transformer.data.summary import END, Facts, Summary
 from moe_transformer.data.tokenizer import Tokenizer, cache_key
-from moe_transformer.errors import UserError
-from moe_transformer.ticker import Ticker
 
 _log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_transformer.allocator import threads_share_an_arena
+from moe_transformer.core.allocator import threads_share_an_arena
 from moe_transformer.data.hugging_face import HuggingFaceTokenizer, encode_as_release_1
 from moe_transformer.data.summary import END, Facts, Summary
 from moe_transformer.data.tokenizer import Tokenizer

@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import is_built_in
+from moe_transformer.core.tasks import Image, Modality, Task, Text
+from moe_transformer.core.ticker import Ticker
 from moe_transformer.data import orders
 from moe_transformer.data.cache import Cached, Key
 from moe_transformer.data.corpus import SAMPLE_BYTES, cut
@@ -19,10 +23,6 @@ from moe_transformer.data.rows import Piece, Rows, is_masked
 from moe_transformer.data.sources import Example, Source
 from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer, cache_key
 from moe_transformer.data.vocabulary import learn
-from moe_transformer.errors import UserError
-from moe_transformer.registry import is_built_in
-from moe_transformer.tasks import Image, Modality, Task, Text
-from moe_transformer.ticker import Ticker
 
 if TYPE_CHECKING:
     from moe_transformer.data.examples import ExampleProblem

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.tasks import Image, Label, Modality, Task, Text
 from moe_transformer.data.example_dataset import ExampleDataset
 from moe_transformer.data.problem import Dataset, DocumentGroup, Problem
 from moe_transformer.data.rows import encode, masked
 from moe_transformer.data.sources import Example, Share, Source, Spooled, require_valid
 from moe_transformer.data.tokenizer import Tokenizer
-from moe_transformer.errors import UserError
-from moe_transformer.tasks import Image, Label, Modality, Task, Text
 
 _log = logging.getLogger(__name__)
 

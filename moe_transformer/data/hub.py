@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.errors import UserError, without_secrets
+from moe_transformer.core.errors import UserError, without_secrets
 
 CONFIG_FILE = "config.json"
 

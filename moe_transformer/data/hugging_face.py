@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.data.tokenizer import Tokenizer, to_utf8
-from moe_transformer.errors import UserError
-from moe_transformer.registry import register
 
 SPEC_FILE = "tokenizer.json"
 END = "<|endoftext|>"

@@ -8,7 +8,7 @@ import PIL.Image
 import PIL.ImageFile
 import PIL.ImageOps
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM"
 _MAX_PIXELS = 2**26

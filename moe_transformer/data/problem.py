@@ -9,16 +9,17 @@ from typing import Annotated, ClassVar, NamedTuple, TypeVar
 import numpy as np
 import pydantic
 
-from moe_transformer.batch import Batch
-from moe_transformer.config import METHOD, Count, Experiment, Needs, Section
+from moe_transformer.core.batch import Batch
+from moe_transformer.core.config import Affects, Count, Experiment, Needs, Section
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import is_built_in, register
+from moe_transformer.core.tasks import Task
 from moe_transformer.data.cache import Cached, Key
-from moe_transformer.data.locations import absolute_text, locate, stamps
 from moe_transformer.data.provenance import digest
 from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizer import Tokenizer
-from moe_transformer.errors import UserError
-from moe_transformer.registry import is_built_in, register
-from moe_transformer.tasks import Task
+from moe_transformer.storage.listings import stamps
+from moe_transformer.storage.paths import absolute, locate
 
 SPLITS = ("train", "validation", "test")
 
@@ -39,10 +40,16 @@ def _known_tokenizer(name: str) -> str:
 class DataConfig(Section):
     """How text is read and turned into tokens."""
 
-    tokenizer: Annotated[str, pydantic.AfterValidator(_known_tokenizer)] = "bytes"
+    affects_by_default = Affects.STATE
+
+    tokenizer: Annotated[str, pydantic.AfterValidator(_known_tokenizer), Affects.TOKENIZER] = (
+        "bytes"
+    )
     """`bytes`; `hf:NAME_OR_FOLDER`, a published one; or `sentencepiece` or `huggingface`, which a
     new run learns from its data."""
-    vocab_size: Annotated[Count, Needs("tokenizer", ("sentencepiece", "huggingface"))] = 8192
+    vocab_size: Annotated[
+        Count, Needs("tokenizer", ("sentencepiece", "huggingface")), Affects.TOKENIZER
+    ] = 8192
     """The most tokens that a learned vocabulary may have."""
     text_key: str = "text"
     """The field of a row, or the column of a table, that holds its text."""
@@ -53,7 +60,7 @@ class DataConfig(Section):
     """The same for the validation split."""
     test_files: str | None = None
     """The same for the test split."""
-    legacy_reading: Annotated[bool, METHOD] = False
+    legacy_reading: Annotated[bool, Affects.METHOD] = False
     """Reads files and orders examples as release 1 did, mistakes too. Its runs do, to resume."""
 
     def expected_vocab_size(self) -> int:
@@ -214,7 +221,7 @@ class Problem(abc.ABC):
         # The path and a data set's card decide which file is in which split.
         if self.path and (card := self.path / "README.md").is_file():
             files = [*files, card]
-        place = self.path and absolute_text(self.path)
+        place = self.path and str(absolute(self.path))
         return type(self).__name__, self.reading_settings(), place, stamps(files)
 
     def reading_settings(self) -> str:

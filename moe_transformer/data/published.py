@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from moe_transformer.core.errors import UserError
 from moe_transformer.data import tokenizer_config
 from moe_transformer.data.hub import CONFIG_FILE, ModelFolder
 from moe_transformer.data.hugging_face import SPEC_FILE, HuggingFaceTokenizer, backend
 from moe_transformer.data.tokenizer import Tokenizer, identity
-from moe_transformer.errors import UserError
 
 PUBLISHED = "hf:"
 GENERATION_FILE = "generation_config.json"

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from moe_transformer.data.locations import describe
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
+from moe_transformer.storage.paths import describe
 
 _PIECE_CHARACTERS = 2**16
 _MAX_LINE_CHARACTERS = 2**24

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.tasks import Image, Label, Modality, Task, Text
 from moe_transformer.data.problem import Batch
 from moe_transformer.data.tokenizer import Tokenizer
-from moe_transformer.errors import UserError, suggest
 from moe_transformer.models.model import body
 from moe_transformer.models.pixels import START
-from moe_transformer.tasks import Image, Label, Modality, Task, Text
 
 NOTHING = np.zeros(0, np.int32)
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import load_user_dir, register, user_dirs
+from moe_transformer.core.ticker import Ticker
 from moe_transformer.data.manifest import Manifest
 from moe_transformer.data.problem import Problem
 from moe_transformer.data.shard_writing import GroupWriter, OnTokens, ShardFolder
-from moe_transformer.errors import UserError
-from moe_transformer.registry import load_user_dir, register, user_dirs
-from moe_transformer.ticker import Ticker
 
 _log = logging.getLogger(__name__)
 THREADS_IN_A_PROCESS = 4

@@ -10,18 +10,18 @@ import filelock
 import numpy as np
 import pydantic
 
-from moe_transformer.data.cache import write_atomically
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import is_built_in
 from moe_transformer.data.corpus import Corpus
 from moe_transformer.data.encoding import Chunk, encoded
-from moe_transformer.data.locations import stamps
 from moe_transformer.data.manifest import PROGRESS_FOLDER, Manifest, Shard
 from moe_transformer.data.problem import DocumentGroup, Problem
 from moe_transformer.data.provenance import CODE_VERSION, digest
 from moe_transformer.data.summary import END, Facts, Summary
 from moe_transformer.data.token_files import BLOCK_BYTES, checksums, crc_file
 from moe_transformer.data.tokenizer import identity
-from moe_transformer.errors import UserError
-from moe_transformer.registry import is_built_in
+from moe_transformer.storage.listings import stamps
+from moe_transformer.storage.writing import write_atomically
 
 SHARD_TOKENS = 2**26
 """A shard ends with a document soon after this many. It is the most work that a kill loses."""

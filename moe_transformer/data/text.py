@@ -4,6 +4,7 @@ import abc
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 
+from moe_transformer.core.tasks import Task
 from moe_transformer.data import packing
 from moe_transformer.data.corpus import Corpus
 from moe_transformer.data.problem import (
@@ -17,7 +18,6 @@ from moe_transformer.data.problem import (
 )
 from moe_transformer.data.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
-from moe_transformer.tasks import Task
 
 
 class TextProblem(Problem):

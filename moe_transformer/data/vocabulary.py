@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Iterator
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.data.cache import Cached
 from moe_transformer.data.problem import DataConfig, Dataset, Problem
 from moe_transformer.data.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizer import Tokenizer
-from moe_transformer.errors import UserError
-from moe_transformer.registry import is_built_in, register
 
 _log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from moe_transformer.core.tasks import Task
 from moe_transformer.decoding.beam import beam_search
 from moe_transformer.decoding.sampling import Sampler, row_keys
 from moe_transformer.models import Batch, Model
-from moe_transformer.tasks import Task
 
 MOST_STEPS = 64
 """In one call."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from moe_transformer.core.errors import UserError
 from moe_transformer.data.chat import ChatTemplate
 from moe_transformer.data.chat_rendering import Message
 from moe_transformer.data.rows import NOTHING, Piece
@@ -13,7 +14,6 @@ from moe_transformer.decoding.engine import Engine
 from moe_transformer.decoding.framing import Frame, language_task
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.decoding.options import Options
-from moe_transformer.errors import UserError
 from moe_transformer.runs import Run
 from moe_transformer.runs.run import as_run
 

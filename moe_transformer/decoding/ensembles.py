@@ -13,13 +13,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.tasks import Image, Task
 from moe_transformer.data.tokenizer import identity
-from moe_transformer.errors import UserError
 from moe_transformer.layers import State, Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
 from moe_transformer.runs.run import as_run
-from moe_transformer.tasks import Image, Task
 
 
 def ensemble(runs: Sequence[Run | str | Path]) -> Run:

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.tasks import Image, Label, Modality, Task
 from moe_transformer.data.rows import Piece, Rows, encode
 from moe_transformer.data.sources import require_valid
-from moe_transformer.errors import UserError, suggest
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
-from moe_transformer.tasks import Image, Label, Modality, Task
 
 OnError = Callable[[UserError], None] | None
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.tasks import Image, Text
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, OnError, attempt, choose_task
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.decoding.options import Options, Request
 from moe_transformer.decoding.outputs import answers
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
 from moe_transformer.runs import Run
 from moe_transformer.runs.run import as_run
-from moe_transformer.tasks import Image, Text
 
 _log = logging.getLogger(__name__)
 

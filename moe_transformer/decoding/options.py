@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.tasks import Image, Task
 from moe_transformer.decoding.sampling import Sampler
-from moe_transformer.errors import UserError
-from moe_transformer.tasks import Image, Task
 
 MAX_BEAM = 1024
 

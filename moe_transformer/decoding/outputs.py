@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
+from moe_transformer.core.tasks import Label
 from moe_transformer.data.rows import Piece
 from moe_transformer.decoding.cached import predict, search
 from moe_transformer.decoding.engine import Engine, bucket
@@ -14,7 +15,6 @@ from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.sampling import Sampler
-from moe_transformer.tasks import Label
 
 
 def answers(frame: Frame, jobs: Iterable[Job], options: Options) -> Iterator[Job]:

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 from jax.experimental.multihost_utils import process_allgather
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.tasks import Task, Text
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.engine import bucket
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.kernels.rows import logsumexp
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.stack import declared_breaks
-from moe_transformer.tasks import Task, Text
 
 _ROW_TOKENS, _TARGETS = 128, 128
 

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from jax.experimental.multihost_utils import process_allgather
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.tasks import Image, Text
 from moe_transformer.data.rows import NOTHING
 from moe_transformer.decoding.framing import Frame, choose_task
-from moe_transformer.errors import UserError
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
 from moe_transformer.runs.run import as_run
-from moe_transformer.tasks import Image, Text
 
 _ROWS = 16
 

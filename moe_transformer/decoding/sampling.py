@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.routing.top_p import in_nucleus
 
 _ALL, _FEW = 2**31 - 1, 64

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from moe_transformer.core.tasks import Text
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, OnError, attempt, choose_task
 from moe_transformer.decoding.options import Options
@@ -15,7 +16,6 @@ from moe_transformer.decoding.packed import score_pieces
 from moe_transformer.distributed import cluster
 from moe_transformer.runs import Run
 from moe_transformer.runs.run import as_run
-from moe_transformer.tasks import Text
 
 _READ_AHEAD = 16
 

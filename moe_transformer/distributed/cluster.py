@@ -17,7 +17,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.core.errors import TrainingError, UserError
 
 T = TypeVar("T")
 
@@ -76,10 +76,10 @@ def join(
 
 def all_share(folder: str | None) -> bool:
     """Whether each process's `folder` is the one that the leader writes to. All must call it."""
-    from etils import epath
+    from upath import UPath
 
     name = from_leader(f".probe-{uuid.uuid4().hex}")
-    probe = epath.Path(folder) / name if folder else None
+    probe = UPath(folder) / name if folder else None
     if probe and is_leader():
         with contextlib.suppress(OSError):
             probe.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import psutil
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 

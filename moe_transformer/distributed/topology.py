@@ -8,8 +8,8 @@ import re
 from typing import Any, NamedTuple, Self
 from unittest import mock
 
+from moe_transformer.core.errors import UserError
 from moe_transformer.distributed.chips import CHIPS, Chip
-from moe_transformer.errors import UserError
 
 MAX_DEVICES = 2**17
 _CARDS_IN_A_HOST = 8

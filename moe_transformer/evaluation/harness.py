@@ -15,7 +15,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.progress import progress
+from moe_transformer.core.registry import load_user_dir
 from moe_transformer.data import ChatTemplate
 from moe_transformer.data.rows import NOTHING, Piece
 from moe_transformer.data.tokenizer import identity
@@ -24,11 +27,8 @@ from moe_transformer.decoding.framing import Frame, language_task
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.packed import score_pieces
-from moe_transformer.errors import UserError
-from moe_transformer.registry import load_user_dir
 from moe_transformer.runs import Run, load
 from moe_transformer.runs.record import read_record
-from moe_transformer.ticker import Ticker
 
 _log = logging.getLogger(__name__)
 _NEW_TOKENS, _SCORED_TOGETHER = 256, 2048
@@ -94,7 +94,7 @@ class HarnessModel(TemplateLM):
         return ids if add_special_tokens is False or ids[: len(start)] == start else start + ids
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        pieces, found, ticker = [], list[Any](), Ticker("scoring")
+        pieces, found = [], list[Any]()
         for _, context, target in requests:
             if len(target) > self.max_length:
                 raise UserError(
@@ -104,9 +104,8 @@ class HarnessModel(TemplateLM):
             tokens = [*(context or [self.prefix_token_id]), *target][-self.max_length - 1 : -1]
             pieces.append(Piece(NOTHING, np.array(tokens, np.int32), np.array(target, np.int32)))
         self._warn_of_cuts(sum(len(a) + len(b) > self.max_length + 1 for _, a, b in requests))
-        for first in range(0, len(pieces), _SCORED_TOGETHER):
+        for first in progress("scoring", "groups", range(0, len(pieces), _SCORED_TOGETHER)):
             found += score_pieces(self._frame, pieces[first:][:_SCORED_TOGETHER], self.batch_size)
-            ticker.tick(len(found), "requests", len(found) / len(pieces))
         for (key, *_), result in zip(requests, found, strict=True):
             if key is not None:
                 self.cache_hook.add_partial("loglikelihood", key, tuple(result))
@@ -142,11 +141,12 @@ class HarnessModel(TemplateLM):
             capacity=bucket(longest, self.max_length),
             stop_ids=self._template.turn_end_ids() if is_chat else [self.eot_token_id],
         )
-        texts, ticker = [], Ticker("generating")
-        for done, job in enumerate(engine.answer(jobs)):
+        texts = []
+        for done, job in enumerate(
+            progress("generating", "requests", engine.answer(jobs), len(jobs))
+        ):
             texts.append(self._answer(job, contexts[done], is_chat))
             self.cache_hook.add_partial("generate_until", requests[done].args, texts[-1])
-            ticker.tick(done + 1, "requests", (done + 1) / len(jobs))
         return texts
 
     def _render(self, messages: Any, add_generation_prompt: bool) -> str:

@@ -8,9 +8,9 @@ import optax
 from jax import Array
 from jax.scipy.special import entr
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.rows import logsumexp
-from moe_transformer.registry import register
 
 
 @register.loss

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.registry import register
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.registry import register
 
 
 @register.section("bleu")

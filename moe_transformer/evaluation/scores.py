@@ -15,25 +15,25 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.errors import TrainingError, UserError
+from moe_transformer.core.progress import progress
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import Image, Task, Text
 from moe_transformer.data import Counts, Dataset
-from moe_transformer.data.locations import locate
 from moe_transformer.data.rows import NOTHING
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.outputs import outputs
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.losses import token_losses
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.one_stack import AttentionLM
-from moe_transformer.registry import register
 from moe_transformer.runs import Run
 from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import read_record, stored_data
 from moe_transformer.runs.run import as_run
-from moe_transformer.tasks import Image, Task, Text
-from moe_transformer.ticker import Ticker
+from moe_transformer.storage.paths import locate
 
 _log = logging.getLogger(__name__)
 Scores = dict[str, float]
@@ -137,14 +137,13 @@ def _likelihood(
         batches = part.eval_batches(split, _rows(run), seq_len)
         counts = None if most else part.counts(split, seq_len)
     totals, seen = np.zeros(3), []  # float64: a float32 sum stops counting at 2**24.
-    ticker, expected = Ticker("evaluating"), min(operator.length_hint(batches), most or math.inf)
+    expected = min(operator.length_hint(batches), most or math.inf) or None
     with jax.set_mesh(run.mesh):
-        for number, batch in enumerate(itertools.islice(batches, most), 1):
+        for batch in progress("evaluating", "batches", itertools.islice(batches, most), expected):
             if stops():
                 return {"loss": math.nan}
             totals += jax.device_get(batch_totals(run._model, {**batch, "task": task}))
             seen += [batch["targets"][batch["weights"] > 0]] if most else []
-            ticker.tick(round(totals[2]), "targets", expected and number / expected)
     if is_whole := next(batches, None) is None:
         counts = counts or part.counts(split, seq_len)
     else:

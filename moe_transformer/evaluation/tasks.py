@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError, suggest
 from moe_transformer.models.model import body
 from moe_transformer.runs import Run
 from moe_transformer.runs.record import read_record

@@ -9,20 +9,20 @@ from pathlib import Path
 from time import sleep
 from typing import Any
 
-from moe_transformer.config import flatten
-from moe_transformer.data.locations import absolute_text, locate
+from moe_transformer.core.config import flatten
+from moe_transformer.core.errors import UserError
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
 from moe_transformer.evaluation.scores import Scores, evaluate
 from moe_transformer.evaluation.tasks import evaluate_tasks
 from moe_transformer.runs import load, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.early_stopping import has_ended
-from moe_transformer.runs.lock import locked
 from moe_transformer.runs.metrics import MetricsLog
 from moe_transformer.runs.record import read_record
 from moe_transformer.runs.run import stored_run
 from moe_transformer.runs.task_scores import EVALUATIONS_FOLDER, flat_scores
+from moe_transformer.storage.locks import locked
+from moe_transformer.storage.paths import absolute, locate
 
 _log = logging.getLogger(__name__)
 POLL_SECONDS = 2.0
@@ -84,5 +84,5 @@ def _name(split: str, asked: Mapping[str, Any]) -> str:
     """Other options are another evaluation."""
     if not split.isidentifier():
         raise UserError(f"--split {split} is not the name of a split.")
-    text = json.dumps(asked, sort_keys=True, default=lambda path: absolute_text(locate(path)))
+    text = json.dumps(asked, sort_keys=True, default=lambda path: str(absolute(locate(path))))
     return f"{split}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

@@ -10,14 +10,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import path_of
+from moe_transformer.core.registry import register
 from moe_transformer.distributed import cluster
 from moe_transformer.layers import State, Stats
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.stack import in_model_order
-from moe_transformer.parameters import path_of
-from moe_transformer.registry import register
 from moe_transformer.runs import Run
 from moe_transformer.training.multi_token import MultiToken
 

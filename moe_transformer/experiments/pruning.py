@@ -11,8 +11,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from moe_transformer.config import Experiment, flatten
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.config import Experiment, flatten
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.parameters import logical_axes, placeholders
+from moe_transformer.core.registry import register
 from moe_transformer.evaluation.scores import batch_totals, fit_to_problem, open_data
 from moe_transformer.experiments.expert_usage import expert_usage, moe_layers
 from moe_transformer.experiments.reports.routing_analysis import first_batches
@@ -21,16 +23,14 @@ from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Batch, abstract_model
 from moe_transformer.models.layer_string import Blocks, parse
 from moe_transformer.models.lora import without_adapters
-from moe_transformer.parameters import logical_axes, placeholders
-from moe_transformer.registry import register
 from moe_transformer.routing import TopK, ZeroExperts
 from moe_transformer.runs import Run
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import require_vacant
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment, read_record
 from moe_transformer.runs.run import as_run, source_of
+from moe_transformer.storage.paths import run_path
 
 _log = logging.getLogger(__name__)
 CRITERIA, RANDOM_DRAWS = ("frequency", "saliency"), 3

@@ -4,8 +4,9 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from moe_transformer.config import Experiment, Section, flatten, section_name
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, Section, flatten, section_name
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.interop.families import FULL
 from moe_transformer.interop.family import Family
 from moe_transformer.interop.hf_config import LAYERS, SETTINGS, experiment
@@ -15,7 +16,6 @@ from moe_transformer.interop.shape import ACTIVATIONS, read_shape
 from moe_transformer.layers.attention import rope
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.stack import layer_kinds
-from moe_transformer.registry import register
 
 _FIRST_CHOICES = "llama", "mixtral", "olmoe", "qwen3_moe"
 REFUSAL = "no Hugging Face family can express this model:"

@@ -1,7 +1,7 @@
 """The built-in families. Their defaults are those of transformers."""
 
+from moe_transformer.core.registry import register
 from moe_transformer.interop.family import Family, Tensor
-from moe_transformer.registry import register
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _GATED = {"w_gate": "gate_proj", "w_in": "up_proj", "w_out": "down_proj"}

@@ -10,10 +10,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.progress import progress
 from moe_transformer.data.hub import ModelFolder
-from moe_transformer.errors import UserError
 from moe_transformer.runs.deferred import Deferred
-from moe_transformer.ticker import Ticker
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
@@ -113,7 +113,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Deferred], shard_bytes: in
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=shard_bytes,
     )
-    ticker, done, total = Ticker("writing"), 0, sum(own.nbytes for own in tensors.values())
+    bar = progress("writing", "B", total=sum(tensor.nbytes for tensor in tensors.values()))
     for shard, names in split.filename_to_tensors.items():
         header, offsets = _header({name: tensors[name] for name in names})
         with (folder / shard).open("wb") as file:
@@ -123,8 +123,9 @@ def write_tensors(folder: Path, tensors: Mapping[str, Deferred], shard_bytes: in
                     raise UserError(f"{name} is not finite in {array.dtype}.")
                 file.seek(len(header) + offsets[name])
                 file.write(array.ravel().view(np.uint8).data)
-                ticker.tick((done := done + array.nbytes) // 10**6, "MB", done / total)
+                bar.update(array.nbytes)
                 del array
+    bar.close()
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         write_json(folder / INDEX_FILE, index)

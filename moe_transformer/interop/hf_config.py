@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moe_transformer.config import Experiment, flatten, section_name
+from moe_transformer.core.config import Experiment, flatten, section_name
 from moe_transformer.interop.families import FULL, LINEAR, SLIDING
 from moe_transformer.interop.family import Family
 from moe_transformer.interop.settings import layer_text

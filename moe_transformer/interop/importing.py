@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import placeholders
 from moe_transformer.data.hub import CONFIG_FILE
 from moe_transformer.data.published import TOKENIZER_FILES, read_tokenizer
-from moe_transformer.errors import UserError
 from moe_transformer.interop.files import CODES, DTYPES, INDEX_FILE, Repository, is_finite
 from moe_transformer.interop.hf_config import experiment
 from moe_transformer.interop.quantization import dequantized
@@ -20,12 +21,11 @@ from moe_transformer.interop.shape import Shape, read_shape
 from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, UNEMBEDDING, Place, places
 from moe_transformer.models import abstract_model
 from moe_transformer.models.model import resolve
-from moe_transformer.parameters import placeholders
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import require_vacant
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import Record, environment
+from moe_transformer.storage.paths import run_path
 
 _log = logging.getLogger(__name__)
 KEPT_FIELDS = "max_position_embeddings", "pad_token_id", "bos_token_id", "eos_token_id"

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import fold_name
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import fold_name
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import Weight, placeholders, variables
 from moe_transformer.interop.equivalents import Weights
 from moe_transformer.interop.tensors import TRAINED_K
 from moe_transformer.models import Model
 from moe_transformer.models.model import initial_arrays
 from moe_transformer.models.stack import Stack
-from moe_transformer.parameters import Weight, placeholders, variables
 from moe_transformer.runs.deferred import Deferred
 
 

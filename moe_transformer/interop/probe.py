@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moe_transformer.config import Experiment, section_name
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, section_name
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
 from moe_transformer.interop.settings import shown
 from moe_transformer.layers import Layer
 from moe_transformer.layers.moe.sparse import MoE

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.runs.deferred import Deferred
 
 _FP8 = np.dtype(ml_dtypes.float8_e4m3fn)

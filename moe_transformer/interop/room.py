@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from moe_transformer.data.cache import in_bucket
+from moe_transformer.core.errors import UserError
 from moe_transformer.distributed.memory import host_bytes
-from moe_transformer.errors import UserError
 from moe_transformer.runs.deferred import Deferred
+from moe_transformer.storage.paths import is_remote
 
 
 def require_room(weights: Mapping[str, Deferred], disks: Mapping[Path, int]) -> None:
@@ -24,7 +24,7 @@ def require_room(weights: Mapping[str, Deferred], disks: Mapping[Path, int]) -> 
         )
     by_device: collections.Counter[int] = collections.Counter()
     for folder, more in disks.items():
-        if not in_bucket(folder):
+        if not is_remote(folder):
             there = next(path for path in (folder, *folder.absolute().parents) if path.exists())
             by_device[device := there.stat().st_dev] += more
             if by_device[device] > (free := shutil.disk_usage(there).free):

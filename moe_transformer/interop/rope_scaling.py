@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from moe_transformer.config import Count
+from moe_transformer.core.config import Count
 from moe_transformer.layers.attention.rope import yarn_gain
 
 

@@ -3,21 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from moe_transformer.config import is_method
+from moe_transformer.core.config import Affects, affects
 from moe_transformer.models.layer_string import Blocks, LayerSpec
 from moe_transformer.models.repeats import find_repeats
-
-# These decide how a model is trained or fed, or the precision of its arithmetic.
-_HARMLESS = (
-    *("train.", "init.", "rules.", "moe.losses.", "moe.diet.", "data.text_key.", "model.dtype."),
-    *("model.allow_noncausal.", "model.dropout.", "ffn.dropout.", "attention.dropout."),
-    *("attention.qk_clip.", "sigmoid.bias_rate.", "mtp."),
-)
 
 
 def decides_outputs(key: str) -> bool:
     """Whether a setting can change what given weights compute in evaluation. A new one can."""
-    return not (f"{key}.".startswith(_HARMLESS) or is_method(key))
+    return affects(key) in (Affects.OUTPUTS, Affects.TOKENIZER)
 
 
 def layer_text(blocks: Sequence[str]) -> str:

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from moe_transformer.config import Count, Rate
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Count, Rate
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.interop.families import FULL, LINEAR, SLIDING
 from moe_transformer.interop.family import Family
 from moe_transformer.interop.quantization import is_implemented
 from moe_transformer.interop.rope_scaling import RopeScaling
-from moe_transformer.registry import register
 
 ACTIVATIONS = {
     "silu": "silu",

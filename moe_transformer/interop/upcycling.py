@@ -10,8 +10,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from moe_transformer.config import Experiment, flatten, section_name
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, flatten, section_name
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import placeholders, with_arrays
+from moe_transformer.core.progress import progress
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.interop.inheritance import inherit, module_at, renamed
 from moe_transformer.interop.probe import require_same_outputs
 from moe_transformer.interop.room import require_room, total_bytes
@@ -23,16 +26,13 @@ from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.models.model import body, resolve
 from moe_transformer.models.switches import require_switches
-from moe_transformer.parameters import placeholders, with_arrays
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import require_vacant
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import Run, source_of
 from moe_transformer.runs.source import Step
-from moe_transformer.sharding import make_mesh
-from moe_transformer.ticker import Ticker
+from moe_transformer.storage.paths import run_path
 from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -79,13 +79,11 @@ def upcycle(
             raise UserError(f"{source} has ffn.blocks or ffn.tasks, which an expert cannot hold.")
     weights = inherit(sparse, without_adapters(config), vocab_size, stored, sources)
     require_room(weights, {out: total_bytes(weights)})
-    ticker = Ticker("comparing outputs")
-    for done, (path, source) in enumerate(layers.items(), 1):
+    for path, source in progress("comparing outputs", "layers", layers.items()):
         pair = _read(dense, source, stored), _read(sparse, path, weights)
         require_same_outputs(*pair, path, config)
         for array in jax.tree.leaves(pair):  # Flax's modules would wait for the cycle collector.
             array.delete()
-        ticker.tick(done, "layers", done / len(layers))
     if any(module_at(sparse, path).config.k == 1 for path in layers):
         _log.warning("at moe.k=1 every gate is 1, so only the balance losses train the routers.")
     if any(module_at(dense, source).config.dropout for source in layers.values()):

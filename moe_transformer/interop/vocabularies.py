@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from moe_transformer.core.errors import UserError
 from moe_transformer.data import Tokenizer
 from moe_transformer.data.hugging_face import (
     END,
@@ -11,7 +12,6 @@ from moe_transformer.data.hugging_face import (
 )
 from moe_transformer.data.subwords import SentencePieceTokenizer
 from moe_transformer.data.tokenizer import ByteTokenizer, identity
-from moe_transformer.errors import UserError
 
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 

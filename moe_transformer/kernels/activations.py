@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.errors import UserError, suggest
 
 Activation = Callable[[Array], Array]
 

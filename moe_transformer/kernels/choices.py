@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import jax
 
+from moe_transformer.core.sharding import target_device
 from moe_transformer.kernels.contest import Contest
-from moe_transformer.sharding import target_device
 
 _Lookup = Callable[[str, Callable[[], Contest]], str | None]
 _lookup: contextvars.ContextVar[_Lookup] = contextvars.ContextVar("lookup", default=lambda *_: None)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 
 
 class Taps(NamedTuple):

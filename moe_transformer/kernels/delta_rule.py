@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import Kernel
 

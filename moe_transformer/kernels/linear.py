@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.kernels.moe.layout import lay_out
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.linear import native_grouped_linear, native_linear

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from moe_transformer.sharding import target_device
+from moe_transformer.core.sharding import target_device
 
 _log = logging.getLogger(__name__)
 

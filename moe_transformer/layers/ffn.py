@@ -9,9 +9,19 @@ from flax import nnx
 from jax import Array
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from moe_transformer.config import METHOD, Count, Experiment, Needs, Rate, Section, section_name
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.config import (
+    Affects,
+    Count,
+    Experiment,
+    Needs,
+    Rate,
+    Section,
+    section_name,
+)
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.activations import (
     ACTIVATIONS,
     ClampedSwiGLU,
@@ -22,8 +32,6 @@ from moe_transformer.kernels.activations import (
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 
 def _known_activation(name: str) -> str:
@@ -62,13 +70,13 @@ class UnitsConfig(Section):
 class FFNConfig(UnitsConfig):
     hidden_size: Count = 512
     """The width between the two projections."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """Dropout on the hidden units."""
     blocks: Count = 1
     """Makes the projections block-diagonal, with this many blocks."""
     tasks: Annotated[int, Field(ge=1, le=256)] = 1
     """Gives each of this many tasks of a mixture its own projections."""
-    chunks: Annotated[Count, METHOD] = 1
+    chunks: Annotated[Count, Affects.METHOD] = 1
     """Holds the hidden units of only one of this many shares of the tokens at a time."""
 
 

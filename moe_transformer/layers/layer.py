@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
 
 BY_SOURCE = " by source"
 """Ends the name of a statistic whose first axis is over the sources of a blend."""

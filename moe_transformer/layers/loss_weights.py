@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from flax import nnx
 
-from moe_transformer.context import Context
-from moe_transformer.parameters import path_of
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import path_of
 
 
 @dataclasses.dataclass(frozen=True)

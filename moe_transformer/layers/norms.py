@@ -6,11 +6,11 @@ from flax import nnx
 from jax import Array
 from pydantic import PositiveFloat
 
-from moe_transformer.config import Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.rows import rms_norm
-from moe_transformer.registry import register
 
 
 @register.section("norm")

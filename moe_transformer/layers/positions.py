@@ -5,12 +5,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 
 @register.layer("timing")

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.sharding import constrain
 from moe_transformer.linear import project
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.parameters import weight
-from moe_transformer.sharding import constrain
 
 VOCAB_MULTIPLE = 128
 """The tables have a multiple of this many rows, so that they divide over any usual mesh."""

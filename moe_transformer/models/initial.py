@@ -9,13 +9,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import fold_name
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import fold_name
+from moe_transformer.core.parameters import Arrays, Weight, draw, variables
+from moe_transformer.core.registry import register
 from moe_transformer.models.initializers import InitConfig
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.parameters import Arrays, Weight, draw, variables
-from moe_transformer.registry import register
 
 
 def choose_storage(model: nnx.Module, config: Experiment) -> None:

@@ -7,9 +7,9 @@ import jax
 from jax import Array
 from pydantic import PositiveFloat
 
-from moe_transformer.config import Experiment, Needs, Section, name_in
-from moe_transformer.parameters import normal
-from moe_transformer.registry import register
+from moe_transformer.core.config import Affects, Experiment, Needs, Section, name_in
+from moe_transformer.core.parameters import normal
+from moe_transformer.core.registry import register
 
 Shape = tuple[int, ...]
 
@@ -18,6 +18,8 @@ _NEEDS_SCALING = Needs("kind", ("variance_scaling",), unless=lambda config: conf
 
 @register.section("init")
 class InitConfig(Section):
+    affects_by_default = Affects.RECIPE
+
     kind: Annotated[str, name_in(register.initializer)] = "normal"
     """For each matrix that asks for no scale of its own, as embeddings and routers do."""
     scale: Annotated[PositiveFloat, _NEEDS_SCALING] = 1.0

@@ -13,8 +13,8 @@ from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from moe_transformer.core.parameters import arrays, path_of
 from moe_transformer.models.repeats import Repeats, unstack_tree
-from moe_transformer.parameters import arrays, path_of
 
 
 class LayerPaths:

@@ -9,8 +9,8 @@ import dataclasses
 import re
 from typing import NoReturn
 
-from moe_transformer.errors import UserError
-from moe_transformer.registry import NAME
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import NAME
 
 MAX_CHARACTERS = 10_000
 MAX_LAYERS = 2_000

@@ -6,10 +6,10 @@ from typing import Annotated
 import pydantic
 from flax import nnx
 
-from moe_transformer.config import Experiment, Needs, Section, section_name
-from moe_transformer.errors import UserError, suggest
-from moe_transformer.parameters import Adapted, Weight, path_of, variables
-from moe_transformer.registry import register
+from moe_transformer.core.config import Experiment, Needs, Section, section_name
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.parameters import Adapted, Weight, path_of, variables
+from moe_transformer.core.registry import register
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -8,10 +8,13 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.batch import Batch
-from moe_transformer.config import Experiment, Section, section_name
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.batch import Batch
+from moe_transformer.core.config import Experiment, Section, section_name
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import Arrays, Weight, arrays, weight, with_arrays
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import Task
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
@@ -20,9 +23,6 @@ from moe_transformer.models.layer_string import parse
 from moe_transformer.models.lora import LoRAConfig, add_adapters
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.stack import Stack, layer_kinds, stack_sections
-from moe_transformer.parameters import Arrays, Weight, arrays, weight, with_arrays
-from moe_transformer.registry import register
-from moe_transformer.tasks import Task
 
 Wiring = Literal["separate", "prepend", "aligned"]
 

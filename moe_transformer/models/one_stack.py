@@ -6,13 +6,13 @@ from typing import Literal
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import Task, Text
 from moe_transformer.layers import State, Stats
 from moe_transformer.models.embedding import Embedding
 from moe_transformer.models.model import Batch, Model, Wiring, reads_memory
-from moe_transformer.registry import register
-from moe_transformer.tasks import Task, Text
 
 
 @register.section("attention_lm")

@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.models.embedding import Embedding
 from moe_transformer.models.model import grid_order
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.registry import register
 
 START = 256
 """The token before an image's first intensity."""

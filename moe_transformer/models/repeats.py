@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.context import name_number
+from moe_transformer.core.context import name_number
+from moe_transformer.core.parameters import arrays, variables, with_arrays
 from moe_transformer.kernels import slices
 from moe_transformer.layers import State, Stats
-from moe_transformer.parameters import arrays, variables, with_arrays
 
 MAX_PERIOD = 64
 _BUFFER = nnx.Not(nnx.Param)

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import arrays, variables, with_arrays
+from moe_transformer.core.registry import register
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models.stack import Stack, run_block
-from moe_transformer.parameters import arrays, variables, with_arrays
-from moe_transformer.registry import register
 
 _BUFFER = nnx.Not(nnx.Param)
 Pair = tuple[Array, Array]

@@ -8,9 +8,9 @@ import pydantic
 from flax.core import FrozenDict
 from pydantic import NonNegativeFloat
 
-from moe_transformer.config import Needs, Section, name_in
-from moe_transformer.errors import UserError, suggest
-from moe_transformer.registry import register
+from moe_transformer.core.config import Affects, Needs, Section, name_in
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.registry import register
 
 _V = TypeVar("_V")
 
@@ -38,6 +38,8 @@ _NONE: Any = FrozenDict()
 @register.section("rules")
 class RulesConfig(Section):
     """Each is written `rules.NAME.PATTERN=VALUE`. The last pattern found in a path wins."""
+
+    affects_by_default = Affects.NEXT_STEPS
 
     freeze: Rule[bool] = _NONE
     """Whether a parameter stays as it is."""

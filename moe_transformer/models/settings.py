@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from moe_transformer.config import METHOD, Count, Needs, Rate, Section, name_in
+from moe_transformer.core.config import Affects, Count, Needs, Rate, Section, name_in
+from moe_transformer.core.registry import register
 from moe_transformer.models import layer_string
-from moe_transformer.registry import register
 
 
 def _parses(text: str) -> str:
@@ -42,9 +42,9 @@ class ModelConfig(Section):
     """Steps before each layer, and once more after the last: n normalises, d drops out."""
     postprocess: Annotated[str, _steps_from("dan")] = "da"
     """Steps after each layer: those of `preprocess`, and a to add the layer's input."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """The rate of each d step, and of dropout on the embeddings."""
-    allow_noncausal: bool = False
+    allow_noncausal: Annotated[bool, Affects.RECIPE] = False
     """Whether a causal stack accepts a layer or router that declares that it sees later tokens."""
     tie_embeddings: bool = True
     """Whether the output projection is the embedding table."""
@@ -63,14 +63,14 @@ class ModelConfig(Section):
     matrix stored at a variance of 1."""
     base_width: Annotated[Count, Needs("parametrization", ("mup", "unit"))] = 128
     """The fan-in up to which mup leaves a matrix's rate alone."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Annotated[Literal["float32", "bfloat16"], Affects.RECIPE] = "float32"
     """The dtype of activations and matmuls. Weights, routing, softmaxes and losses are float32."""
-    remat: Annotated[Literal["none", "dots", "full"], METHOD] = "none"
+    remat: Annotated[Literal["none", "dots", "full"], Affects.METHOD] = "none"
     """Activation checkpointing. A layer computes again in the backward pass: nothing, all but its
     dense projections, or everything."""
-    scan_repeats: Annotated[int, pydantic.Field(ge=2), METHOD] = 5
+    scan_repeats: Annotated[int, pydantic.Field(ge=2), Affects.METHOD] = 5
     """A group of layers that is repeated at least this often is stacked, and run as a loop."""
-    output_chunks: Annotated[Count, METHOD] = 1
+    output_chunks: Annotated[Count, Affects.METHOD] = 1
     """A loss holds the logits of only one of this many shares of the tokens at a time."""
 
     @pydantic.model_validator(mode="after")

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
+from moe_transformer.core.parameters import active_size, matmul_flops, path_of, variables
+from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Layer
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models.model import Model
 from moe_transformer.models.pixels import ImageInput, Pixels
 from moe_transformer.models.traced_flops import Shape, counted_flops
-from moe_transformer.parameters import active_size, matmul_flops, path_of, variables
-from moe_transformer.tasks import Task
 
 
 def model_size(model: Model, length: int) -> dict[str, int]:

@@ -12,9 +12,12 @@ import jax
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section, section_name
-from moe_transformer.context import Context, fold_name, name_number
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.config import Experiment, Section, section_name
+from moe_transformer.core.context import Context, fold_name, name_number
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.parameters import STACKED, arrays, path_of, variables
+from moe_transformer.core.registry import register
+from moe_transformer.core.sharding import constrain
 from moe_transformer.kernels.native.primitive import is_matmul
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
@@ -22,10 +25,7 @@ from moe_transformer.models import layer_string
 from moe_transformer.models.layer_string import Blocks, LayerSpec
 from moe_transformer.models.repeats import Modules, Repeats, find_repeats
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.parameters import STACKED, arrays, path_of, variables
-from moe_transformer.registry import register
 from moe_transformer.routing import Router, token_mean
-from moe_transformer.sharding import constrain
 
 _M = TypeVar("_M", bound=nnx.Module)
 Names = tuple[str, ...]

@@ -10,15 +10,15 @@ from typing import Any
 
 from flax import nnx
 
-from moe_transformer.config import Experiment, is_method, missing_switch, section_name
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Affects, Experiment, affects, missing_switch, section_name
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import logical_axes, path_of
+from moe_transformer.core.registry import is_built_in, plug_ins_named, register
 from moe_transformer.layers import Layer
 from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.model import Model, body
 from moe_transformer.models.stack import layer_kinds
-from moe_transformer.parameters import logical_axes, path_of
-from moe_transformer.registry import is_built_in, plug_ins_named, register
 
 _CHOSEN_BY = {
     "router": "moe.router={}",
@@ -93,7 +93,7 @@ def _unread(config: Experiment, keys: set[str], problem: str | None) -> dict[str
         section = register.section[key.partition(".")[0]]
         readers = [own for kind, own in layers if section in kind.sections_used(own)] or [config]
         switches = [missing_switch(own, key) for own in readers]
-        is_read = section in read or is_method(key)
+        is_read = section in read or affects(key) is Affects.METHOD
         switch = None if is_read else _section_switch(config, section, problem)
         if switch := switch or (switches[0] if all(switches) else None):
             unread[key] = switch

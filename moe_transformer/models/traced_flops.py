@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
 from moe_transformer.layers import Layer
 
 _SPARSE = tuple(f"moe_transformer/kernels/{name}" for name in ("moe/", "attention/", "delta_rule"))

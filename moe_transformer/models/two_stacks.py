@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import Image, Label, Task, Text
 from moe_transformer.layers import State, Stats
 from moe_transformer.models.embedding import Embedding
 from moe_transformer.models.model import Batch, Model, reads_memory
 from moe_transformer.models.pixels import ImageInput, ImageInputConfig, Pixels
-from moe_transformer.registry import register
-from moe_transformer.tasks import Image, Label, Task, Text
 
 
 class TwoStacks(Model):

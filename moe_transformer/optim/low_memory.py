@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from moe_transformer.core.parameters import Arrays
 from moe_transformer.kernels.hashing import mix
-from moe_transformer.parameters import Arrays
 
 
 def scale_by_factored_moments(decay: float, epsilon: float) -> optax.GradientTransformation:

@@ -10,17 +10,16 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import is_matrix
+from moe_transformer.core.registry import register
 from moe_transformer.optim.low_memory import scale_by_factored_moments
-from moe_transformer.parameters import is_matrix
-from moe_transformer.registry import register
-from moe_transformer.runs.settings import TrainConfig
 
 
 @register.optimizer
 def adamw(config: Experiment) -> optax.GradientTransformation:
-    train = config[TrainConfig]
+    train = config.train
     return optax.scale_by_adam(train.beta1, train.beta2, train.epsilon)
 
 
@@ -33,7 +32,7 @@ def adafactor(config: Experiment) -> optax.GradientTransformation:
 @register.optimizer
 def sgd(config: Experiment) -> optax.GradientTransformation:
     """With the momentum `train.beta1`."""
-    return optax.trace(config[TrainConfig].beta1)
+    return optax.trace(config.train.beta1)
 
 
 @register.optimizer
@@ -42,7 +41,7 @@ def muon(config: Experiment) -> optax.GradientTransformation:
 
     Its steps are scaled to the size of AdamW's (Liu et al., 2025), so one rate serves both.
     """
-    train, last_two = config[TrainConfig], optax.contrib.MuonDimensionNumbers(-2, -1)
+    train, last_two = config.train, optax.contrib.MuonDimensionNumbers(-2, -1)
 
     is_hidden = functools.partial(_is_hidden, train)
     orthogonal = optax.chain(
@@ -57,7 +56,7 @@ def muon(config: Experiment) -> optax.GradientTransformation:
     )
 
 
-def _is_hidden(train: TrainConfig, path: str, array: Array) -> bool:
+def _is_hidden(train: Any, path: str, array: Array) -> bool:
     return is_matrix(path, array.ndim) and bool(re.search(train.muon_matrices, path))
 
 
@@ -73,7 +72,7 @@ def build_optimizer(
     `per_array` wraps the stages that depend on where one array ends and the next begins.
     The paths in `diet` get their direction from factored moments instead.
     """
-    train = config[TrainConfig]
+    train = config.train
     direction = per_array(register.optimizer[train.optimizer](config))
     factored = per_array(scale_by_factored_moments(train.beta2, train.epsilon))
     if train.optimizer == "muon" and not any(_is_hidden(train, *item) for item in params.items()):

@@ -10,16 +10,16 @@ import optax
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import fold_name, name_number
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import fold_name, name_number
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import ADD_ON, Arrays, Weight, is_matrix, variables
 from moe_transformer.models import Model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.optim.low_memory import stochastic_round
-from moe_transformer.parameters import ADD_ON, Arrays, Weight, is_matrix, variables
 
 Factors = Mapping[str, Mapping[str, Any]]
 """By kind and path, arrays that broadcast against the stacked parameters."""

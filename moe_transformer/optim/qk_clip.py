@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core.parameters import Arrays, path_of
 from moe_transformer.layers.attention.base import MAX_LOGIT, Attention
 from moe_transformer.models import Model
 from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.parameters import Arrays, path_of
 
 
 class QKClip:

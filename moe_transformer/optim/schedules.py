@@ -9,16 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_transformer.config import Experiment
-from moe_transformer.registry import register
-from moe_transformer.runs.settings import TrainConfig
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.registry import register
 
 Schedule = Callable[[Any], Any]
 
 
 @register.schedule
 def cosine(config: Experiment) -> Schedule:
-    train = config[TrainConfig]
+    train = config.train
     warmup, final = _warmup(train), train.final_fraction
 
     def share(xp: Any, step: Any) -> Any:
@@ -31,7 +30,7 @@ def cosine(config: Experiment) -> Schedule:
 @register.schedule
 def wsd(config: Experiment) -> Schedule:
     """Warm-up, a stable rate, and a linear decay at the end."""
-    train = config[TrainConfig]
+    train = config.train
     steps = min(round(train.decay_fraction * train.steps), train.steps - _warmup(train))
 
     def share(xp: Any, step: Any) -> Any:
@@ -47,7 +46,7 @@ def noam(config: Experiment) -> Schedule:
 
     The peak comes from the warm-up that was asked for, so shrinking that does not raise it.
     """
-    train = config[TrainConfig]
+    train = config.train
     peak = 10 * (config.model.hidden_size * max(train.warmup_steps, 1)) ** -0.5
     warmup = max(_warmup(train), 1)
     return _after_warmup(train, lambda _, step: (warmup / (step + 1)) ** 0.5, peak)
@@ -56,7 +55,7 @@ def noam(config: Experiment) -> Schedule:
 @register.schedule
 def piecewise(config: Experiment) -> Schedule:
     """Warm-up, and then a constant rate between one of `train.milestones` and the next."""
-    train = config[TrainConfig]
+    train = config.train
 
     def share(xp: Any, step: Any) -> Any:
         passed = xp.searchsorted(xp.array(train.milestones, int), step, side="right")
@@ -65,11 +64,11 @@ def piecewise(config: Experiment) -> Schedule:
     return _after_warmup(train, share)
 
 
-def _warmup(train: TrainConfig) -> int:
+def _warmup(train: Any) -> int:
     return min(train.warmup_steps, train.steps // 2)
 
 
-def _after_warmup(train: TrainConfig, share: Callable[[Any, Any], Any], peak: float = 1) -> Any:
+def _after_warmup(train: Any, share: Callable[[Any, Any], Any], peak: float = 1) -> Any:
     """The ramp starts above 0, so that the first step learns too."""
     warmup = _warmup(train)
 

@@ -5,9 +5,9 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
-from moe_transformer.registry import register
 from moe_transformer.routing.documents import document_sum
 from moe_transformer.routing.router import Routing
 

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
 from moe_transformer.routing.router import Routing
 
 

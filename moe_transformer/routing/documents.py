@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
 
 
 def document_numbers(context: Context) -> Array:

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.kernels import rows
 from moe_transformer.routing.router import _MASKED
 

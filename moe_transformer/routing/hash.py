@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
 from moe_transformer.kernels.hashing import mix
-from moe_transformer.registry import register
 from moe_transformer.routing.router import Router, Routing
 
 

@@ -8,9 +8,9 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.registry import register
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.routing.balance import token_mean
 from moe_transformer.routing.router import LinearRouter, Routing
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.sharding import on_cpu
 from moe_transformer.kernels import rows
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
-from moe_transformer.sharding import on_cpu
 
 _MASKED = -1e9
 

@@ -1,7 +1,7 @@
 """Auxiliary-loss-free load balancing, as in DeepSeek-V3."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ from flax import nnx
 from jax import Array
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Affects, Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
-from moe_transformer.registry import register
 from moe_transformer.routing.groups import Groups
 from moe_transformer.routing.router import Routing
 from moe_transformer.routing.top_k import TopK
@@ -25,7 +25,7 @@ class SigmoidConfig(Section):
     """Into how many groups of equal size the experts are split."""
     groups_per_token: Count = 1
     """How many of them a token may use: those whose two best experts score the most."""
-    bias_rate: NonNegativeFloat = 1e-3
+    bias_rate: Annotated[NonNegativeFloat, Affects.RECIPE] = 1e-3
     """By how much a step moves each bias: up for an expert below the mean load, and else down."""
     scale: PositiveFloat = 1.0
     """Multiplies the gates."""

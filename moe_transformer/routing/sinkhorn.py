@@ -13,10 +13,10 @@ from flax import nnx
 from jax import Array
 from pydantic import PositiveFloat
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
-from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
 
 

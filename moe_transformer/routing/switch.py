@@ -7,10 +7,10 @@ import jax
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Rate, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Rate, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
-from moe_transformer.registry import register
 from moe_transformer.routing.router import LinearRouter, Routing
 
 

@@ -2,8 +2,8 @@
 
 from flax import nnx
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.registry import register
+from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.registry import register
 from moe_transformer.routing.top_k import TopK
 
 

@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import arrays, placeholders
 from moe_transformer.models.lora import LoRAConfig, without_adapters
-from moe_transformer.parameters import arrays, placeholders
 from moe_transformer.runs.checkpoints import Stored, saved_steps
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.folders import require_vacant
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import stored_run
 from moe_transformer.runs.source import read_source, saved_step
 from moe_transformer.runs.weights import Weights
+from moe_transformer.storage.paths import run_path
 
 _log = logging.getLogger(__name__)
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import glob
+import hashlib
 import importlib
 import os
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -15,19 +17,15 @@ import jax
 import numpy as np
 from etils import epath
 
-from moe_transformer.data.cache import in_bucket
+from moe_transformer.core.caches import cache_folder
+from moe_transformer.core.errors import TrainingError, UserError, is_disk_full
+from moe_transformer.core.parameters import ADD_ON
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import TrainingError, UserError, is_disk_full
-from moe_transformer.parameters import ADD_ON
-from moe_transformer.runs.checksums import (
-    files_in,
-    find_damage,
-    is_listed,
-    sum_own_files,
-    write_checksums,
-)
+from moe_transformer.runs.checksums import find_damage, is_listed, sum_own_files, write_checksums
 from moe_transformer.runs.deferred import saving
-from moe_transformer.runs.paths import absolute, copy_file
+from moe_transformer.storage.listings import files_in
+from moe_transformer.storage.paths import absolute, is_remote
+from moe_transformer.storage.writing import copy_file
 
 CHECKPOINTS_FOLDER = "checkpoints"
 TRAINED = "trained"
@@ -53,8 +51,8 @@ class DamagedCheckpoint(UserError):
 def saved_steps(run_dir: Path) -> list[int]:
     """A save in progress has a longer name, or in a bucket lacks Orbax's commit file."""
     paths = [path for path in (run_dir / CHECKPOINTS_FOLDER).glob("*") if path.name.isdecimal()]
-    if in_bucket(run_dir):
-        paths = [path for path in paths if _ocp().utils.is_checkpoint_finalized(path)]
+    if is_remote(run_dir):
+        paths = [path for path in paths if _ocp().utils.is_checkpoint_finalized(str(path))]
     return sorted(int(path.name) for path in paths)
 
 
@@ -80,7 +78,7 @@ def stored_form(run_dir: Path, step: int, item: str, *, checked: bool = False) -
         raise DamagedCheckpoint(_folder(run_dir, step), damage, is_proven=True)
     with _reader(run_dir, step):
         _mend_manifest(folder := _folder(run_dir, step) / item)
-        return _ocp().PyTreeCheckpointHandler().metadata(epath.Path(folder)).tree
+        return _ocp().PyTreeCheckpointHandler().metadata(epath.Path(_for_orbax(folder))).tree
 
 
 def require_forms(
@@ -135,7 +133,9 @@ class Stored:
             args = _ocp().args.Composite(
                 **{item: _ocp().args.PyTreeRestore(target, restore_args=how)}
             )
-            found = _by_keys(checkpointer.restore(_folder(self._run_dir, step), args)[item])
+            found = _by_keys(
+                checkpointer.restore(_for_orbax(_folder(self._run_dir, step)), args)[item]
+            )
         return {keys: found[keys] for keys in wanted}
 
 
@@ -164,13 +164,27 @@ def _mend_manifest(item: Path) -> None:
 
         merge = _ocp().type_handlers.merge_ocdbt_per_process_files
         context = tensorstore.Context({"cache_pool#ocdbt": {}})
-        merging = merge(epath.Path(item), context, use_zarr3=False)
+        merging = merge(epath.Path(_for_orbax(item)), context, use_zarr3=False)
         with ThreadPoolExecutor(1) as pool:  # A notebook's own thread has an event loop already.
             pool.submit(asyncio.run, merging).result()
 
 
 def _folder(run_dir: Path, step: int) -> Path:
     return absolute(run_dir / CHECKPOINTS_FOLDER / str(step))
+
+
+def _for_orbax(folder: Path) -> str:
+    """Orbax takes a `[` or `*` in a path for a pattern, and then finds nothing that it has written.
+
+    So it gets such a folder by way of a link with a plain name.
+    """
+    if not glob.has_magic(path := str(absolute(folder))):
+        return path
+    link = cache_folder().absolute() / "links" / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        link.symlink_to(path)
+    return str(link)
 
 
 @contextlib.contextmanager
@@ -220,6 +234,8 @@ class _Kept:
 
 
 def require_storable(run_dir: Path) -> None:
+    if is_remote(run_dir) and glob.has_magic(str(run_dir)):
+        raise UserError(f"{run_dir} has a *, ? or [, which Orbax takes for a pattern. Rename it.")
     if os.sep == "/" and "\\" in str(absolute(run_dir)):
         raise UserError(
             f"{absolute(run_dir)} has a backslash, which the checkpoints' store takes for a slash. "
@@ -250,7 +266,7 @@ class CheckpointWriter:
         for item in _ITEMS:
             handlers.add(item, _ocp().args.PyTreeSave, _summing_handler()())
         return _ocp().CheckpointManager(
-            absolute(self._folder), options=options, handler_registry=handlers
+            _for_orbax(self._folder), options=options, handler_registry=handlers
         )
 
     def save(
@@ -260,6 +276,8 @@ class CheckpointWriter:
         self._kept.best, self._kept.base = best, base
         args = {name: saving(tree) for name, tree in items.items() if tree}
         with self._saving():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            _for_orbax(self._folder)  # The cache, with its link, may have been deleted.
             self._manager.wait_until_finished()
             self._step, self._items = step, list(args)
             self._kept.is_whole[step] = TRAINED not in args

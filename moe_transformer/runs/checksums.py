@@ -1,24 +1,25 @@
 """checksums.json: the size and CRC-32 of each file of a checkpoint's items."""
 
 import json
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
 from moe_transformer.distributed import cluster
+from moe_transformer.storage.checksums import size_and_crc
+from moe_transformer.storage.listings import files_in
+from moe_transformer.storage.paths import run_path
 
 CHECKSUMS_FILE = "checksums.json"
 _NOTE = ".checksums"
-_PIECE_BYTES = 2**22
 
 
 def sum_own_files(item: Path) -> None:
     """Notes the checksums of the arrays that this process wrote, for `write_checksums`."""
+    item = run_path(item)  # Orbax gives its own kind of path.
     own = item / f"ocdbt.process_{jax.process_index()}"
     if own.exists():
-        sums = {file.relative_to(item).as_posix(): _checksum(file) for file in files_in(own)}
+        sums = {file.relative_to(item).as_posix(): size_and_crc(file) for file in files_in(own)}
         (item / f"{jax.process_index()}{_NOTE}").write_text(json.dumps(sums))
 
 
@@ -32,7 +33,7 @@ def write_checksums(folder: Path) -> None:
             note.unlink()
         for file in files_in(item):
             name = file.relative_to(item).as_posix()
-            known[name] = known.get(name) or _checksum(file)
+            known[name] = known.get(name) or size_and_crc(file)
         sums |= {f"{item.name}/{name}": checksum for name, checksum in known.items()}
     (folder / CHECKSUMS_FILE).write_text(json.dumps(sums, indent=1, sort_keys=True))
 
@@ -52,12 +53,6 @@ def is_listed(folder: Path, item: str) -> bool:
     return path.exists() and f'"{item}/'.encode() in path.read_bytes()
 
 
-def files_in(folder: Path) -> Iterator[Path]:
-    """A bucket's path has no `rglob`."""
-    for path in folder.iterdir():
-        yield from files_in(path) if path.is_dir() else [path]
-
-
 def _own_damage(folder: Path, item: str) -> str | None:
     if not (folder / CHECKSUMS_FILE).exists():
         return None
@@ -69,14 +64,6 @@ def _own_damage(folder: Path, item: str) -> str | None:
     for name in names[jax.process_index() :: cluster.size()]:
         if not (folder / name).exists():
             return f"{name} is missing"
-        if _checksum(folder / name) != sums[name]:
+        if size_and_crc(folder / name) != sums[name]:
             return f"{name} does not match its checksum"
     return None
-
-
-def _checksum(file: Path) -> list[int]:
-    size = crc = 0
-    with file.open("rb") as reading:
-        while piece := reading.read(_PIECE_BYTES):
-            size, crc = size + len(piece), zlib.crc32(piece, crc)
-    return [size, crc]

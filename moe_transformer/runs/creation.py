@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
 from moe_transformer.data import Tokenizer
 from moe_transformer.models import abstract_model, model_size
 from moe_transformer.runs import plug_ins

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_transformer.ticker import Ticker
+from moe_transformer.core.progress import progress
 
 _CHUNK_BYTES = 2**25
 
@@ -60,10 +60,10 @@ def _registered() -> Any:
         async def _background_serialize(
             self, values: Sequence[Any], infos: Sequence[Any], args: Any = None
         ) -> None:
-            ticker, done, total = Ticker("writing"), 0, sum(value.nbytes for value in values)
-            for value, info, arg in zip(values, infos, args, strict=True):
-                await super()._background_serialize([Deferred.of(value).read()], [info], [arg])
-                ticker.tick((done := done + value.nbytes) // 10**6, "MB", done / total)
+            with progress("writing", "B", total=sum(value.nbytes for value in values)) as bar:
+                for value, info, arg in zip(values, infos, args, strict=True):
+                    await super()._background_serialize([Deferred.of(value).read()], [info], [arg])
+                    bar.update(value.nbytes)
 
     handler = OneAtATime(deepcopy_host_arrays=False)
     # It then reads NumPy's arrays too, as its base class would.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
 from moe_transformer.runs.metrics import read_metrics
 from moe_transformer.runs.record import read_record
 

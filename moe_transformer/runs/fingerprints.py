@@ -11,8 +11,8 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from moe_transformer.core.registry import NAME
 from moe_transformer.data.provenance import digest
-from moe_transformer.registry import NAME
 
 _COMMUTATIVE = "add", "add_any", "mul", "max", "min", "and", "or"
 _LABELS = "name", "debug_info", "name_and_src_info", "metadata"

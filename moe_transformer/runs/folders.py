@@ -6,17 +6,15 @@ So the next attempt can tell one that is going on from one that was killed, and 
 
 import contextlib
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from moe_transformer.data.cache import in_bucket, write_atomically
+from moe_transformer.core.errors import UserError
 from moe_transformer.distributed.signals import exiting_on_sigterm
-from moe_transformer.errors import UserError
-from moe_transformer.runs.checksums import files_in
-from moe_transformer.runs.lock import locked
-from moe_transformer.runs.paths import copy_file
 from moe_transformer.runs.record import RECORD_FILE, RUN_CONTENTS
+from moe_transformer.storage.locks import LOCK_FILE, locked
+from moe_transformer.storage.paths import is_remote
+from moe_transformer.storage.writing import remove, write_atomically
 
 _CLAIMS = "claims.json"
 """In a staging folder: the names in the target that are this attempt's."""
@@ -41,12 +39,12 @@ def new_folder(folder: Path) -> Iterator[Path]:
     """
     require_vacant(folder)
     # An empty folder that exists may be a mount or the working directory, so it is filled instead.
-    fills = folder.exists() or in_bucket(folder)
+    fills = folder.exists() or is_remote(folder)
     staging = _staging_folders(folder)[0 if fills else 1]
     staging.mkdir(parents=True, exist_ok=True)
     with _locked(staging, folder), exiting_on_sigterm():
         try:
-            if in_bucket(folder):
+            if is_remote(folder):
                 _claim(staging, RUN_CONTENTS)
                 yield folder
                 return
@@ -64,22 +62,18 @@ def new_folder(folder: Path) -> Iterator[Path]:
             _discard(staging, folder)
 
 
-def copy_folder(source: Path, target: Path) -> None:
-    """File by file, as either side may be a bucket. One that does not exist gives nothing."""
-    for file in files_in(source) if source.exists() else ():
-        copy_file(file, target.joinpath(*file.relative_to(source).parts), may_link=True)
-
-
 def _staging_folders(folder: Path) -> list[Path]:
     """The one inside it, and the one beside it."""
     inside = folder / ".new.partial"
-    if in_bucket(folder):
+    if is_remote(folder):
         return [inside]
     return [inside, folder.absolute().parent / f".{folder.absolute().name}.new.partial"]
 
 
 def _locked(staging: Path, folder: Path) -> contextlib.AbstractContextManager[None]:
-    return locked(staging, f"another process is writing {folder}. Wait, or name another folder.")
+    return locked(
+        staging / LOCK_FILE, f"another process is writing {folder}. Wait, or name another folder."
+    )
 
 
 def _require_empty(folder: Path, staging: Path | None = None) -> None:
@@ -97,14 +91,5 @@ def _discard(staging: Path, folder: Path) -> None:
     if claims.exists() and not (folder / RECORD_FILE).exists():
         names = json.loads(claims.read_bytes())
         for path in [path for path in folder.iterdir() if path.name in names]:
-            _remove(path)
-    _remove(staging)
-
-
-def _remove(path: Path) -> None:
-    if not path.is_dir():
-        path.unlink()
-    elif in_bucket(path):
-        path.rmtree()  # type: ignore[attr-defined]
-    else:
-        shutil.rmtree(path, ignore_errors=True)  # NFS keeps the lock's file until it is closed.
+            remove(path)
+    remove(staging)

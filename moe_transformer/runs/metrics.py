@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.data.cache import in_bucket, write_atomically
-from moe_transformer.errors import UserError
-from moe_transformer.runs.paths import run_path
+from moe_transformer.core.errors import UserError
+from moe_transformer.storage.paths import is_remote, run_path
+from moe_transformer.storage.writing import write_atomically
 
 _log = logging.getLogger(__name__)
 METRICS_FILE = "metrics.jsonl"
@@ -35,7 +35,7 @@ class MetricsLog:
     def __init__(self, run_dir: Path, step: int) -> None:
         self._run_dir = self._folder = run_dir
         self._at_close = contextlib.ExitStack()
-        if in_bucket(run_dir):
+        if is_remote(run_dir):
             self._folder = Path(self._at_close.enter_context(tempfile.TemporaryDirectory()))
         self.last: Row = {"step": -1}
         self.last_counted: Row = {}
@@ -59,12 +59,12 @@ class MetricsLog:
         self.last = self.last | row if joins else row
         with (self._folder / METRICS_FILE).open("ab") as file:
             file.write(_line(self.last))
-        if in_bucket(self._run_dir) and time.monotonic() - self._synced > UPLOAD_SECONDS:
+        if is_remote(self._run_dir) and time.monotonic() - self._synced > UPLOAD_SECONDS:
             self.sync()
 
     def sync(self) -> None:
         """Rows must be stored before the checkpoint that follows them is."""
-        if in_bucket(self._run_dir):
+        if is_remote(self._run_dir):
             copy_metrics(self._folder, self.last["step"], self._run_dir)
         else:
             with (self._folder / METRICS_FILE).open("ab") as file:
@@ -73,7 +73,7 @@ class MetricsLog:
 
     def close(self) -> None:
         with self._at_close:
-            if self._has_repeats or in_bucket(self._run_dir):
+            if self._has_repeats or is_remote(self._run_dir):
                 copy_metrics(self._folder, self.last["step"], self._run_dir)
 
 

@@ -16,20 +16,20 @@ from typing import Any
 
 import jax
 
-from moe_transformer import sharding
-from moe_transformer.config import Experiment, flatten, is_method
-from moe_transformer.data.cache import write_atomically
+from moe_transformer.core import sharding
+from moe_transformer.core.config import Affects, Experiment, affects, flatten
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.plug_in_files import ACCEPTS_CHANGES, files_of
+from moe_transformer.core.registry import plug_ins_named
 from moe_transformer.data.provenance import digest
 from moe_transformer.data.rows import Rows
-from moe_transformer.errors import UserError
 from moe_transformer.kernels.native import ffi
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.stack import stack_repeats
-from moe_transformer.plug_in_files import ACCEPTS_CHANGES, files_of
-from moe_transformer.registry import plug_ins_named
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.fingerprints import program_digest, source_digest
 from moe_transformer.runs.record import PLUG_INS_FOLDER, PlugIn, PlugIns, Record, environment
+from moe_transformer.storage.writing import write_atomically
 
 _log = logging.getLogger(__name__)
 Probes = dict[str, Callable[[], str]]
@@ -148,7 +148,7 @@ def model_probes(record: Record, vocab_size: int) -> Probes:
 def traced_config(record: Record) -> Experiment:
     """The stored settings, but with the usual way of computing each result."""
     settings = flatten(Experiment(record.config).to_dict())
-    return Experiment({key: value for key, value in settings.items() if not is_method(key)})
+    return Experiment({k: v for k, v in settings.items() if affects(k) is not Affects.METHOD})
 
 
 def _used(record: Record, problems: Iterable[str]) -> dict[str, Any]:

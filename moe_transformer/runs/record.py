@@ -9,12 +9,11 @@ from typing import Any
 
 import pydantic
 
-from moe_transformer.config import Experiment, flatten
-from moe_transformer.data.cache import write_atomically
-from moe_transformer.data.locations import is_there, locate
-from moe_transformer.errors import UserError
-from moe_transformer.runs.paths import absolute
-from moe_transformer.tasks import Task
+from moe_transformer.core.config import Experiment, flatten
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.tasks import Task
+from moe_transformer.storage.paths import absolute, is_there, locate
+from moe_transformer.storage.writing import write_atomically
 
 FORMAT_VERSION = 1
 RECORD_FILE = "config.json"
@@ -107,8 +106,7 @@ def read_record(run_dir: Path) -> Record:
         fields = json.loads(path.read_bytes())
         if (version := fields["format_version"]) == FORMAT_VERSION:
             record = Record(**fields)
-            if record.fingerprint:  # Release 1 had no such setting.
-                record.config["data"].setdefault("legacy_reading", True)
+            record.config["data"].pop("legacy_reading", None)
             return record
     except (ValueError, KeyError, TypeError) as error:
         cause = str(error).splitlines()[0]

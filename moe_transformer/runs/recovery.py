@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from moe_transformer.data.cache import in_bucket
 from moe_transformer.distributed import cluster
 from moe_transformer.runs.checkpoints import (
     CHECKPOINTS_FOLDER,
@@ -15,6 +14,8 @@ from moe_transformer.runs.checkpoints import (
     saved_steps,
 )
 from moe_transformer.runs.metrics import METRICS_FILE
+from moe_transformer.storage.paths import is_remote
+from moe_transformer.storage.writing import remove
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -27,7 +28,7 @@ def newest_readable(run_dir: Path, newest: int, read: Callable[[int], _T]) -> tu
     A cluster's processes could disagree on an error, and a bucket's may pass. Both go back only
     from damage that a checksum proves.
     """
-    needs_proof = cluster.size() > 1 or in_bucket(run_dir)
+    needs_proof = cluster.size() > 1 or is_remote(run_dir)
     errors: list[DamagedCheckpoint] = []
     for step in [newest, *(step for step in reversed(saved_steps(run_dir)) if step < newest)]:
         try:
@@ -56,9 +57,9 @@ def _move(run_dir: Path, step: int, folder: Path) -> None:
         (folder / METRICS_FILE).write_bytes((run_dir / METRICS_FILE).read_bytes())
     for later in (saved for saved in saved_steps(run_dir) if saved > step):
         source = run_dir / CHECKPOINTS_FOLDER / str(later)
-        if in_bucket(run_dir):  # It cannot rename.
+        if is_remote(run_dir):  # It cannot rename.
             copy_checkpoint(run_dir, later, folder)
-            source.rmtree()  # type: ignore[attr-defined]
+            remove(source)
         else:
             source.rename(folder / str(later))
     _log.warning("what came after step %d is now in %s.", step, folder)

@@ -1,7 +1,6 @@
 """Loads a trained model from its run directory alone."""
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,23 +9,30 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from moe_transformer.config import Experiment, flatten
+from moe_transformer.core.config import Experiment, flatten
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import (
+    Weight,
+    arrays,
+    layout,
+    placeholders,
+    variables,
+    with_arrays,
+)
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
-from moe_transformer.errors import UserError
 from moe_transformer.kernels.choices import remember_faults
 from moe_transformer.models import Model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.model import body, choose_kernels, initial_arrays
 from moe_transformer.models.stack import stack_repeats, unstack_repeats
-from moe_transformer.parameters import Weight, arrays, layout, placeholders, variables, with_arrays
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import read_record
 from moe_transformer.runs.recovery import newest_readable
 from moe_transformer.runs.source import Source, Step, read_source
 from moe_transformer.runs.weights import differing
-from moe_transformer.sharding import make_mesh
+from moe_transformer.storage.paths import run_path
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,7 +47,7 @@ class Run:
     mesh: Mesh = dataclasses.field(repr=False)
 
     def __fspath__(self) -> str:
-        return os.fspath(self.directory)
+        return str(self.directory)
 
     if TYPE_CHECKING:
         _model: Model = dataclasses.field(init=False)

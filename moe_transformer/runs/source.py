@@ -5,14 +5,14 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Affects, Experiment, affecting
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import placeholders
 from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.models.switches import require_switches
-from moe_transformer.parameters import placeholders
 from moe_transformer.runs import plug_ins
 from moe_transformer.runs.checkpoints import Stored, base_step, saved_steps
 from moe_transformer.runs.deferred import Deferred
@@ -20,7 +20,6 @@ from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.record import TOKENIZER_FOLDER, Record, read_record
 from moe_transformer.runs.weights import Held, Weights, evaluated_item
 
-TOKENIZER_SETTINGS = frozenset({"data.tokenizer", "data.vocab_size"})
 Step = int | str | None
 """A checkpoint's step, "best" for that of the best evaluation, or None for the newest."""
 
@@ -40,7 +39,7 @@ class Source:
 
     def with_settings(self, settings: Mapping[str, Any] | None) -> "Source":
         config = self.config.override(settings or {})
-        if changed := TOKENIZER_SETTINGS.intersection(self.config.differences(config)):
+        if changed := affecting(Affects.TOKENIZER, self.config.differences(config)):
             raise UserError(
                 f"{min(changed)} cannot change: a run keeps the tokenizer that it learned."
             )

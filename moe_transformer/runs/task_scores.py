@@ -1,15 +1,13 @@
 """evaluations/tasks.jsonl: the scores on the harness's tasks, each with its step and options."""
 
-import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import filelock
-
-from moe_transformer.data.cache import in_bucket, write_atomically
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
+from moe_transformer.storage.locks import LOCK_FILE, locked
+from moe_transformer.storage.writing import write_atomically
 
 EVALUATIONS_FOLDER = "evaluations"
 _FILE = "tasks.jsonl"
@@ -30,7 +28,7 @@ def add_task_scores(
     """`higher_is_better` has the keys of those `scores` whose direction is known."""
     row = {"step": step, "options": options, "higher_is_better": higher_is_better, **scores}
     (folder := run_dir / EVALUATIONS_FOLDER).mkdir(exist_ok=True)
-    with contextlib.nullcontext() if in_bucket(folder) else filelock.FileLock(folder / ".lock"):
+    with locked(folder / LOCK_FILE):
         rows = [*read_task_scores(run_dir), row]
         write_atomically(folder / _FILE, (json.dumps(row).encode() + b"\n" for row in rows))
 

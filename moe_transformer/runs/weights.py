@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.parameters import arrays
 from moe_transformer.models import Model
 from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.parameters import arrays
 from moe_transformer.runs.checkpoints import Keys, Stored, has_item, require_forms
 from moe_transformer.runs.deferred import Deferred
 

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from moe_transformer.core.parameters import Arrays
 from moe_transformer.models import Batch
 from moe_transformer.models.stack import SIZE, layer_paths
-from moe_transformer.parameters import Arrays
 from moe_transformer.training.step import Hyper, TrainState
 from moe_transformer.training.trainer import Trainer
 

@@ -12,27 +12,27 @@ import pydantic
 from jax import Array
 from jax.sharding import Mesh
 
-from moe_transformer.batch import Batch
-from moe_transformer.config import Experiment, Section
+from moe_transformer.core.batch import Batch
+from moe_transformer.core.config import Affects, Experiment, Section
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import arrays, layout, with_arrays
+from moe_transformer.core.registry import register
+from moe_transformer.core.sharding import mesh_text
+from moe_transformer.core.tasks import Task
 from moe_transformer.data import Tokenizer
 from moe_transformer.data.provenance import digest
 from moe_transformer.data.published import encode_alike
-from moe_transformer.errors import UserError
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Stats
 from moe_transformer.models import Model
 from moe_transformer.models.stack import stack_repeats
-from moe_transformer.parameters import arrays, layout, with_arrays
-from moe_transformer.registry import register
 from moe_transformer.runs import load
 from moe_transformer.runs.checkpoints import copy_checkpoint
 from moe_transformer.runs.creation import finish_run
 from moe_transformer.runs.folders import new_folder
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.record import RECORD_FILE, TEACHERS_FOLDER
 from moe_transformer.runs.source import Source, read_alone
-from moe_transformer.sharding import mesh_text
-from moe_transformer.tasks import Task
+from moe_transformer.storage.paths import run_path
 from moe_transformer.training.objectives import Objective, target_loss
 from moe_transformer.training.warm_start import run_and_step
 
@@ -41,6 +41,8 @@ _log = logging.getLogger(__name__)
 
 @register.section("distill")
 class DistillConfig(Section):
+    affects_by_default = Affects.NEXT_STEPS
+
     teacher: str | None = None
     """Its run: DIR, or DIR@STEP. The student keeps a copy of it as it was at the first start."""
     weight: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.5

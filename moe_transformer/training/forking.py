@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from moe_transformer.config import Experiment, section_name
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Affects, Experiment, affects, section_name
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.model import resolve
 from moe_transformer.models.switches import require_switches
-from moe_transformer.registry import register
 from moe_transformer.runs.checkpoints import (
     Stored,
     copy_checkpoint,
@@ -25,16 +26,15 @@ from moe_transformer.runs.checkpoints import (
 )
 from moe_transformer.runs.creation import finish_run, write_checkpoint
 from moe_transformer.runs.deferred import Deferred
-from moe_transformer.runs.folders import copy_folder, new_folder, require_vacant
+from moe_transformer.runs.folders import new_folder, require_vacant
 from moe_transformer.runs.metrics import copy_metrics
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import PLUG_INS_FOLDER, TEACHERS_FOLDER, environment
 from moe_transformer.runs.run import Run, source_of
-from moe_transformer.runs.source import TOKENIZER_SETTINGS, Source, Step, saved_step
+from moe_transformer.runs.source import Source, Step, saved_step
 from moe_transformer.runs.weights import Held, Weights, differing, evaluated_item
-from moe_transformer.sharding import make_mesh
-from moe_transformer.training.run_setup import FIXED
+from moe_transformer.storage.paths import run_path
+from moe_transformer.storage.writing import copy_folder
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.stored_state import stored_layout
 from moe_transformer.training.trainer import Trainer
@@ -65,10 +65,11 @@ def fork(
     changes = before.differences(config := resolve(config))
     with naming_missing(run_dir, record):
         sections = register.problem[record.problem].sections if record.problem else ()
-    data = ("data", *map(section_name, sections))
+    problem_sections = [*map(section_name, sections)]
     for key, (was, _) in changes.items():
-        is_fixed = step and (key in FIXED or key.partition(".")[0] in data)
-        if is_fixed or key == "model.parametrization" or key in TOKENIZER_SETTINGS:
+        is_state = affects(key) is Affects.STATE or key.partition(".")[0] in problem_sections
+        changes_arrays = affects(key) is Affects.TOKENIZER or key == "model.parametrization"
+        if changes_arrays or (step and is_state):
             raise UserError(
                 f"{key} must stay {was}, as a fork keeps the stored arrays and its place in the "
                 "data. To take the weights alone, train a new run with rules.warm_start."

@@ -9,10 +9,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from moe_transformer.core.parameters import Arrays, arrays
 from moe_transformer.models import Model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.stack import layer_paths
-from moe_transformer.parameters import Arrays, arrays
 
 
 class LayerNorms:

@@ -10,14 +10,14 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from moe_transformer.allocator import release_freed_memory
-from moe_transformer.caches import keep_compiled_programs
-from moe_transformer.config import Experiment
+from moe_transformer.core.allocator import release_freed_memory
+from moe_transformer.core.caches import keep_compiled_programs
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import TrainingError, UserError
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.data import Dataset
-from moe_transformer.data.locations import locate
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.signals import deferred_stop
-from moe_transformer.errors import TrainingError, UserError
 from moe_transformer.evaluation.scores import batch_totals, validate
 from moe_transformer.kernels import choices
 from moe_transformer.layers import Stats
@@ -28,7 +28,7 @@ from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.metrics import Row
 from moe_transformer.runs.record import Record
 from moe_transformer.runs.run import stored_run
-from moe_transformer.sharding import make_mesh
+from moe_transformer.storage.paths import locate
 from moe_transformer.training import stored_state
 from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.logging.announcement import announce

@@ -8,10 +8,12 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.batch import Batch
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.batch import Batch
+from moe_transformer.core.config import Affects, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.linear import project
@@ -20,18 +22,18 @@ from moe_transformer.models.layer_string import Blocks, parse
 from moe_transformer.models.one_stack import AttentionLM
 from moe_transformer.models.settings import LayerString
 from moe_transformer.models.stack import Stack, stack_sections
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 from moe_transformer.training.objectives import Objective, target_loss
 
 
 @register.section("mtp")
 class MTPConfig(Section):
+    affects_by_default = Affects.RECIPE
+
     depth: Annotated[int, pydantic.Field(ge=1, le=8)] = 1
     """How many tokens after the next are predicted too."""
     layers: LayerString | None = None
     """The layer string of each depth. By default the last two blocks of `model.layers`."""
-    weight: pydantic.NonNegativeFloat = 0.3
+    weight: Annotated[pydantic.NonNegativeFloat, Affects.NEXT_STEPS] = 0.3
     """That of the depths' mean loss."""
 
 

@@ -8,16 +8,16 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
-from moe_transformer.batch import Batch
-from moe_transformer.config import Experiment, Section
+from moe_transformer.core.batch import Batch
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import Task
 from moe_transformer.data import Tokenizer
 from moe_transformer.evaluation.losses import softmax, token_losses
 from moe_transformer.layers import Stats
 from moe_transformer.layers.layer import BY_SOURCE
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.models import Model
-from moe_transformer.registry import register
-from moe_transformer.tasks import Task
 
 
 class Objective:

@@ -9,24 +9,21 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from moe_transformer.config import Experiment, flatten, is_method
+from moe_transformer.core.config import Affects, Experiment, affecting, affects, flatten
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import layout, placeholders
+from moe_transformer.core.registry import register
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.data.blend import weights_until
-from moe_transformer.data.cache import write_atomically
-from moe_transformer.data.locations import absolute_text
 from moe_transformer.data.vocabulary import with_own_tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
-from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.model import abstract_model, require_fit, resolve
 from moe_transformer.models.switches import require_dense, require_switches
-from moe_transformer.parameters import layout, placeholders
-from moe_transformer.registry import register
 from moe_transformer.runs import plug_ins
 from moe_transformer.runs.checkpoints import Stored, require_forms, require_storable, saved_steps
-from moe_transformer.runs.lock import LOCK_FILE, locked
 from moe_transformer.runs.record import (
     PLUG_INS_FOLDER,
     RECORD_FILE,
@@ -36,8 +33,10 @@ from moe_transformer.runs.record import (
     read_record,
     stored_data,
 )
-from moe_transformer.runs.source import TOKENIZER_SETTINGS
 from moe_transformer.runs.weights import dropped_adapters
+from moe_transformer.storage.locks import LOCK_FILE, locked
+from moe_transformer.storage.paths import absolute
+from moe_transformer.storage.writing import write_atomically
 from moe_transformer.training.code_probes import part_names, training_probes
 from moe_transformer.training.stored_state import narrow_paths
 from moe_transformer.training.trainer import Trainer, require_mesh_fit
@@ -47,12 +46,6 @@ _log = logging.getLogger(__name__)
 DEFAULT_PROBLEM = "python_stdlib"
 _SHOWN_CLASSES = 20
 _UNFINISHED = "*.json*.partial"
-
-# These decide the data order or the optimizer's state. Any other train.* or rules.* may change.
-FIXED = (
-    *("problem", "train.batch_size", "train.seq_len", "train.seed"),
-    *("train.optimizer", "train.muon_matrices"),
-)
 
 
 @contextlib.contextmanager
@@ -106,7 +99,7 @@ def _lead(
     stored, tokenizer = None, None
     probes: plug_ins.Probes = {}
     if exists := is_run(run_dir):
-        lock.enter_context(locked(run_dir))
+        lock.enter_context(_locked(run_dir))
         stored = read_record(run_dir)
         lock.enter_context(plug_ins.naming_missing(run_dir, stored))
         problem = problem or stored.problem
@@ -119,9 +112,7 @@ def _lead(
     if stored and steps:
         if not problem:
             raise UserError(f"{run_dir} has no data of its own yet. Give --problem and --data.")
-        if has_trained and stored.config["data"].get("legacy_reading"):
-            config = config.override({"data.legacy_reading": True})
-        if TOKENIZER_SETTINGS.intersection(Experiment(stored.config).differences(config)):
+        if affecting(Affects.TOKENIZER, Experiment(stored.config).differences(config)):
             config = with_own_tokenizer(config, register.problem[problem](config, data))
         tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
         probes = plug_ins.model_probes(stored, tokenizer.vocab_size)
@@ -157,7 +148,7 @@ def _lead(
         require_dense(config, model)
     record = Record(
         problem=problem,
-        data=absolute_text(data) if data else None,
+        data=str(absolute(data)) if data else None,
         fingerprint={},
         tasks=[task.to_dict() for task in tasks],
         config=config.to_dict(),
@@ -191,7 +182,7 @@ def _lead(
     record = record.model_copy(update={"fingerprint": dataset.fingerprint(), "size": trainer.size})
     if not exists:
         run_dir.mkdir(parents=True, exist_ok=True)
-        lock.enter_context(locked(run_dir))
+        lock.enter_context(_locked(run_dir))
         _require_unused(run_dir)
     probes = probes or plug_ins.model_probes(record, vocab_size)
     probes = {**probes, **training_probes(run_dir, record, dataset)}
@@ -255,6 +246,11 @@ def _started(dataset: Dataset, config: Experiment) -> Dataset:
     return dataset
 
 
+def _locked(run_dir: Path) -> contextlib.AbstractContextManager[None]:
+    refusal = f"another process is training in {run_dir}. Stop it, or use another --run-dir."
+    return locked(run_dir / LOCK_FILE, refusal)
+
+
 def is_run(run_dir: Path) -> bool:
     return (run_dir / RECORD_FILE).exists()
 
@@ -272,10 +268,14 @@ def _compare_settings(
 ) -> None:
     """Before its first step, a run is bound only by its tokenizer and the shapes of its weights."""
     changes = Experiment(stored.config).differences(config)
-    if has_trained and problem != stored.problem:
-        changes["problem"] = (stored.problem, problem)
-    fixed = [k for k in changes if (not _may_change(k) if has_trained else k in TOKENIZER_SETTINGS)]
-    _refuse(run_dir, "settings", {key: changes[key] for key in fixed})
+    fixed = {key: changes[key] for key in affecting(Affects.TOKENIZER, changes)}
+    if has_trained:
+        fixed = {
+            key: pair for key, pair in changes.items() if not affects(key).may_change_on_resume
+        }
+        if problem != stored.problem:
+            fixed["problem"] = (stored.problem, problem)
+    _refuse(run_dir, "settings", fixed)
     if any(key.startswith("rules.warm_start") and now for key, (_, now) in changes.items()):
         raise UserError(
             f"rules.warm_start has no effect on {run_dir}, which has weights of its own. "
@@ -284,12 +284,6 @@ def _compare_settings(
     for key, (before, now) in changes.items():
         if has_trained or not key.startswith("train."):
             _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
-
-
-def _may_change(key: str) -> bool:
-    return key not in FIXED and (
-        key.startswith(("train.", "rules.", "distill.", "mtp.weight")) or is_method(key)
-    )
 
 
 def _compare_data(

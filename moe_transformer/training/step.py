@@ -11,15 +11,15 @@ import optax
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.parameters import Arrays, arrays, with_arrays
+from moe_transformer.core.sharding import on_cpu
+from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.size import FlopCount
 from moe_transformer.optim.param_groups import Factors, ParamGroups
 from moe_transformer.optim.qk_clip import QKClip
-from moe_transformer.parameters import Arrays, arrays, with_arrays
-from moe_transformer.sharding import on_cpu
-from moe_transformer.tasks import Task
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import Objective
 

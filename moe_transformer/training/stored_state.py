@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from moe_transformer.allocator import release_freed_memory
-from moe_transformer.config import Experiment
+from moe_transformer.core.allocator import release_freed_memory
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.parameters import Arrays
 from moe_transformer.distributed import cluster
 from moe_transformer.models.layer_paths import unstack_layout
 from moe_transformer.models.lora import LoRAConfig
-from moe_transformer.parameters import Arrays
 from moe_transformer.runs.checkpoints import (
     TRAINED,
     CheckpointWriter,

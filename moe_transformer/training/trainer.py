@@ -12,9 +12,21 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from moe_transformer import sharding
-from moe_transformer.config import Experiment
-from moe_transformer.context import fold_name
+from moe_transformer.core import sharding
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import fold_name
+from moe_transformer.core.parameters import (
+    Arrays,
+    Weight,
+    arrays,
+    demands,
+    is_diet,
+    layout,
+    variables,
+    with_arrays,
+)
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import Task
 from moe_transformer.data.rows import Rows
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.chips import peak_flops
@@ -32,21 +44,9 @@ from moe_transformer.models.stack import stack_repeats
 from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.optim.param_groups import ParamGroups, frozen_buffers, frozen_paths
 from moe_transformer.optim.qk_clip import QKClip
-from moe_transformer.parameters import (
-    Arrays,
-    Weight,
-    arrays,
-    demands,
-    is_diet,
-    layout,
-    variables,
-    with_arrays,
-)
-from moe_transformer.registry import register
-from moe_transformer.runs.settings import TrainConfig
-from moe_transformer.tasks import Task
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import build_objective, output_loss_weights
+from moe_transformer.training.settings import TrainConfig
 from moe_transformer.training.step import Hyper, Step, TrainState
 from moe_transformer.training.tuning import tune
 from moe_transformer.training.warm_start import warm_start

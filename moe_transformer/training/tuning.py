@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from moe_transformer.core.errors import TrainingError
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import TrainingError
 from moe_transformer.kernels import choices
 from moe_transformer.kernels.contest import Contest, Outcome, hold, winner
 

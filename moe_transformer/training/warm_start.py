@@ -8,20 +8,19 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Affects, Experiment, affecting
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import variables
+from moe_transformer.core.sharding import mesh_text
 from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
 from moe_transformer.models import Model
 from moe_transformer.models.rules import RulesConfig
-from moe_transformer.parameters import variables
 from moe_transformer.runs import Run
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import TOKENIZER_FOLDER, read_record
 from moe_transformer.runs.run import load_unstacked
-from moe_transformer.runs.source import TOKENIZER_SETTINGS
-from moe_transformer.sharding import mesh_text
+from moe_transformer.storage.paths import run_path
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
             theirs = Experiment(record.config)
         if any(path.startswith("symbols/") for path in paths):
             differences = theirs.differences(config)
-            if changed := TOKENIZER_SETTINGS.intersection(differences):
+            if changed := affecting(Affects.TOKENIZER, differences):
                 key = min(changed)
                 raise UserError(
                     f"rules.warm_start takes the embeddings of {source}, which has another "

@@ -23,7 +23,7 @@ def test_a_sound_layer_exits_0_with_a_table(moe):
 
 def test_a_leaking_plug_in_exits_1(moe, tmp_path, monkeypatch):
     assert "reverse" not in register.layer
-    monkeypatch.setattr(register.layer, "_entries", dict(register.layer._entries))
+    monkeypatch.setattr(register.layer, "plug_ins", dict(register.layer.plug_ins))
     (tmp_path / "mine.py").write_text(PLUG_IN)
     code, out, _ = moe("check", "--layer=reverse", "--user-dir", tmp_path, "--json")
     report = json.loads(out)

@@ -60,18 +60,18 @@ def test_a_broken_plug_in_is_named_with_its_line(tmp_path):
         load_user_dir(tmp_path)
 
 
-def test_a_name_cannot_be_taken_twice():
-    assert "ffn" in register.layer
+def test_two_plug_ins_cannot_take_one_name(monkeypatch):
+    monkeypatch.setattr(register.layer, "plug_ins", {})
+    register.layer("mine")(type("Mine", (), {}))
     with pytest.raises(UserError, match="registered twice"):
-        register.layer("ffn")(type("Mine", (), {}))
+        register.layer("mine")(type("Other", (), {}))
 
 
-def test_a_plug_in_keeps_a_name_that_release_1_left_free(monkeypatch):
+def test_a_plug_in_may_take_the_name_of_a_built_in(monkeypatch):
     built_in = register.router["relu"]
     for registry in (register.router, register.section):
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+        monkeypatch.setattr(registry, "plug_ins", dict(registry.plug_ins))
     mine = register.router("relu")(type("Mine", (TopK,), {}))
     register.section("lora")(type("Mine", (Section,), {"__module__": __name__}))
-    assert (register.router["relu"], register.router["builtin_relu"]) == (mine, built_in)
-    for name, kind in (("relu", mine), ("builtin_relu", built_in)):
-        assert type(abstract_model(tiny({"moe.router": name}), 11).decoder.moe_0.router) is kind
+    assert register.router.built_ins["relu"] is built_in
+    assert type(abstract_model(tiny({"moe.router": "relu"}), 11).decoder.moe_0.router) is mine

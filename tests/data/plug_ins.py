@@ -23,5 +23,5 @@ def chars(change=str):
 
 def install(kind):
     """Makes it the tokenizer `chars`, as another project would. The test restores the registry."""
-    register.tokenizer._entries["chars"] = kind
+    register.tokenizer.plug_ins["chars"] = kind
     return kind

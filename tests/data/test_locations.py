@@ -6,8 +6,8 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer import UserError
+from moe_transformer.core.errors import TrainingError, without_secrets
 from moe_transformer.data import locate
-from moe_transformer.errors import TrainingError, without_secrets
 
 
 @pytest.mark.parametrize(

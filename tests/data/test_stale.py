@@ -101,7 +101,7 @@ def with_a_tokenizer_of_pairs(extra, folder):
 @pytest.fixture(autouse=True)
 def own_registry_and_cache(tmp_path, monkeypatch):
     assert "bytes" in register.tokenizer
-    monkeypatch.setattr(register.tokenizer, "_entries", dict(register.tokenizer._entries))
+    monkeypatch.setattr(register.tokenizer, "plug_ins", dict(register.tokenizer.plug_ins))
     monkeypatch.setenv("MOE_CACHE_DIR", str(tmp_path / "cache"))
 
 

@@ -3,10 +3,10 @@
 import dataclasses
 
 from moe_transformer import register
+from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import abstract_model
-from moe_transformer.parameters import arrays, with_arrays
 
 
 class Renames(Layer):
@@ -37,7 +37,7 @@ class Fixes(Renames):
 def nested(run, kind, monkeypatch):
     """Gives a run with its `moe` inside this plug-in, and with the same weights."""
     assert "moe" in register.layer  # This loads the built-in entries first.
-    monkeypatch.setitem(register.layer._entries, "nest", kind)
+    monkeypatch.setitem(register.layer.plug_ins, "nest", kind)
     config = run.config.override({"model.layers": run.config.model.layers.replace("moe", "nest")})
     weights = {
         path.replace("moe_0/", "nest_0/held/").replace("moe_0_", "nest_0_"): array

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from moe_transformer import UserError
+from moe_transformer.core.sharding import per_shard
 from moe_transformer.layers import Layer, Stats, project, weight
 from moe_transformer.routing import LinearRouter, Routing
-from moe_transformer.sharding import per_shard
 
 
 class Sound(Layer):

@@ -21,7 +21,7 @@ def plant(monkeypatch):
     for name, kind in vars(planted).items():
         if isinstance(kind, type) and kind.__module__ == planted.__name__:
             registry = register.layer if issubclass(kind, Layer) else register.router
-            monkeypatch.setitem(registry._entries, name, kind)
+            monkeypatch.setitem(registry.plug_ins, name, kind)
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import pytest
 import scipy.stats
 
 import moe_transformer as moe
+from moe_transformer.core.parameters import arrays
 from moe_transformer.experiments.comparisons import plots, tables
 from moe_transformer.experiments.comparisons.intervals import margin
 from moe_transformer.models import abstract_model, model_size
-from moe_transformer.parameters import arrays
 from moe_transformer.runs.task_scores import add_task_scores
 
 

@@ -9,12 +9,12 @@ from jax.sharding import PartitionSpec
 
 from moe_transformer import UserError, hparams
 from moe_transformer.cli import main
+from moe_transformer.core.sharding import make_mesh, mesh_sizes
 from moe_transformer.distributed.chips import CHIPS, peak_flops
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.experiments import plan
 from moe_transformer.experiments.planning.hlo import collective_bytes, collectives
 from moe_transformer.models import abstract_model, model_size
-from moe_transformer.sharding import make_mesh, mesh_sizes
 from moe_transformer.training.trainer import Trainer
 from tests.tiny import tiny
 

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import moe_transformer as moe
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
 from moe_transformer.decoding import Routes
 from moe_transformer.experiments import report_numbers
 from moe_transformer.experiments.reports import experts, routing_analysis

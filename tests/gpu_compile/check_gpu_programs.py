@@ -8,10 +8,10 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import moe_transformer as moe
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.experiments import plan
 from moe_transformer.experiments.planning.hlo import collective_bytes, host_waits
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.accelerators import BLOCKS, LAYERS, step_config, traced_layer
 

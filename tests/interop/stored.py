@@ -10,9 +10,9 @@ import numpy as np
 import safetensors.numpy
 
 import moe_transformer as moe
+from moe_transformer.core.parameters import arrays
 from moe_transformer.models import abstract_model
 from moe_transformer.models.model import resolve
-from moe_transformer.parameters import arrays
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.record import Record
 from tests.tiny import tiny

@@ -120,7 +120,7 @@ def test_a_family_of_ones_own_goes_both_ways(tmp_path):
         moe.import_hf(tmp_path / "model", tmp_path / "run")
         moe.export_hf(run := moe.load(tmp_path / "run", mesh="data=1"), tmp_path / "out")
     finally:
-        del moe.register.family._entries["capped"]
+        del moe.register.family.plug_ins["capped"]
     assert run.config.attention.softcap == 2
     assert (
         before["model.layers.1.mlp.up_proj.weight"] == run.model.decoder.ffn_1.w_in[...].T

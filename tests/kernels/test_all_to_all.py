@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.moe.all_to_all import Peers, emulated_all_to_all, expert_parallel
-from moe_transformer.sharding import make_mesh
 from tests.kernels.oracle import random_arrays
 
 T, K, E = 48, 2, 8

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_transformer import UserError, sharding
+from moe_transformer import UserError
+from moe_transformer.core import sharding
+from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.attention import (
     Groups,
     Limit,
@@ -18,7 +20,6 @@ from moe_transformer.kernels.attention import (
     span_attention,
 )
 from moe_transformer.kernels.attention.tiles import plan
-from moe_transformer.sharding import Device
 
 B, H, G, S = 2, 4, 2, 23
 

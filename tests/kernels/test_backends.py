@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer.core.sharding import Device
 from moe_transformer.kernels import expert_ffn, self_test
 from moe_transformer.kernels.moe import backends, selection, tpu
 from moe_transformer.kernels.moe.backends import Backend, choose_backend
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.sharding import Device
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.tiny import tiny
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.kernels import ACTIVATIONS, ClampedSwiGLU, expert_ffn
 from tests.kernels.oracle import oracle, random_arrays, random_ids
 

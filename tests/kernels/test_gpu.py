@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
+from moe_transformer.core.sharding import Device
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.moe.gpu import gpu_ffn, obstacle
 from moe_transformer.kernels.moe.gpu.dispatch import TILE, plan_tiles
@@ -16,7 +17,6 @@ from moe_transformer.kernels.moe.layout import to_tiles, to_tokens
 from moe_transformer.kernels.moe.reference import reference_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.sharding import Device
 from tests.kernels.oracle import random_arrays, random_ids
 
 pytestmark = pytest.mark.skipif(

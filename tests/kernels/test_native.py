@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec
 
-from moe_transformer import UserError, sharding
+from moe_transformer import UserError
+from moe_transformer.core import sharding
 from moe_transformer.kernels import ACTIVATIONS, expert_ffn, rows
 from moe_transformer.kernels.attention import Scoring, Span, span_attention
 from moe_transformer.kernels.attention.spans import fastest_span_attention

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from moe_transformer.core.sharding import MESH_AXES
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.kernels import ACTIVATIONS, expert_ffn
-from moe_transformer.sharding import MESH_AXES
 from moe_transformer.training.trainer import Trainer
 from tests.kernels.test_experts import with_gradients
 from tests.tiny import tiny

@@ -8,11 +8,11 @@ from flax import nnx
 
 import moe_transformer as moe
 from moe_transformer import Experiment, register
+from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.kernels import self_test
 from moe_transformer.kernels.attention import fused
 from moe_transformer.kernels.linear import grouped_linear
 from moe_transformer.models import Stack
-from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.routing import LinearRouter, Routing
 from tests.reference.vectors import whole
 from tests.tiny import TINY
@@ -258,7 +258,7 @@ def test_attention_experts_cache_every_column_that_a_router_returns(monkeypatch)
             logits = self.logits(x)
             return Routing(jnp.where(logits > 0, jnp.arange(4), -1), logits, logits)
 
-    monkeypatch.setitem(register.router._entries, "threshold", Threshold)
+    monkeypatch.setitem(register.router.plug_ins, "threshold", Threshold)
     layer, x = build("expert_attention[router=threshold,num_experts=4,k=2]"), inputs(6)
     state = layer.init_state(whole(x), 6, "float32")
     close(jax.jit(lambda: layer(x, whole(x), state)[0])(), run(layer, x))

@@ -8,13 +8,14 @@ from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from moe_transformer import Experiment, register, sharding
+from moe_transformer import Experiment, register
+from moe_transformer.core import sharding
+from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.data import Task
 from moe_transformer.experiments.checker.building import random_weights
 from moe_transformer.experiments.planning.hlo import collective_bytes
 from moe_transformer.layers import Context
 from moe_transformer.models import model_size
-from moe_transformer.parameters import arrays, with_arrays
 from tests.reference.vectors import close, whole
 from tests.tiny import pack
 

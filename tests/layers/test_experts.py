@@ -9,11 +9,11 @@ import pytest
 from flax import nnx
 
 import moe_transformer as moe
+from moe_transformer.core.parameters import arrays
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.layers import Expert
 from moe_transformer.models import Stack, abstract_model, model_size
 from moe_transformer.optim.low_memory import scale_by_factored_moments, stochastic_round
-from moe_transformer.parameters import arrays
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.reference.vectors import close, whole
 from tests.tiny import curve, tiny

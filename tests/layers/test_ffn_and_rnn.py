@@ -8,9 +8,9 @@ import scipy.linalg
 from flax import nnx
 
 from moe_transformer import Experiment, UserError, register
+from moe_transformer.core.parameters import arrays
 from moe_transformer.data import Task, Text
 from moe_transformer.models import abstract_model
-from moe_transformer.parameters import arrays
 from tests.reference.vectors import layer, whole
 from tests.tiny import tiny
 

@@ -11,8 +11,8 @@ from flax import nnx
 from jax import lax
 
 from moe_transformer import Experiment, UserError
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models import Stack
-from moe_transformer.sharding import make_mesh
 from tests.reference.vectors import whole
 
 close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)

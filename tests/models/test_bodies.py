@@ -10,13 +10,13 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
-from moe_transformer.config import flatten
+from moe_transformer.core.config import flatten
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.data import Task, Text
 from moe_transformer.data.rows import Rows
 from moe_transformer.decoding.cached import predict
 from moe_transformer.models.model import resolve
 from moe_transformer.runs import read_metrics
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import BODIES, SIDES, WORDS, body_config, decoded, orders, picture, train_body
 from tests.programs import RUN_TIME

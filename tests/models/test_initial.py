@@ -4,10 +4,10 @@ import pytest
 from flax import nnx
 
 from moe_transformer import Experiment, UserError, register
-from moe_transformer.config import parse_assignments
+from moe_transformer.core.config import parse_assignments
+from moe_transformer.core.parameters import arrays
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models import build_model
-from moe_transformer.parameters import arrays
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.tiny import pack, tiny
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from moe_transformer.core.parameters import arrays, with_arrays
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models import Stack
-from moe_transformer.parameters import arrays, with_arrays
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.reference.vectors import whole
 from tests.tiny import pack, tiny

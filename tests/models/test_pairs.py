@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import pytest
 
 from moe_transformer import register
+from moe_transformer.core.sharding import make_mesh
+from moe_transformer.core.tasks import Label
 from moe_transformer.decoding.cached import search
 from moe_transformer.models.model import resolve
-from moe_transformer.sharding import make_mesh
-from moe_transformer.tasks import Label
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import BODIES, body_config, decoded
 from tests.experiments.test_built_ins import SMALL, built_in

@@ -11,14 +11,14 @@ from flax import nnx
 
 import moe_transformer as moe
 from moe_transformer import register
+from moe_transformer.core.sharding import make_mesh
+from moe_transformer.core.tasks import Task
 from moe_transformer.decoding import cached
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.models import abstract_model, build_model
 from moe_transformer.models.layer_paths import LayerPaths
 from moe_transformer.models.repeats import find_repeats
 from moe_transformer.models.stack import stack_repeats
-from moe_transformer.sharding import make_mesh
-from moe_transformer.tasks import Task
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import orders
 from tests.tiny import by_layer, pack, tiny
@@ -57,7 +57,7 @@ class Tally(Layer):
     ["adamw", *(pytest.param(o, marks=pytest.mark.slow) for o in ("adafactor", "muon", "sgd"))],
 )
 def test_the_state_and_the_statistics_after_two_steps_are_the_same(monkeypatch, optimizer):
-    monkeypatch.setitem(register.layer._entries, "tally", Tally)
+    monkeypatch.setitem(register.layer.plug_ins, "tally", Tally)
     layers = {"model.layers": "timing,(global+tally,moe)*2,ffn*3", "train.optimizer": optimizer}
 
     def after(method, mesh):
@@ -90,7 +90,7 @@ def test_a_deeper_stack_has_no_more_to_compile():
 
 
 def test_decoding_stacked_layers_gives_the_full_pass_of_unstacked_ones(monkeypatch):
-    monkeypatch.setitem(register.layer._entries, "widens", Widens)
+    monkeypatch.setitem(register.layer.plug_ins, "widens", Widens)
     settings = {
         "model.layers": "(global,moe,local[window=3],lstm)*2,widens*2",
         "moe.capacity_factor": 1,
@@ -127,7 +127,7 @@ def test_decoding_neither_grows_with_depth_nor_copies_a_layers_weights_or_kv_cac
 
 def test_only_a_built_in_layers_inner_stack_is_stacked(monkeypatch):
     monkeypatch.setitem(
-        register.layer._entries,
+        register.layer.plug_ins,
         "mine",
         type("Mine", (Layer,), {"wraps": True, "__module__": "mine"}),
     )

@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 from moe_transformer import UserError, hparams, register
+from moe_transformer.core.parameters import arrays
 from moe_transformer.models import Stack, abstract_model, build_model, model_size
-from moe_transformer.parameters import arrays
 from tests.reference.vectors import whole
 from tests.tiny import tiny
 

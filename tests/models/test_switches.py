@@ -5,7 +5,7 @@ import re
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.config import Needs
+from moe_transformer.core.config import Needs
 from moe_transformer.experiments.sweeps.definition import parse_definition
 from moe_transformer.experiments.sweeps.validation import validate
 from moe_transformer.layers import Layer
@@ -92,7 +92,7 @@ def test_a_dense_twin_has_no_experts_left_in_a_plug_in(monkeypatch):
         def __init__(self, config, width, rngs):
             self.held = self.make(config, width, rngs)
 
-    monkeypatch.setitem(moe.register.layer._entries, "holder", Holder)
+    monkeypatch.setitem(moe.register.layer.plug_ins, "holder", Holder)
     config = tiny({"model.layers": "holder,moe,moe[dense_twin=false]", "moe.dense_twin": True})
     with pytest.raises(moe.UserError, match="experts of decoder/holder_0/held"):
         require_dense(config, abstract_model(config, 11))

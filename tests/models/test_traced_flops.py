@@ -2,10 +2,10 @@ import jax
 import pytest
 
 import moe_transformer as moe
+from moe_transformer.core.tasks import Image, Task
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import abstract_model, model_size
-from moe_transformer.tasks import Image, Task
 from tests.tiny import tiny
 
 LENGTH, WIDTH = 12, 16
@@ -76,7 +76,7 @@ class LoopsAndDeclares(Loops):
 def flops(monkeypatch):
     def count(kind, settings=(), tasks=()):
         assert "moe" in moe.register.layer  # This loads the built-in entries first.
-        monkeypatch.setitem(moe.register.layer._entries, "mine", kind)
+        monkeypatch.setitem(moe.register.layer.plug_ins, "mine", kind)
         model = abstract_model(
             tiny({"model.layers": "mine", "moe.router": "top_k", **dict(settings)}), 11, tasks
         )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from moe_transformer import native_build as build
+from moe_transformer.core import native_build as build
 from moe_transformer.kernels.native import ffi
 from tests.kernels.native_cases import CASES, both_passes
 

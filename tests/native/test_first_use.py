@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer import native_build as build
+from moe_transformer.core import native_build as build
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.native import ffi
 from moe_transformer.models import build_model

@@ -42,7 +42,7 @@ class Project:
                 lines = (self.path / "a.jsonl").read_text().splitlines()
                 return [line + project.suffix for line in lines]
 
-        register.problem._entries["lines"] = Lines
+        register.problem.plug_ins["lines"] = Lines
 
     def prepare(self, out="out", **options):
         options |= {"problem": self.problem, "config": Experiment(self.settings), "workers": 1}
@@ -92,7 +92,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     for registry in (register.problem, register.tokenizer):
         assert "chars" not in registry
-        monkeypatch.setattr(registry, "_entries", dict(registry._entries))
+        monkeypatch.setattr(registry, "plug_ins", dict(registry.plug_ins))
     install(chars())
     return Project(tmp_path)
 

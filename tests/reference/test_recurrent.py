@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_transformer.parameters import arrays
+from moe_transformer.core.parameters import arrays
 from tests.reference.vectors import cases, close, layer, whole
 
 

@@ -10,8 +10,8 @@ import pytest
 from flax import nnx
 
 from moe_transformer import Experiment, register
+from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.layers import Context
-from moe_transformer.parameters import arrays, with_arrays
 
 FOLDER = Path(os.environ.get("MOE_REFERENCE_DIR") or Path(__file__).parent / "vectors")
 

@@ -9,7 +9,7 @@ import typer
 
 import moe_transformer as moe
 from moe_transformer.cli import _app
-from moe_transformer.registry import Registry
+from moe_transformer.core.registry import Registry
 
 PINNED = Path(__file__).with_name("names.txt")
 

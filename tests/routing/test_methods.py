@@ -9,11 +9,11 @@ import pytest
 from flax import nnx
 
 from moe_transformer import Experiment, UserError, register
+from moe_transformer.core.parameters import arrays, with_arrays
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models import Stack, abstract_model, model_size
-from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.routing import Routing
 from moe_transformer.routing.capacity import limit
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.logging.summary import summarise
 from moe_transformer.training.trainer import Trainer
 from tests.reference.vectors import whole

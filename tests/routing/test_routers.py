@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 
 from moe_transformer import Experiment, register
-from moe_transformer.parameters import arrays, with_arrays
+from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.routing import Routing
 from tests.reference.vectors import whole
 

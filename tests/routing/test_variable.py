@@ -7,9 +7,9 @@ import scipy.special
 from flax import nnx
 
 import moe_transformer as moe
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.models import abstract_model, model_size
-from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.routing.groups import Groups
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.record import read_record

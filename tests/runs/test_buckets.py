@@ -6,14 +6,18 @@ import socket
 from pathlib import Path
 
 import pytest
+from etils import epath
 from etils.epath import backend, gpath
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
 from orbax.checkpoint._src.path import gcs_utils
+from upath.implementations.cloud import GCSPath
 
 import moe_transformer as moe
 from moe_transformer.cli import main
 from moe_transformer.runs import metrics, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
-from moe_transformer.runs.paths import run_path
+from moe_transformer.storage.paths import run_path
 from tests.runs.test_faults import flip_a_bit
 from tests.tiny import curve, tiny
 
@@ -45,10 +49,27 @@ class Bucket:
         return lambda path, **options: method(self.local(path), **options)
 
 
+class BucketFiles(DirFileSystem):
+    """The same folder for fsspec."""
+
+    protocol = "gs"
+
+    def __init__(self, root):
+        super().__init__(root, LocalFileSystem(auto_mkdir=True))
+
+    def _open(self, path, mode="rb", **options):
+        assert "a" not in mode, "a bucket cannot append"
+        return super()._open(path, mode, **options)
+
+    def mv(self, *_, **options):
+        pytest.fail("a bucket cannot rename")
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """Where RUN really is. The path library, TensorStore and Orbax's own client all lead here."""
-    bucket = Bucket(tmp_path)
+    """Where RUN really is. Our paths, Orbax's, TensorStore and Orbax's own client all lead here."""
+    bucket, files = Bucket(tmp_path), BucketFiles(str(tmp_path))
+    monkeypatch.setattr(GCSPath, "fs", files)
 
     def refuse(*arguments):
         pytest.fail("a test reached for the network")
@@ -57,7 +78,7 @@ def folder(tmp_path, monkeypatch):
         return {"driver": "file", "path": bucket.local(path)}
 
     def write_json(path, text, exclusive=False):
-        run_path(path).write_text(text)
+        epath.Path(path).write_text(text)
 
     monkeypatch.setattr(socket.socket, "connect", refuse)
     for client in ("_get_storage_client", "_get_storage_control_client"):

@@ -14,13 +14,13 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.distributed import memory
 from moe_transformer.runs import checkpoints, checksums, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.creation import write_checkpoint
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.metrics import MetricsLog
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.interop.stored import MODELS
 from tests.tiny import curve, tiny

@@ -8,7 +8,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
-from moe_transformer.registry import Registry
+from moe_transformer.core.registry import Registry
 from moe_transformer.runs import plug_ins
 from moe_transformer.runs.record import read_record
 from tests.tiny import TINY, curve, tiny
@@ -59,14 +59,14 @@ CONFIG = {"model.layers": "bent", "train.optimizer": "heavy_ball", "train.steps"
 
 def unload(before):
     for registry, entries in before.items():
-        registry._entries = dict(entries)
+        registry.plug_ins = dict(entries)
 
 
 @pytest.fixture(scope="module")
 def registries():
     list(moe.register.layer)
     kinds = [kind for kind in vars(moe.register).values() if isinstance(kind, Registry)]
-    yield (before := {registry: dict(registry._entries) for registry in kinds})
+    yield (before := {registry: dict(registry.plug_ins) for registry in kinds})
     unload(before)
 
 

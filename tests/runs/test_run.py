@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.parameters import arrays
+from moe_transformer.core.parameters import arrays
 from moe_transformer.runs.checkpoints import Stored
 from tests.interop import stored
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import scipy.special
 
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models import build_model
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.objectives import build_objective
 from moe_transformer.training.trainer import Trainer
 from tests.tiny import pack, tiny

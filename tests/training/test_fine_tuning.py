@@ -11,12 +11,12 @@ import scipy.special
 from flax import nnx
 
 import moe_transformer as moe
+from moe_transformer.core.parameters import arrays, with_arrays
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models import build_model
-from moe_transformer.parameters import arrays, with_arrays
 from moe_transformer.runs import checkpoints, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps, stored_form
 from moe_transformer.runs.record import read_record
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training import loop, run_setup
 from moe_transformer.training.trainer import Trainer
 from tests.interop import stored

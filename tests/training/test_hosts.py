@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import moe_transformer as moe
-from moe_transformer import native_build as build
+from moe_transformer.core import native_build as build
 from moe_transformer.distributed import cluster
 from moe_transformer.runs.checkpoints import saved_steps
 from tests.runs.test_faults import flip_a_bit

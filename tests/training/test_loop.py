@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.runs.checkpoints import saved_steps
-from moe_transformer.runs.lock import locked
-from moe_transformer.sharding import make_mesh
+from moe_transformer.storage.locks import locked
 from moe_transformer.training.run_setup import open_run
 from tests.tiny import curve, pack, tiny
 
@@ -134,7 +134,7 @@ def test_other_data_is_refused(copy, corpus, tmp_path):
 
 
 def test_a_second_trainer_is_refused(copy, corpus):
-    with locked(copy), pytest.raises(moe.UserError, match="another process"):
+    with locked(copy / ".lock"), pytest.raises(moe.UserError, match="another process"):
         train(copy, corpus)
 
 

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.distributed.chips import CHIPS
 from moe_transformer.training.trainer import Trainer
 from tests.accelerators import BLOCKS, step_config

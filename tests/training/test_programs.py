@@ -11,9 +11,9 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import moe_transformer as moe
-from moe_transformer import caches
-from moe_transformer.config import flatten
-from moe_transformer.sharding import make_mesh
+from moe_transformer.core import caches
+from moe_transformer.core.config import flatten
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.programs import RUN_TIME
 from tests.tiny import curve, tiny

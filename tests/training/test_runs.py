@@ -9,8 +9,8 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.cli import main
+from moe_transformer.core.parameters import arrays
 from moe_transformer.evaluation import watching
-from moe_transformer.parameters import arrays
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.record import read_record
 from moe_transformer.training import loop, warm_start

@@ -6,8 +6,8 @@ import pytest
 import scipy.linalg
 
 from moe_transformer import Experiment, register
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.optim.optimizers import build_optimizer
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
 from tests.tiny import gradients as first_gradients
 from tests.tiny import pack, tiny

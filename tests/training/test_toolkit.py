@@ -12,10 +12,10 @@ from flax import nnx
 
 import moe_transformer as moe
 from moe_transformer import Experiment, register
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.models import Stack
 from moe_transformer.optim.optimizers import build_optimizer
-from moe_transformer.sharding import make_mesh
 from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import body_config
@@ -91,7 +91,7 @@ def test_a_run_resumes_with_other_arrays_frozen(tmp_path, corpus, monkeypatch):
 
     nested = optax.GradientTransformation(pairs, lambda grads, state, _: (grads, state))
     monkeypatch.setitem(
-        register.optimizer._entries, "sgd", lambda _: optax.chain(optax.trace(0.5), nested)
+        register.optimizer.plug_ins, "sgd", lambda _: optax.chain(optax.trace(0.5), nested)
     )
 
     def train(frozen, steps):
@@ -111,7 +111,7 @@ def test_an_objective_sees_the_model_and_the_batch(monkeypatch):
         size = model.logits(model(batch)[0]).std()
         return loss, stats | Stats(losses={"again": loss}, means={"size": size})
 
-    monkeypatch.setitem(register.objective._entries, "doubled", doubled)
+    monkeypatch.setitem(register.objective.plug_ins, "doubled", doubled)
     (w, after), stats, _ = steps({"train.objective": "doubled", "train.accumulate": 2})
     jax.tree.map(close, after.weights, jax.tree.map(np.subtract, w.weights, plain()[1]))
     close([stats.losses["again"], stats.means["loss"]], plain()[2].means["loss"])
@@ -119,7 +119,7 @@ def test_an_objective_sees_the_model_and_the_batch(monkeypatch):
 
 
 def test_a_users_loss_at_a_weight_of_0_is_not_computed(monkeypatch):
-    monkeypatch.setitem(register.balance_loss._entries, "wild", lambda r, _: r.logits.sum() / 0)
+    monkeypatch.setitem(register.balance_loss.plug_ins, "wild", lambda r, _: r.logits.sum() / 0)
     _, stats, _ = steps({"model.layers": "moe", "moe.losses.wild": 0})
     assert stats.means["skipped_steps"] == 0
 
@@ -231,7 +231,7 @@ class Fragile(Layer):
     [(12, "the output of decoder/fragile_0 is nan"), (13, "the gradient of decoder/fragile_0 is")],
 )
 def test_a_bad_step_changes_nothing_and_its_first_layer_is_found(monkeypatch, token, fault):
-    monkeypatch.setitem(register.layer._entries, "fragile", Fragile)
+    monkeypatch.setitem(register.layer.plug_ins, "fragile", Fragile)
     settings = {"model.layers": "ffn,fragile,ffn", "train.ema_decay": 0.9}
     trainer = Trainer(tiny(settings), 16, make_mesh("data=1"))
     state, _ = trainer.step(trainer.init(), BATCH, 0)
@@ -248,7 +248,7 @@ def test_a_bad_step_changes_nothing_and_its_first_layer_is_found(monkeypatch, to
 
 
 def test_a_fault_in_an_encoder_is_not_blamed_on_the_decoder_that_reads_it(monkeypatch):
-    monkeypatch.setitem(register.layer._entries, "fragile", Fragile)
+    monkeypatch.setitem(register.layer.plug_ins, "fragile", Fragile)
     layers = {"model.encoder_layers": "fragile", "model.layers": "cross"}
     trainer = Trainer(body_config("transformer_moe").override(layers), 16, make_mesh("data=1"))
     inputs = {f"input_{name}": BATCH[name] for name in ("positions", "segments")}

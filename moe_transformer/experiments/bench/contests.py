@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from moe_transformer.core.sharding import MESH_AXES, mesh_text
 from moe_transformer.kernels import rows
 from moe_transformer.kernels.contest import Contest
 from moe_transformer.kernels.linear import linear
-from moe_transformer.sharding import MESH_AXES, mesh_text
 
 _ROWS, _COLUMNS = 2048, 512
 _COLLECTIVE_FLOATS = 2**22  # On each device.

@@ -11,11 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_transformer.config import Experiment, hparams
+from moe_transformer.core.config import Experiment, hparams
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.sharding import make_mesh, mesh_text
+from moe_transformer.core.tasks import Task
 from moe_transformer.data import Tokenizer
 from moe_transformer.decoding import generate
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
 from moe_transformer.experiments.bench.contests import collective_contests, native_contests
 from moe_transformer.experiments.bench.report import BenchReport, KernelResult
 from moe_transformer.kernels import choices
@@ -25,8 +27,6 @@ from moe_transformer.models import Batch
 from moe_transformer.models.model import body, resolve
 from moe_transformer.runs import Run
 from moe_transformer.runs.record import environment
-from moe_transformer.sharding import make_mesh, mesh_text
-from moe_transformer.tasks import Task
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.trainer import Trainer
 from moe_transformer.training.tuning import HANG_HINT, hold_everywhere

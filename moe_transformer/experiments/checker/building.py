@@ -9,17 +9,17 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer import config as configs
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core import config as configs
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import Arrays, is_param, variables
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import Label
 from moe_transformer.experiments.checker.documents import VOCAB_SIZE
 from moe_transformer.experiments.checker.excused import bypass_excused
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models import Batch, Stack, build_model, layer_string
-from moe_transformer.parameters import Arrays, is_param, variables
-from moe_transformer.registry import register
-from moe_transformer.tasks import Label
 
 _WIDTH = 32
 _INNER = "global"

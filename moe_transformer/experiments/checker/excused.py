@@ -5,7 +5,7 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models.stack import Stack, declared_breaks
 

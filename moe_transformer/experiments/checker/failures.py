@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 TOLERANCE = 1e-4
 """A share of an array's largest value. Sorting tokens reorders sums, so equality is too strict."""

@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.experiments.checker.failures import Broken, case
 from moe_transformer.experiments.checker.subject import Subject
 from moe_transformer.layers import Layer

@@ -2,12 +2,12 @@
 
 import jax
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.parameters import demands, layout
 from moe_transformer.experiments.checker.documents import ROWS
 from moe_transformer.experiments.checker.failures import Untested, case
 from moe_transformer.experiments.checker.passes import require_same_pass
 from moe_transformer.experiments.checker.subject import Subject
-from moe_transformer.parameters import demands, layout
 
 MESHES = (("expert", "context", "data"), ("tensor", "fsdp", "expert"))
 """Each axis has size 2. With fewer than 8 devices, the later ones are left out."""

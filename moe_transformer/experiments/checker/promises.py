@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from moe_transformer.config import Experiment
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.experiments.checker.alive import alive
 from moe_transformer.experiments.checker.building import configure
 from moe_transformer.experiments.checker.cached import cached_equals_full

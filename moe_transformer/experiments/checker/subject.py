@@ -9,16 +9,16 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import Arrays, arrays, with_arrays
 from moe_transformer.experiments.checker.building import WholeModel, build, random_weights
 from moe_transformer.experiments.checker.compiling import quick_jit
 from moe_transformer.experiments.checker.documents import VOCAB_SIZE, Documents, Inputs
 from moe_transformer.experiments.checker.failures import Broken
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.models.model import choose_kernels
-from moe_transformer.parameters import Arrays, arrays, with_arrays
 
 _TASKS, _GRID_WIDTH = 2, 3
 

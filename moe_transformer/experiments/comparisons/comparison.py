@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.experiments.comparisons.groups import (
     AXES,
     TITLES,
@@ -18,7 +18,7 @@ from moe_transformer.experiments.comparisons.groups import (
     require_comparable,
 )
 from moe_transformer.experiments.comparisons.intervals import margin
-from moe_transformer.runs.paths import absolute, run_path
+from moe_transformer.storage.paths import absolute, run_path
 
 TOLERANCE = 0.02
 """A run that ends within this share of a budget is read at its end."""

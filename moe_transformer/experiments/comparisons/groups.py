@@ -9,24 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer.config import Experiment, flatten
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.config import Affects, Experiment, affects, flatten
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.registry import register
 from moe_transformer.experiments.comparisons.sweep_terms import SweepTerms, sweep_terms
 from moe_transformer.experiments.directions import higher_is_better
 from moe_transformer.experiments.finished import is_finished
 from moe_transformer.experiments.sweeps.ledger import LEDGER_FILE, read_ledger
-from moe_transformer.registry import register
 from moe_transformer.runs import read_metrics
-from moe_transformer.runs.paths import absolute, run_path
 from moe_transformer.runs.record import RECORD_FILE, TOKENIZER_FOLDER, Record, read_record
 from moe_transformer.runs.task_scores import read_task_scores
+from moe_transformer.storage.paths import absolute, run_path
 
 AXES = ("tokens", "flops", "seconds")
 TITLES = {"tokens": "tokens", "flops": "FLOPs", "seconds": "seconds"}
-_WITHOUT_EFFECT = frozenset(
-    f"train.{name}"
-    for name in ("log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_best")
-) | {"data.legacy_reading"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +55,7 @@ class Curve:
         # A run of an earlier release has the default of each setting that came later.
         defaults = flatten(Experiment().including(known).to_dict())
         spelled = defaults | flatten(record.config)
-        settings = {k: v for k, v in spelled.items() if k not in _WITHOUT_EFFECT}
+        settings = {k: v for k, v in spelled.items() if _has_effect(k)}
         del settings["train.seed"]
         settings["train.steps"] = self.sweep.steps or settings["train.steps"]
         for name, rule in record.config.get("rules", {}).items():  # The last pattern wins.
@@ -68,7 +64,7 @@ class Curve:
             f"{key} was {before} up to step {entry['step']}"
             for entry in record.history
             for key, (before, _) in entry["changed"].items()
-            if key not in _WITHOUT_EFFECT and entry["step"]
+            if _has_effect(key) and entry["step"]
         ]
         changes += [
             f"the plug-ins were others up to step {entry['step']}"
@@ -81,6 +77,13 @@ class Curve:
             "run.origin": "; ".join(f"{k} {v.get('source')}" for k, v in record.origin.items()),
             "run.changes": "; ".join(changes),
         }
+
+
+def _has_effect(key: str) -> bool:
+    """A setting of a plug-in that is not loaded may have any."""
+    section, field, *_ = key.split(".")
+    is_known = section in register.section and field in register.section[section].model_fields
+    return not is_known or affects(key) is not Affects.LOGS
 
 
 def read_curves(folders: Iterable[str | Path], metric: str, notes: list[str]) -> list[Curve]:

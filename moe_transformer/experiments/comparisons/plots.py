@@ -3,7 +3,7 @@
 import collections
 from pathlib import Path
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.experiments.comparisons.comparison import Comparison, Group
 from moe_transformer.experiments.comparisons.groups import TITLES
 from moe_transformer.experiments.comparisons.tables import printable, shown

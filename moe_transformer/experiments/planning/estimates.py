@@ -13,11 +13,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.parameters import logical_axes, matmul_flops, path_of, variables
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.layers import Layer
 from moe_transformer.models.stack import Stack
-from moe_transformer.parameters import logical_axes, matmul_flops, path_of, variables
 from moe_transformer.training.trainer import Trainer
 
 _BLOCK_WIDTHS = 6  # What a block keeps for its norm and its residual, in vectors of the width.

@@ -10,10 +10,10 @@ from typing import Any
 
 import jax
 
-from moe_transformer import sharding
-from moe_transformer.config import Experiment
+from moe_transformer.core import sharding
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
 from moe_transformer.distributed.topology import Topology
-from moe_transformer.errors import UserError
 from moe_transformer.experiments.planning.estimates import Estimator, Setup
 from moe_transformer.experiments.planning.hlo import collective_bytes
 from moe_transformer.experiments.planning.proposal import proposals

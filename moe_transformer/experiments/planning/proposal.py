@@ -4,11 +4,11 @@ import itertools
 import math
 from collections.abc import Collection, Iterator
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import demands
 from moe_transformer.distributed.topology import Topology
-from moe_transformer.errors import UserError
 from moe_transformer.experiments.planning.estimates import Estimator, Setup
-from moe_transformer.parameters import demands
 from moe_transformer.training.trainer import Trainer
 
 ERROR = 0.25

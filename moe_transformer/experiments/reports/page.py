@@ -7,8 +7,7 @@ from typing import Any
 
 import jinja2
 
-from moe_transformer.config import flatten
-from moe_transformer.data.cache import write_atomically
+from moe_transformer.core.config import flatten
 from moe_transformer.evaluation.scores import open_data
 from moe_transformer.experiments.reports.history import history
 from moe_transformer.experiments.reports.routing_analysis import (
@@ -18,8 +17,9 @@ from moe_transformer.experiments.reports.routing_analysis import (
 )
 from moe_transformer.models import model_size
 from moe_transformer.runs import Run, read_metrics
-from moe_transformer.runs.paths import run_path
 from moe_transformer.runs.run import as_run
+from moe_transformer.storage.paths import run_path
+from moe_transformer.storage.writing import write_atomically
 
 
 def report(

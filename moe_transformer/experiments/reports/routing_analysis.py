@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.parameters import layout, with_arrays
 from moe_transformer.data import Dataset
 from moe_transformer.decoding import Routes
 from moe_transformer.decoding.routes import routes_of, slots, traces
@@ -18,7 +19,6 @@ from moe_transformer.experiments.expert_usage import moe_layers
 from moe_transformer.experiments.reports import experts, pictures
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.models import Batch
-from moe_transformer.parameters import layout, with_arrays
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import DamagedCheckpoint, saved_steps
 from moe_transformer.runs.run import source_of

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.optimize
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 
 _MOST_EXPONENT = 3.0
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.data import Tokenizer
-from moe_transformer.errors import UserError, suggest
 from moe_transformer.experiments.comparisons.groups import Curve, read_curves, require_comparable
 from moe_transformer.experiments.figures import panels
 from moe_transformer.experiments.scaling_laws.law import Law, Points, fit, require_determined

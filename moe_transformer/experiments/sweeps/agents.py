@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import yaml
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.ledger import FOLDER_NAME
 from moe_transformer.experiments.sweeps.recipe import recipe

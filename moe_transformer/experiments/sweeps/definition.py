@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 import yaml
 
-from moe_transformer.config import Count, flatten
+from moe_transformer.core.config import Count, flatten
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.registry import NAME, register
 from moe_transformer.data.reading import read_text
-from moe_transformer.errors import UserError, suggest
 from moe_transformer.experiments.directions import higher_is_better
 from moe_transformer.experiments.sweeps.parameter import Parameter
-from moe_transformer.registry import NAME, register
 
 MAX_TRIALS = 10_000
 MAX_CHARACTERS = 2**20

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import filelock
 import pydantic
 
-from moe_transformer.data.cache import write_atomically
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
+from moe_transformer.storage.locks import locked
+from moe_transformer.storage.writing import write_atomically
 
 LEDGER_FILE = "sweep.json"
 FOLDER_NAME = r"[\w-][\w.-]*"
@@ -61,7 +61,7 @@ def read_ledger(out: Path) -> Ledger:
 @contextlib.contextmanager
 def editing(out: Path, definition: dict[str, Any]) -> Iterator[Ledger]:
     """The ledger, or a new one of `definition`. It is stored if the block ends well."""
-    with filelock.FileLock(out / ".sweep.lock"):
+    with locked(out / ".sweep.lock"):
         ledger = read_ledger(out) if (out / LEDGER_FILE).exists() else Ledger(definition=definition)
         yield ledger
         write_atomically(out / LEDGER_FILE, [ledger.model_dump_json(indent=2).encode(), b"\n"])

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from moe_transformer.errors import suggest
+from moe_transformer.core.errors import suggest
 
 _CHOICES = ("constant", "categorical", "categorical_w_probabilities")
 _Quantile = Callable[[Any, float], float]

@@ -14,9 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.core.errors import TrainingError, UserError
 from moe_transformer.experiments.finished import is_finished
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.ledger import candidate
@@ -24,6 +22,7 @@ from moe_transformer.experiments.sweeps.recipe import recipe
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.metrics import Row
+from moe_transformer.storage.locks import locked
 from moe_transformer.training import train
 
 _log = logging.getLogger(__name__)
@@ -143,7 +142,7 @@ class Pilots:
     def _run(self, values: Mapping[str, Any], *, log_each_step: bool = False) -> list[Row]:
         name = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
         self._folder.mkdir(exist_ok=True)
-        with filelock.FileLock(self._folder / f".{name}.lock"):
+        with locked(self._folder / f".{name}.lock"):
             if not is_finished(folder := self._folder / name):
                 config, problem, data = recipe(values)
                 config = config.override({"train.log_every": 1} if log_each_step else {})

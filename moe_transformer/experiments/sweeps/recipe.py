@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_transformer.config import Experiment, flatten, hparams
-from moe_transformer.data.locations import locate
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, flatten, hparams
+from moe_transformer.core.errors import UserError
+from moe_transformer.storage.paths import locate
 from moe_transformer.training.run_setup import DEFAULT_PROBLEM
 
 

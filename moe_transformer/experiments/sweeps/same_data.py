@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_transformer.config import Experiment
-from moe_transformer.data.locations import absolute_text, locate
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
-from moe_transformer.errors import UserError
 from moe_transformer.experiments.sweeps.ledger import Trial
 from moe_transformer.experiments.sweeps.recipe import Recipe
-from moe_transformer.registry import register
 from moe_transformer.runs import plug_ins
 from moe_transformer.runs.record import RECORD_FILE, TOKENIZER_FOLDER, Record, read_record
+from moe_transformer.storage.paths import absolute, locate
 from moe_transformer.training.code_probes import step_probe
 
 
@@ -58,4 +58,4 @@ def _recipe(record: Record) -> Recipe:
 def _source(recipe: Recipe) -> str:
     config, problem, data = recipe
     reading = register.problem[problem](config, data).reading_settings()
-    return repr((problem, data and absolute_text(data), reading))
+    return repr((problem, data and str(absolute(data)), reading))

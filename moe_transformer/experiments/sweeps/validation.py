@@ -7,15 +7,15 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from moe_transformer.config import Experiment
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.registry import register
 from moe_transformer.data import Dataset
-from moe_transformer.errors import UserError, suggest
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.parameter import Parameter
 from moe_transformer.experiments.sweeps.recipe import Recipe, as_given, recipe
 from moe_transformer.models.model import abstract_model, require_fit, resolve
 from moe_transformer.models.switches import idle_settings, require_dense, without_switch
-from moe_transformer.registry import register
 
 _log = logging.getLogger(__name__)
 _ATTEMPTS = 16

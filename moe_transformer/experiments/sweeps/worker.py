@@ -9,11 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from moe_transformer.data.locations import absolute_text, is_there, locate
+from moe_transformer.core.errors import TrainingError, UserError, is_disk_full
+from moe_transformer.core.sharding import make_mesh
 from moe_transformer.distributed.signals import exiting_on_sigterm
-from moe_transformer.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.experiments.sweeps.definition import (
     Definition,
     parse_definition,
@@ -36,7 +34,8 @@ from moe_transformer.experiments.sweeps.same_data import (
 )
 from moe_transformer.experiments.sweeps.validation import validate
 from moe_transformer.runs.checkpoints import saved_steps
-from moe_transformer.sharding import make_mesh
+from moe_transformer.storage.locks import Busy, locked
+from moe_transformer.storage.paths import absolute, is_there, locate
 from moe_transformer.training import train
 from moe_transformer.training.logging.tracking import require_mode
 
@@ -101,7 +100,7 @@ def pinned(
     given = {
         "hparams": hparams,
         "problem": problem,
-        "data_path": data and absolute_text(locate(data)),
+        "data_path": data and str(absolute(locate(data))),
     }
     return {key: value for key, value in given.items() if value} | dict(
         sorted((settings or {}).items())
@@ -166,8 +165,10 @@ class _Worker:
 
     def take(self, trial: Trial, holding: contextlib.ExitStack) -> bool:
         try:
-            holding.enter_context(filelock.FileLock(self.out / f".{trial.name}.lock", timeout=0))
-        except filelock.Timeout:
+            holding.enter_context(
+                locked(self.out / f".{trial.name}.lock", refusal="it is running.")
+            )
+        except Busy:
             return False
         saved = max(saved_steps(self.out / trial.name), default=0)
         trial.starts.append(saved + self.pilots.saved_steps())
@@ -175,9 +176,9 @@ class _Worker:
 
     def is_held(self, trial: Trial) -> bool:
         try:
-            with filelock.FileLock(self.out / f".{trial.name}.lock", timeout=0):
+            with locked(self.out / f".{trial.name}.lock", refusal="it is running."):
                 return False
-        except filelock.Timeout:
+        except Busy:
             return True
 
     def is_met(self, trials: list[Trial]) -> bool:

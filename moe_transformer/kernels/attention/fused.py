@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.kernels.moe.layout import pad_to
 
 LANES = 128

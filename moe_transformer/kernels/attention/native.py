@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.kernels import slices
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import Kernel

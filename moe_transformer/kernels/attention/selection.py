@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from moe_transformer import sharding
-from moe_transformer.errors import TrainingError, UserError
+from moe_transformer.core import sharding
+from moe_transformer.core.errors import TrainingError, UserError
 from moe_transformer.kernels import choices
 from moe_transformer.kernels.attention import fused
 from moe_transformer.kernels.attention.fused import Band, Kernel, Spec

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.kernels.attention.native import native_attention, takes_heads
 from moe_transformer.kernels.attention.softmax import (
     Attended,

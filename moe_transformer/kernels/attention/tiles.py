@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.kernels.attention.blocks import block_attention
 from moe_transformer.kernels.attention.softmax import (
     Attended,

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from jax import Array, lax
 
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe import native
 from moe_transformer.kernels.moe.grouped import ragged_ffn, tokamax_ragged_dot
@@ -19,7 +20,6 @@ from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.static import static_ffn
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.native import ffi
-from moe_transformer.sharding import Device
 
 
 class Backend(NamedTuple):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
 from moe_transformer.kernels import choices
 from moe_transformer.kernels.contest import Contest
 from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.errors import UserError
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.sharding import target_device
 from moe_transformer.kernels import slices
 from moe_transformer.kernels.activations import Units, activation_of
 from moe_transformer.kernels.moe.backends import BACKENDS, choose_backend
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.sharding import target_device
 
 
 def expert_ffn(

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import ACTIVATIONS, Activation, ClampedSwiGLU
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import run_kernel
-from moe_transformer.sharding import Device
 
 NATIVE_ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_tanh", "silu", "relu2")]
 """In the order of `Activation` in src/activations.h."""

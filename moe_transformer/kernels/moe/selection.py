@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moe_transformer.errors import TrainingError
+from moe_transformer.core.errors import TrainingError
+from moe_transformer.core.sharding import target_device
 from moe_transformer.kernels import choices
 from moe_transformer.kernels.activations import Units, activate, activation_of
 from moe_transformer.kernels.contest import Contest, hold
@@ -23,7 +24,6 @@ from moe_transformer.kernels.moe.reference import reference_ffn
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.self_test import self_test, warn_once
-from moe_transformer.sharding import target_device
 
 TOKENS = 600  # Of a self-test. Enough for several full tiles, and part of one more.
 MAX_HIDDEN = 2048  # Enough for several hidden slices.

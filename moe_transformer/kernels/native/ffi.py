@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moe_transformer import native_build as build
-from moe_transformer import sharding
+from moe_transformer.core import native_build as build
+from moe_transformer.core import sharding
 
 _log = logging.getLogger(__name__)
 TARGET = "moe_native"

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import weight
 from moe_transformer.kernels.attention import Attended, Scoring, Span, span_attention
 from moe_transformer.kernels.attention.spans import fastest_span_attention
 from moe_transformer.layers.attention.heads import Encode, Heads, Project
@@ -19,7 +20,6 @@ from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
 
 MAX_LOGIT = "max_logit"
 _USUAL_KEY_SIZE = 32

@@ -8,8 +8,8 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section, section_name
-from moe_transformer.context import Context
+from moe_transformer.core.config import Count, Experiment, Section, section_name
+from moe_transformer.core.context import Context
 from moe_transformer.kernels.attention import Attended, Groups, Limit, group_attention, merge
 from moe_transformer.kernels.attention.groups import earlier_in_group
 from moe_transformer.layers.attention.base import Attention

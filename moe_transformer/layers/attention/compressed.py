@@ -8,8 +8,9 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.attention.base import Attention
@@ -19,7 +20,6 @@ from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.layer import State, Stats
-from moe_transformer.registry import register
 
 
 @register.section("compressed")

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.full import is_dense
 from moe_transformer.layers.attention.kv_cache import document_ends, read
 from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import State, Stats
-from moe_transformer.registry import register
 
 
 @register.layer("cross")

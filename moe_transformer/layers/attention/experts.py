@@ -9,8 +9,10 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.layers.attention.by_group import GroupAttention
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
@@ -23,8 +25,6 @@ from moe_transformer.layers.moe.routed import (
     usage,
 )
 from moe_transformer.linear import project, project_grouped
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 
 @register.section("expert_attention")

@@ -3,16 +3,16 @@
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Attended
 from moe_transformer.kernels.attention.fused import Band
 from moe_transformer.layers.attention.fusing import Fusing
 from moe_transformer.layers.attention.kv_cache import update_kv_cache
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
-from moe_transformer.registry import register
 
 DENSE_KEYS = 256
 """Up to this many, `auto` scores all keys at once."""

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer import sharding
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
+from moe_transformer.core import sharding
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
 from moe_transformer.kernels.attention import Attended, fused
 from moe_transformer.kernels.attention.selection import selected_kernel, tested_kernel
 from moe_transformer.layers.attention.base import Attention

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Attended
 from moe_transformer.layers.attention.full import Global
 from moe_transformer.layers.attention.local import Banded
 from moe_transformer.layers.layer import State
-from moe_transformer.registry import register
 
 
 @register.layer("glocal")

@@ -10,8 +10,10 @@ from flax import nnx
 from jax import Array
 from jax.lax import stop_gradient
 
-from moe_transformer.config import Count, Experiment
-from moe_transformer.context import Context
+from moe_transformer.core.config import Count, Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Span
 from moe_transformer.kernels.attention.softmax import FLOOR
 from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention
@@ -21,8 +23,6 @@ from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 from moe_transformer.routing.balance import token_mean
 
 _SMOOTHING = 1e-3

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
 from moe_transformer.layers.norms import NormConfig

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
 from moe_transformer.kernels import slices
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.layer import State

@@ -8,9 +8,10 @@ from flax import nnx
 from jax import Array
 from pydantic import PositiveFloat
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Attended
 from moe_transformer.layers.attention.full import Global, is_dense
 from moe_transformer.layers.attention.heads import Encode, Heads, Matrix, Project, affine, biases
@@ -19,7 +20,6 @@ from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.linear import matrix_of, project
-from moe_transformer.registry import register
 
 
 @register.section("mla")

@@ -8,8 +8,9 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Attended, Span, span_attention
 from moe_transformer.kernels.attention.fused import Band
 from moe_transformer.layers.attention.base import Attention
@@ -17,7 +18,6 @@ from moe_transformer.layers.attention.fusing import Fusing
 from moe_transformer.layers.attention.kv_cache import document_span, read, update_kv_cache, write
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
-from moe_transformer.registry import register
 
 
 @register.section("local")

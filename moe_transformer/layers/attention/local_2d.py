@@ -10,13 +10,13 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Attended
 from moe_transformer.layers.attention.by_group import GroupAttention
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
-from moe_transformer.registry import register
 
 Side = Annotated[int, pydantic.Field(ge=1, le=2**15)]
 Margin = Annotated[int, pydantic.Field(ge=0, le=2**15)]

@@ -8,13 +8,13 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Attended
 from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
-from moe_transformer.registry import register
 
 
 def _power_of_two(number: int) -> int:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core.parameters import weight
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
 
 
 class Reduction(nnx.Module):

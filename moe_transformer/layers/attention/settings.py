@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from moe_transformer.config import METHOD, Count, Needs, Rate, Section
-from moe_transformer.registry import register
+from moe_transformer.core.config import Affects, Count, Needs, Rate, Section
+from moe_transformer.core.registry import register
 
 _NEEDS_ROTARY = Needs("rotary")
 _NEEDS_RAMP = Needs("rotary_scaling", ("yarn", "llama3"))
@@ -49,7 +49,7 @@ class AttentionConfig(Section):
     """Biases on the queries, keys and values, or on the output too."""
     gate: bool = False
     """Whether each channel of the heads' outputs is multiplied by a sigmoid of the input."""
-    qk_clip: pydantic.PositiveFloat | None = None
+    qk_clip: Annotated[pydantic.PositiveFloat | None, Affects.RECIPE] = None
     """QK-clip, for Muon: after a step, a head whose largest logit was above this is scaled down."""
     qk_norm: bool = False
     """Whether queries and keys are RMS-normalised, before they are rotated."""
@@ -59,11 +59,11 @@ class AttentionConfig(Section):
     """A bound c on the logits, which become c · tanh(logit / c)."""
     sink: Literal["zero", "learned"] | None = None
     """One more logit, with no value, so that a head can attend to nothing: 0, or learned."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """Dropout on the attention weights."""
-    mode: Annotated[Literal["auto", "dense", "blockwise", "fused"], METHOD] = "auto"
+    mode: Annotated[Literal["auto", "dense", "blockwise", "fused"], Affects.METHOD] = "auto"
     """How global heads and `cross` compute. See docs/attention.md."""
-    tile: Annotated[int, pydantic.Field(ge=2, le=4096), METHOD] = 128
+    tile: Annotated[int, pydantic.Field(ge=2, le=4096), Affects.METHOD] = 128
     """How many queries and keys are scored at a time, in all but the dense and fused modes."""
 
     @pydantic.model_validator(mode="after")

@@ -9,15 +9,15 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Rate, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Affects, Count, Experiment, Rate, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 Kernel = Annotated[int, pydantic.Field(ge=1, le=2**12)]
 
@@ -38,7 +38,7 @@ class SepConvFFNConfig(Section):
     """The tokens that the first convolution reads."""
     second_kernel: Kernel = 31
     """The tokens that the second reads."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """Dropout on the hidden units."""
 
 
@@ -50,7 +50,7 @@ class ConvBlockConfig(Section):
     """The tokens that each of the two small convolutions reads."""
     large_kernel: Kernel = 15
     """The tokens that each of the two large ones reads."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """Dropout between the small kernels and the large ones."""
 
 

@@ -12,15 +12,15 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.convolution import Taps, convolve, max_pool, mean_pool
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.moe.compaction import init_chosen, run_chosen
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 Small = Annotated[int, pydantic.Field(ge=1, le=16)]
 Side = Annotated[int, pydantic.Field(ge=1, le=2**12)]

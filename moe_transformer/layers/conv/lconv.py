@@ -8,17 +8,17 @@ from flax import nnx
 from jax import Array
 from pydantic import PositiveFloat
 
-from moe_transformer.config import Count, Experiment, Needs, Rate, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Affects, Count, Experiment, Needs, Rate, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.layers.conv.convolution import Kernel
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.linear import Affine
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 _SHARED = "in training, batch norm takes its statistics over the whole micro-batch"
 
@@ -35,7 +35,7 @@ class LConvConfig(Section):
     """The decay of batch norm's running statistics."""
     epsilon: PositiveFloat = 1e-6
     """Added to the variance after the filter."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """Dropout on the output, before the input is added."""
 
 

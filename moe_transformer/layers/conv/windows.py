@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
 from moe_transformer.kernels.convolution import Taps
 from moe_transformer.layers.layer import State
 

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import Adapted, is_param, matmul_flops, variables, weight
+from moe_transformer.core.registry import register
 from moe_transformer.kernels.moe.ffn import add_output_bias
 from moe_transformer.layers.ffn import FFN, UnitsConfig
 from moe_transformer.layers.layer import Layer
 from moe_transformer.layers.moe.expert_parallel import run_experts
 from moe_transformer.layers.moe.experts import Expert, FFNExpert, MoEConfig
 from moe_transformer.linear import project
-from moe_transformer.parameters import Adapted, is_param, matmul_flops, variables, weight
-from moe_transformer.registry import register
 
 
 class WithExperts(Layer):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.context import Context
+from moe_transformer.core.context import Context
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.routing.documents import document_rank
 

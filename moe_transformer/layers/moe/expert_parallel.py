@@ -9,10 +9,10 @@ from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from moe_transformer import sharding
+from moe_transformer.core import sharding
+from moe_transformer.core.parameters import is_param
 from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
 from moe_transformer.kernels.moe.exchange import selected_peers
-from moe_transformer.parameters import is_param
 
 
 def run_experts(

@@ -10,7 +10,8 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import METHOD, Count, Experiment, Needs, Section, name_in
+from moe_transformer.core.config import Affects, Count, Experiment, Needs, Section, name_in
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.activations import activate, activation_of
 from moe_transformer.kernels.moe.backends import known_backend
@@ -20,7 +21,6 @@ from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.routed import RoutedConfig
 from moe_transformer.linear import project_grouped
-from moe_transformer.registry import register
 
 Matrix = Callable[..., nnx.Param]
 """`matrix(fan_in, fan_out, in_axis, out_axis)` declares a matrix that each expert has one of."""
@@ -40,7 +40,7 @@ class MoEConfig(UnitsConfig, RoutedConfig):
     """The hidden width of a feed-forward expert that every token uses. 0 is none."""
     shared_gate: Annotated[bool, Needs("shared_size")] = False
     """Whether that expert's output is multiplied by a sigmoid of the token."""
-    diet: bool = False
+    diet: Annotated[bool, Affects.RECIPE] = False
     """Whether experts have bfloat16 weights, factored moments and recomputed activations."""
     dense_twin: bool = False
     """Puts in each layer's place a dense FFN of the same FLOPs, those of the router included."""
@@ -48,11 +48,11 @@ class MoEConfig(UnitsConfig, RoutedConfig):
     """The experts a token that the twin is sized for, such as a run's `experts_per_token`."""
     capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
     """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""
-    backend: Annotated[str, pydantic.AfterValidator(known_backend), METHOD] = "auto"
+    backend: Annotated[str, pydantic.AfterValidator(known_backend), Affects.METHOD] = "auto"
     """The expert kernel: auto, tpu, gpu, ragged_dot, tokamax, native, static, cpu or reference."""
-    exchange: Annotated[Literal["auto", "ragged", "padded"], METHOD] = "auto"
+    exchange: Annotated[Literal["auto", "ragged", "padded"], Affects.METHOD] = "auto"
     """The all-to-all that takes tokens to their experts' devices. padded works on any system."""
-    exchange_slack: Annotated[float, pydantic.Field(ge=1), METHOD] = 1.25
+    exchange_slack: Annotated[float, pydantic.Field(ge=1), Affects.METHOD] = 1.25
     """A device's buffer for others' tokens, over an even load. An overflow takes another round."""
 
     @pydantic.model_validator(mode="after")

@@ -10,11 +10,11 @@ from flax import nnx
 from flax.core import FrozenDict
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section, name_in, section_name
-from moe_transformer.context import Context
+from moe_transformer.core.config import Affects, Count, Experiment, Section, name_in, section_name
+from moe_transformer.core.context import Context
+from moe_transformer.core.registry import register
 from moe_transformer.layers.layer import BY_SOURCE, EXPERTS_PER_TOKEN, Stats
 from moe_transformer.layers.loss_weights import LossWeights
-from moe_transformer.registry import register
 from moe_transformer.routing import Router, Routing, balance
 from moe_transformer.routing.balance import token_mean
 
@@ -34,7 +34,7 @@ class RoutedConfig(Section):
     """See `moe list routers`."""
     masked_experts: tuple[pydantic.NonNegativeInt, ...] = ()
     """Experts that no token may use, by their numbers from 0. The router chooses among the rest."""
-    losses: _Weights = FrozenDict()
+    losses: Annotated[_Weights, Affects.RECIPE] = FrozenDict()
     """Weights of load balancing losses, as in `moe.losses.z=0`, over the router's own."""
 
     @pydantic.model_validator(mode="after")

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.layers.moe.experts import MoEConfig
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 from moe_transformer.routing.documents import document_numbers
 
 

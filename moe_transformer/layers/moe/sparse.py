@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import register
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN, State, Stats
 from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.layers.moe.experts import MoEConfig
 from moe_transformer.layers.moe.routed import chosen_ids, routing_stats, routing_traces, usage
-from moe_transformer.registry import register
 from moe_transformer.routing.capacity import limit
 
 

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Experiment, Needs, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Count, Experiment, Needs, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
+from moe_transformer.core.sharding import constrain
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.recurrent.cells import LSTMCell, LSTMConfig, looped, recur
 from moe_transformer.linear import Affine, project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
-from moe_transformer.sharding import constrain
 
 _OUT = "width", "hidden"
 

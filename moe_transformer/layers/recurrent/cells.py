@@ -1,19 +1,19 @@
 """Recurrent cells, and the loop that runs one over a row. H is a cell's width, and Z its gates'."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Count, Rate, Section
+from moe_transformer.core.config import Affects, Count, Rate, Section
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
+from moe_transformer.core.sharding import constrain
 from moe_transformer.layers.layer import State
 from moe_transformer.linear import Affine, project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
-from moe_transformer.sharding import constrain
 
 
 @register.section("rnn")
@@ -22,7 +22,7 @@ class RNNConfig(Section):
     """The width of the cell. By default the model's."""
     bidirectional: bool = False
     """Whether a second cell reads each document from its end. A causal stack refuses it."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """Dropout on the cell's outputs."""
 
 

@@ -9,9 +9,11 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import METHOD, Count, Experiment, Section
-from moe_transformer.context import Context
-from moe_transformer.errors import UserError
+from moe_transformer.core.config import Affects, Count, Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.kernels.delta_rule import delta_rule
@@ -20,8 +22,6 @@ from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 
 @register.section("gated_delta")
@@ -38,7 +38,7 @@ class GatedDeltaConfig(Section):
     """Taps of the short convolution on the queries, keys and values."""
     activation: Activation = "silu"
     """What follows that convolution."""
-    chunk: Annotated[int, pydantic.Field(ge=1, le=1024), METHOD] = 64
+    chunk: Annotated[int, pydantic.Field(ge=1, le=1024), Affects.METHOD] = 64
     """How many tokens are worked on in parallel, where the native CPU kernel does not run."""
 
     def spelled_out(self, width: int) -> dict[str, Any]:

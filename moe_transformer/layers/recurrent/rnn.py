@@ -6,8 +6,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.config import Experiment, Section
-from moe_transformer.context import Context
+from moe_transformer.core.config import Experiment, Section
+from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import weight
+from moe_transformer.core.registry import register
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.recurrent.cells import (
     LSTMCell,
@@ -18,8 +20,6 @@ from moe_transformer.layers.recurrent.cells import (
     recur,
 )
 from moe_transformer.linear import project
-from moe_transformer.parameters import weight
-from moe_transformer.registry import register
 
 
 @register.layer("rnn")

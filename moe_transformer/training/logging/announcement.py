@@ -5,7 +5,7 @@ import logging
 import jax
 from flax import nnx
 
-from moe_transformer.parameters import path_of
+from moe_transformer.core.parameters import path_of
 from moe_transformer.routing.top_k import TopK
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.trainer import Trainer

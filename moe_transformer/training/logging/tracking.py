@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer.config import flatten
+from moe_transformer.core.config import flatten
+from moe_transformer.core.errors import UserError
 from moe_transformer.data import Dataset
-from moe_transformer.data.cache import in_bucket, write_atomically
 from moe_transformer.distributed import cluster
-from moe_transformer.errors import UserError
 from moe_transformer.runs import Run, read_metrics
 from moe_transformer.runs.metrics import Row
 from moe_transformer.runs.record import Record
+from moe_transformer.storage.paths import is_remote
+from moe_transformer.storage.writing import write_atomically
 from moe_transformer.training.logging.samples import samples
 
 _log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class Tracker:
             mode=mode,
             name=os.environ.get("WANDB_NAME") or self._run_dir.name,
             project=os.environ.get("WANDB_PROJECT") or "moe-transformer",
-            dir=tempfile.gettempdir() if in_bucket(self._run_dir) else self._run_dir,
+            dir=tempfile.gettempdir() if is_remote(self._run_dir) else self._run_dir,
             config={"problem": record.problem, **flatten(record.config)},
             reinit="create_new",
             settings=wandb.Settings(console="off", login_timeout=TIMEOUT_SECONDS, **waits),

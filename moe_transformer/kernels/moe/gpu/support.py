@@ -4,8 +4,8 @@ import re
 
 import jax
 
+from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.moe.spec import Shapes, Spec
-from moe_transformer.sharding import Device
 
 
 def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:

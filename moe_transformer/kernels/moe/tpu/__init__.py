@@ -7,13 +7,13 @@ import jax
 from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
+from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe.layout import Layout, lay_out, pad_to
 from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.tpu.passes import backward, forward
 from moe_transformer.kernels.moe.tpu.plan import Plan, make_plan
 from moe_transformer.kernels.moe.weights import Weights
-from moe_transformer.sharding import Device
 
 
 def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from moe_transformer.config import Count, Needs, Rate, Section, name_in
-from moe_transformer.registry import register
+from moe_transformer.core.config import Affects, Count, Needs, Rate, Section, name_in
+from moe_transformer.core.registry import register
 
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
 _NEEDS_ADAM = Needs("optimizer", ("adamw", "muon"))
@@ -17,22 +17,24 @@ _NEEDS_PIECEWISE = Needs("schedule", ("piecewise",))
 
 @register.section("train")
 class TrainConfig(Section):
+    affects_by_default = Affects.NEXT_STEPS
+
     steps: Count = 1000
     """The length of the schedule, in optimizer steps."""
-    batch_size: Count = 16
+    batch_size: Annotated[Count, Affects.STATE] = 16
     """Sequences in one optimizer step, over all devices."""
-    seq_len: Annotated[int, pydantic.Field(ge=1, le=2**20)] = 128
+    seq_len: Annotated[int, pydantic.Field(ge=1, le=2**20), Affects.STATE] = 128
     """Tokens in a sequence, and the most context that decoding uses."""
     accumulate: Count = 1
     """Gradient accumulation: into how many micro-batches a step is split."""
-    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**32), Affects.STATE] = 0
     """Decides the initial weights, the data order, noise and dropout."""
     deterministic: bool = False
     """Whether a GPU's steps avoid operations whose rounding varies, so that resuming is exact."""
     peak_flops: PositiveFloat | None = None
     """One device's peak FLOPs a second, for `mfu`. By default the maker's figure for bfloat16."""
 
-    optimizer: Annotated[str, name_in(register.optimizer)] = "adamw"
+    optimizer: Annotated[str, name_in(register.optimizer), Affects.STATE] = "adamw"
     """adamw, adafactor, muon or sgd."""
     beta1: Annotated[Rate, Needs("optimizer", ("adamw", "muon", "sgd"))] = 0.9
     """The momentum of AdamW, Muon and SGD."""
@@ -46,8 +48,8 @@ class TrainConfig(Section):
     """The largest global gradient norm. 0 is no clipping."""
     clip_activation_gradients: NonNegativeFloat = 0.0
     """The longest gradient that a token passes from one layer to the one before. 0 is any."""
-    muon_matrices: Annotated[re.Pattern[str], Needs("optimizer", ("muon",))] = re.compile(
-        r"^(en|de)coder/(?!.*(router|table|taps|w_score))"
+    muon_matrices: Annotated[re.Pattern[str], Needs("optimizer", ("muon",)), Affects.STATE] = (
+        re.compile(r"^(en|de)coder/(?!.*(router|table|taps|w_score))")
     )
     """The paths of the matrices that Muon takes. AdamW takes the rest."""
     max_bad_steps: Count = 5
@@ -83,19 +85,19 @@ class TrainConfig(Section):
     z_loss: NonNegativeFloat = 0.0
     """The weight of the output logits' squared log-partition."""
 
-    log_every: Count = 10
+    log_every: Annotated[Count, Affects.LOGS] = 10
     """Steps between rows of metrics.jsonl."""
-    eval_every: NonNegativeInt = 0
+    eval_every: Annotated[NonNegativeInt, Affects.LOGS] = 0
     """Steps between evaluations. The last step always evaluates, and with 0 no other does."""
     eval_batches: Count | None = None
     """The most batches, of each part, in an evaluation during training. By default all."""
-    checkpoint_every: Count = 500
+    checkpoint_every: Annotated[Count, Affects.LOGS] = 500
     """Steps between checkpoints. Every stop saves too."""
-    keep_checkpoints: Count = 3
+    keep_checkpoints: Annotated[Count, Affects.LOGS] = 3
     """How many of the newest checkpoints stay."""
     best_metric: Literal["loss", "accuracy"] = "loss"
     """What makes an evaluation the best."""
-    keep_best: bool = False
+    keep_best: Annotated[bool, Affects.LOGS] = False
     """Whether the step of the best evaluation is saved, and stays."""
     patience: NonNegativeInt = 0
     """The run stops after this many evaluations in a row that are not the best. 0 is never."""

@@ -13,9 +13,9 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike
 
-from moe_transformer import sharding
-from moe_transformer.config import Experiment
-from moe_transformer.sharding import Axes
+from moe_transformer.core import sharding
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.sharding import Axes
 
 Arrays = dict[str, Array]
 ADD_ON = re.compile(r"^mtp_\d+/|/lora_[ab]$")

@@ -1,81 +1,20 @@
-"""Where `--data` is: a local path, a URL that fsspec can read, or a pattern in either."""
+"""What a folder holds, and the sizes and versions of files, in few requests to a server."""
 
 import collections
-import glob
-import os
-import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from moe_transformer.errors import UserError, without_secrets
+from moe_transformer.core.errors import UserError
+from moe_transformer.storage.paths import absolute, describe, is_remote
 
-_SCHEMES = {"gs": "gcsfs", "s3": "s3fs", "hf": "huggingface_hub"}
-_VERSIONS = "ETag", "etag", "generation", "blob_id", "size"  # What the three report of a file.
-
-
-def locate(data: Any, beside: Path | None = None) -> Path:
-    """A URL lists and reads like a `Path`. A relative path is taken from the folder `beside`."""
-    scheme, is_url, rest = (text := str(data)).partition("://")
-    if re.match(rf"({'|'.join(_SCHEMES)}):/[^/]", text):
-        raise UserError(f"{text} has lost a slash. Pass a URL as a str, not a Path.")
-    if not is_url:
-        return beside / os.path.expanduser(text) if beside else Path(data)  # noqa: PTH111 (it never raises)
-    if scheme in _SCHEMES and without_secrets(text) != text:
-        raise UserError(
-            f"--data {text}: a URL cannot hold a user, a password or a query. Give credentials as "
-            f"{_SCHEMES[scheme]} takes them, in the environment."
-        )
-    if scheme not in _SCHEMES or not rest.partition("/")[0]:
-        raise UserError(f"--data {text}: use a local path, gs://, s3:// or hf://datasets/.")
-    from upath import UPath
-
-    try:
-        __import__(_SCHEMES[scheme])
-    except ImportError:
-        raise UserError(f'reading {text} needs pip install ".[{scheme}]".') from None
-    return cast(Path, UPath(text))
+_VERSIONS = "ETag", "etag", "generation", "blob_id", "size"  # What the servers report of a file.
 
 
-def is_remote(path: Path) -> bool:
-    return not isinstance(path, Path)
-
-
-def absolute_text(path: Path) -> str:
-    return str(path if is_remote(path) else path.resolve())
-
-
-def path_exists(path: Path) -> bool:
-    """As `Path.exists`. It is the first request to a server, so a refusal is explained here."""
-    if not is_remote(path):
-        return path.exists()
-    try:
-        cast(Any, path).fs.invalidate_cache()  # A client remembers its listings for ever.
-        path.stat()
-    except FileNotFoundError:
-        return False
-    except Exception as error:  # Each client has its own kinds.
-        raise UserError(f"{path} cannot be reached: {describe(error)}") from None
-    return True
-
-
-def is_there(path: Path) -> bool:
-    """Whether data that was here may still be: as a path, a pattern, or the prefix of files."""
-    return path_exists(split_pattern(path)[0]) or path_exists(path.with_name(f"{path.name}.idx"))
-
-
-def describe(error: Exception) -> str:
-    cause = without_secrets(str(error))[:300]
-    return getattr(error, "strerror", None) or f"{type(error).__name__}: {cause}"
-
-
-def split_pattern(path: Path) -> tuple[Path, str]:
-    """The folder before the first wildcard, and the pattern in it. A path that exists has none."""
-    names: list[str] = []
-    while glob.has_magic(str(path)) and path.name and not path_exists(path):
-        path, names = path.parent, [path.name, *names]
-    return path, "/".join(names)
+def files_in(folder: Path) -> list[Path]:
+    """Returns the files in a folder and in all its subfolders."""
+    return [path for path in folder.rglob("*") if path.is_file()]
 
 
 def list_folder(folder: Path) -> dict[Path, bool]:
@@ -108,7 +47,7 @@ def stamps(files: Sequence[Path]) -> list[Any]:
         tick = 0.02 if found.st_ctime_ns % 10**9 else 2.0
         time.sleep(min(max(found.st_ctime + tick - time.time(), 0), tick) * (found.st_ctime < soon))
         return [
-            absolute_text(file),
+            str(absolute(file)),
             found.st_size,
             found.st_mtime_ns,
             found.st_ctime_ns,

@@ -20,10 +20,10 @@ from pathlib import Path
 
 import filelock
 
-from moe_transformer.caches import cache_folder
+from moe_transformer.core.caches import cache_folder
 
 _log = logging.getLogger(__name__)
-SOURCES = Path(__file__).parent / "kernels" / "native" / "src"
+SOURCES = Path(__file__).parents[1] / "kernels" / "native" / "src"
 FLAGS = (
     *("-std=c++17", "-O2", "-pthread", "-fPIC", "-fvisibility=hidden"),
     *("-fno-fast-math", "-ffp-contract=fast"),  # Whatever CXX says: `exp` relies on rounding.

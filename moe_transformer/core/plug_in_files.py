@@ -40,7 +40,7 @@ class PlugInFile:
         return self.path == _file(sys.modules.get(entry.__module__))
 
 
-def remember(module: str) -> None:
+def keep_source(module: str) -> None:
     """Reads the files that came with a module now, so that no later edit passes for its code."""
     for _, path in _imported_with(module.partition(".")[0]):
         _contents[path] = path.read_bytes()

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from moe_transformer.errors import UserError, suggest
-from moe_transformer.plug_in_files import USER_PACKAGE, remember
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.plug_in_files import USER_PACKAGE, keep_source
 
 _T = TypeVar("_T")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -22,12 +22,13 @@ NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 class Registry:
     """The entries of one kind. Call it to decorate an entry, and index it to look one up.
 
-    The `later` names were free in release 1, so a plug-in may have one. Ours is then builtin_NAME.
+    A user's entry may take a built-in's name. A run records the plug-ins that it uses.
     """
 
-    def __init__(self, kind: str, later: str = "") -> None:
-        self._kind, self._later = kind, later.split()
-        self._entries: dict[str, Any] = {}
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self.built_ins: dict[str, Any] = {}
+        self.plug_ins: dict[str, Any] = {}
 
     @overload
     def __call__(self, entry: str) -> Callable[[_T], _T]: ...  # type: ignore[overload-overlap]
@@ -42,20 +43,16 @@ class Registry:
     def _add(self, name: str, entry: _T) -> _T:
         if not NAME.fullmatch(name):
             raise UserError(f"{name!r} cannot name a {self._kind}: use letters, digits and _.")
-        if not is_built_in(entry):
-            remember(entry.__module__)
-        old = self._entries.get(name, entry)
-        if name in self._later and is_built_in(old) != is_built_in(entry):
-            pair = sorted((old, entry), key=is_built_in)
-            self._entries[name], self._entries[f"builtin_{name}"] = pair
-            return entry
+        entries = self.built_ins if is_built_in(entry) else self.plug_ins
         # A notebook cell that runs again redefines its own entry, which is no clash.
-        if _origin(old) != _origin(entry):
+        if _origin(entries.get(name, entry)) != _origin(entry):
             raise UserError(
                 f"the {self._kind} {name} is registered twice: "
-                f"by {_origin(self._entries[name])} and by {_origin(entry)}."
+                f"by {_origin(entries[name])} and by {_origin(entry)}."
             )
-        self._entries[name] = entry
+        entries[name] = entry
+        if entries is self.plug_ins:
+            keep_source(entry.__module__)
         return entry
 
     def __getitem__(self, name: str) -> Any:
@@ -64,31 +61,28 @@ class Registry:
                 f"{name} is not a registered {self._kind}. {suggest(name, self)} "
                 "Your own need --user-dir."
             )
-        return self._entries[name]
+        return self.plug_ins.get(name) or self.built_ins[name]
 
     def __contains__(self, name: object) -> bool:
         _load_installed()
-        return name in self._entries
+        return name in self.plug_ins or name in self.built_ins
 
     def __iter__(self) -> Iterator[str]:
         _load_installed()
-        return iter(sorted(self._entries))
+        return iter(sorted(self.built_ins | self.plug_ins))
 
 
 class register:
     """The registries. docs/extending.md says what each entry must be."""
 
-    problem = Registry("problem", "blend chat tokens")
-    hparams = Registry(
-        "hparam set",
-        "attention_lm_moe_gpu attention_lm_moe_quickstart attention_lm_moe_shakespeare_quick "
-        "attention_lm_moe_wikitext_muon deepseek_v3 deepseek_v3_laptop gpt_oss_20b gpt_oss_laptop "
-        "qwen3_next_80b_a3b qwen3_next_laptop",
-    )
-    sweep = Registry("sweep", "architectures router_baselines scaling_ladder")
+    problem = Registry("problem")
+    reader = Registry("reader")
+    hparams = Registry("hparam set")
+    sweep = Registry("sweep")
     model = Registry("model")
-    layer = Registry("layer", "gated_delta mla")
-    router = Registry("router", "relu top_p zero_experts")
+    layer = Registry("layer")
+    residual = Registry("residual rule")
+    router = Registry("router")
     expert = Registry("expert type")
     balance_loss = Registry("balance loss")
     optimizer = Registry("optimizer")
@@ -99,7 +93,7 @@ class register:
     tokenizer = Registry("tokenizer")
     metric = Registry("metric")
     family = Registry("Hugging Face family")
-    section = Registry("config section", "distill gated_delta lora mla mtp relu top_p zero_experts")
+    section = Registry("config section")
 
 
 def is_built_in(entry: Any) -> bool:
@@ -175,4 +169,4 @@ def load_user_dir(path: str | Path) -> None:
         ]
         where = own[-1] if own else f"--user-dir {path}"
         raise UserError(f"{where}: {type(error).__name__}: {error}") from error
-    remember(package)
+    keep_source(package)

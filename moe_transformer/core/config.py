@@ -1,24 +1,42 @@
 """How settings are held, overridden and serialised. Each component declares its own section."""
 
 import dataclasses
+import enum
 import json
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
 
-from moe_transformer.errors import UserError, suggest
-from moe_transformer.registry import Registry, is_built_in, plug_ins_named, register
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.registry import Registry, is_built_in, plug_ins_named, register
 
 Count = Annotated[int, pydantic.Field(ge=1, lt=2**31)]
 """A whole number from 1 that fits the int32 of an array index."""
 Rate = Annotated[float, pydantic.Field(ge=0, lt=1)]
 """A probability or decay rate: from 0, and below 1."""
-METHOD = object()
-"""As in `Annotated[str, METHOD]`: it changes how a result is computed, so a run may resume under
-another value."""
+
+
+class Affects(enum.Enum):
+    """What a setting changes, as in `Annotated[int, Affects.METHOD]`.
+
+    It decides whether a resume or a fork may change the setting, whether an export must express
+    it, and whether runs that differ in it are the same experiment.
+    """
+
+    OUTPUTS = "what given weights compute"
+    TOKENIZER = "the ids of a text"
+    STATE = "what a run has stored: its place in the data, and its optimizer's arrays"
+    RECIPE = "how the weights are learned, throughout a run"
+    NEXT_STEPS = "how they are learned from now on"
+    METHOD = "how a result is computed, and not what it is"
+    LOGS = "what is logged and saved"
+
+    @property
+    def may_change_on_resume(self) -> bool:
+        return self in (Affects.NEXT_STEPS, Affects.METHOD, Affects.LOGS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +53,8 @@ class Needs:
 class Section(pydantic.BaseModel):
     """A typed, frozen group of settings, named by `@register.section("name")`."""
 
+    affects_by_default: ClassVar[Affects] = Affects.OUTPUTS
+    """For a field whose annotation does not say."""
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
@@ -125,7 +145,10 @@ class Experiment:
         return self._sections.get(name) or register.section[name]()
 
     def __getitem__(self, section: type[_S]) -> _S:
-        return getattr(self, section_name(section))
+        # Where a plug-in has taken its name, a built-in section has its defaults.
+        candidates = [s for s in self._sections.values() if type(s) is section]
+        found = candidates[0] if candidates else getattr(self, section_name(section))
+        return found if isinstance(found, section) else section()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Experiment) and not self.differences(other)
@@ -148,16 +171,24 @@ def hparams(name: str) -> Experiment:
 
 
 def section_name(section: type[Section]) -> str:
-    for name in register.section:
-        if register.section[name] is section:
-            return name
-    raise UserError(f'{section.__name__} needs the decorator @register.section("name").')
+    names = [name for name in register.section if register.section[name] is section]
+    names += [name for name, entry in register.section.built_ins.items() if entry is section]
+    if not names:
+        raise UserError(f'{section.__name__} needs the decorator @register.section("name").')
+    return names[0]
 
 
-def is_method(key: str) -> bool:
-    """Whether a dotted key names a setting that is marked `METHOD`."""
-    section, field, _ = _split(key)
-    return METHOD in register.section[section].model_fields[field].metadata
+def affects(key: str) -> Affects:
+    """Returns what the setting with this dotted key changes."""
+    name, field, _ = _split(key)
+    section = register.section[name]
+    marks = [mark for mark in section.model_fields[field].metadata if isinstance(mark, Affects)]
+    return marks[0] if marks else section.affects_by_default
+
+
+def affecting(kind: Affects, keys: Iterable[str]) -> list[str]:
+    """Returns those of the dotted keys whose settings change this."""
+    return [key for key in keys if affects(key) is kind]
 
 
 def missing_switch(config: Experiment, key: str) -> str | None:

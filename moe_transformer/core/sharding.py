@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.experimental.mesh_utils import create_device_mesh, create_hybrid_device_mesh
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, PartitionSpec
 
-from moe_transformer.config import parse_assignments
-from moe_transformer.errors import UserError, suggest
+from moe_transformer.core.config import parse_assignments
+from moe_transformer.core.errors import UserError, suggest
 
 __all__ = ["constrain", "make_mesh"]
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from moe_transformer.tasks import Task
+from moe_transformer.core.tasks import Task
 
 
 class Batch(TypedDict, total=False):

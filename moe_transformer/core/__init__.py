@@ -1,0 +1,1 @@
+"""What every other package builds on: settings, names, errors, the mesh and parameters."""

@@ -1,0 +1,1 @@
+"""Files, local or remote: paths, listings, atomic writes, locks and checksums."""
