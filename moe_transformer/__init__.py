@@ -12,7 +12,7 @@ from moe_transformer.distributed import cluster
 
 if TYPE_CHECKING:
     from moe_transformer.core.config import Experiment, Section, hparams
-    from moe_transformer.data.preparing import prepare
+    from moe_transformer.data.preparing.command import prepare
     from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
     from moe_transformer.experiments import check, compare, prune, report, scaling, sweep
     from moe_transformer.interop import export_hf, import_hf, upcycle
@@ -61,7 +61,7 @@ _HOMES = {
     "Experiment": "core.config",
     "Section": "core.config",
     "hparams": "core.config",
-    "prepare": "data.preparing",
+    "prepare": "data.preparing.command",
     "Chat": "decoding",
     "Request": "decoding",
     "ensemble": "decoding",

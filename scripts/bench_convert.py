@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 from bench_scale import under_caps
 
-from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer
 from moe_transformer.interop.files import write_tensors
 from moe_transformer.interop.hf_config import experiment
 from moe_transformer.interop.shape import read_shape

@@ -22,10 +22,10 @@ from bench_scale import measure, under_caps
 
 import moe_transformer as moe
 from moe_transformer.data import ExampleProblem, Source
-from moe_transformer.data.encoding import usable_cores
-from moe_transformer.data.manifest import MANIFEST_FILE, Manifest
-from moe_transformer.data.shard_writing import SHARD_TOKENS
-from moe_transformer.data.token_files import BLOCK_BYTES, checksums, crc_file
+from moe_transformer.data.preparing.groups import SHARD_TOKENS
+from moe_transformer.data.shards.files import BLOCK_BYTES, checksums, crc_file
+from moe_transformer.data.shards.manifest import MANIFEST_FILE, Manifest
+from moe_transformer.data.text.encoding import usable_cores
 
 MEGABYTES, FILES, DOCUMENT_CHARACTERS, LENGTH = 10, 4, 3000, 4096
 TRAIN = "train", "--hparams=attention_lm_moe_debug", "--set=model.layers=moe", "--steps=2"

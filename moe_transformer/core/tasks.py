@@ -8,6 +8,9 @@ import jax
 
 __all__ = ["Image", "Label", "Task", "Text"]
 
+PIXEL_START = 256
+"""The token before an image's first intensity."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Text:

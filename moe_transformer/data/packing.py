@@ -1,123 +1,162 @@
-"""Cuts the stream `end doc1 end doc2 end` into rows. Every token but the first is a target."""
+"""Lays examples out in rows, as a model body wants them."""
 
-import math
-from collections.abc import Iterator
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import PIXEL_START, Image, Label, Modality, Task, Text
 from moe_transformer.data.problem import Batch
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
+
+NOTHING = np.zeros(0, np.int32)
 
 
-class Stream(Protocol):
-    """Ids that start with the end token. One within a document is stored as `vocab_size`."""
+class Piece(NamedTuple):
+    """One segment of a row."""
 
-    def __len__(self) -> int: ...
+    inputs: np.ndarray
+    """What an encoder reads. An image is one slot."""
+    tokens: np.ndarray
+    targets: np.ndarray
+    """Those of the last tokens, or for an aligned example the first. The loss mask is >= 0."""
 
-    def __getitem__(self, span: slice, /) -> np.ndarray: ...
-
-
-class Counted(Iterator[Batch]):
-    """Batches whose number `operator.length_hint` gives, for progress."""
-
-    def __init__(self, batches: Iterator[Batch], count: int) -> None:
-        self._batches, self._count = batches, count
-
-    def __next__(self) -> Batch:
-        self._count -= 1
-        return next(self._batches)
-
-    def __length_hint__(self) -> int:
-        return max(self._count, 0)
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.inputs), len(self.tokens)
 
 
-def rows_per_epoch(stream_N: Stream, seq_len: int) -> int:
-    return -(-(len(stream_N) - 1) // seq_len)
+Row = Sequence[Piece]
 
 
-def shuffled_rows(
-    stream_N: Stream, tokenizer: Tokenizer, examples: range, seq_len: int, seed: int
-) -> Batch:
-    """Each epoch turns the stream, as a ring, by a new amount, cuts it and shuffles the rows."""
-    rows = rows_per_epoch(stream_N, seq_len)
-    _, key_B = _slots_and_keys(examples, rows, seed)
-    turn_B = (key_B % np.uint64(len(stream_N) - 1)).astype(np.int64)
-    return _cut(stream_N, tokenizer, shuffled(examples, rows, seed), turn_B, seq_len)
+def masked(ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Both in one array: an id that the loss leaves out, as it must the first, is ~id."""
+    return np.where(np.asarray(mask, bool) & (np.arange(len(ids)) > 0), ids, ~ids).astype(np.int32)
 
 
-def shuffled(places: range, size: int, seed: int) -> np.ndarray:
-    """What stands at these places in an endless run of fresh shuffles of range(size)."""
-    slot_B, key_B = _slots_and_keys(places, size, seed)
-    return _permute(slot_B, size, key_B)
+def is_masked(targets: np.ndarray) -> bool:
+    return targets.ndim == 1 and targets.size > 0 and targets[0] < 0
 
 
-def _slots_and_keys(places: range, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    places_B = np.arange(places.start, places.stop, places.step).astype(np.uint64)
-    epoch_B, slot_B = np.divmod(places_B, np.uint64(size))
-    return slot_B, _mix(_mix(np.array([seed % 2**64], np.uint64)) + epoch_B)
+def encode(value: Any, modality: Modality | None, tokenizer: Tokenizer, where: str) -> np.ndarray:
+    if isinstance(modality, Label):
+        if value not in modality.names:
+            hint = suggest(value, modality.names)
+            raise UserError(f"{where}: {value!r} is not one of this run's classes. {hint}")
+        return np.array([modality.names.index(value)], np.int32)
+    if isinstance(modality, Image):
+        return value[None]
+    return tokenizer.encode(value) if modality else NOTHING
 
 
-def ordered_rows(
-    stream_N: Stream, tokenizer: Tokenizer, batch_size: int, seq_len: int
-) -> Iterator[Batch]:
-    firsts = range(0, rows_per_epoch(stream_N, seq_len), batch_size)
-    rows = (np.arange(first, first + batch_size, dtype=np.int64) for first in firsts)
-    return Counted((_cut(stream_N, tokenizer, r, 0 * r, seq_len) for r in rows), len(firsts))
+class Rows:
+    def __init__(
+        self,
+        config: Experiment,
+        task: Task,
+        end_id: int,
+        seq_len: int,
+        start_ids: Sequence[int] | None = None,
+    ) -> None:
+        self.task, self._end = task, np.array([end_id], np.int32)
+        self._start = self._end if start_ids is None else np.array(start_ids, np.int32)
+        body = register.model[config.model.name]
+        self.wiring = body.wiring(config) if task.inputs else "separate"
+        self.input_length = 0
+        if task.inputs and self.wiring == "separate":
+            self.input_length = seq_len if task.inputs == Text() else 1
+        self.length = seq_len
+        if isinstance(task.targets, Label):
+            self.length = max(self.input_length // 2, 1)
+        if isinstance(task.targets, Image):
+            self.length, self.order = task.targets.size, body.pixel_order(config, task)
 
+    def piece(self, inputs: np.ndarray, targets: np.ndarray = NOTHING) -> Piece:
+        """Of encoded values. With the first few targets, or none, its tokens are a prompt."""
+        if is_masked(targets):
+            return Piece(NOTHING, np.maximum(targets, ~targets)[:-1], targets[1:])
+        if self.task.inputs == Text():
+            inputs = np.concatenate([inputs, self._end])
+        if isinstance(self.task.targets, Label):
+            return Piece(inputs, np.zeros(1, np.int32), targets)
+        if isinstance(self.task.targets, Image):
+            targets = targets.ravel()[self.order] if targets.ndim > 1 else targets
+            return Piece(inputs, np.concatenate([[PIXEL_START], targets])[: self.length], targets)
+        if self.wiring == "aligned":
+            return Piece(NOTHING, inputs, targets)
+        ended = np.append(targets, self._end)
+        if self.wiring == "prepend":  # Only a start token of its own goes before an input.
+            start = self._start[self._start != self._end]
+            return Piece(NOTHING, np.concatenate([start, inputs, targets]), ended)
+        if not (self._start.size or self.task.inputs) and targets.size:
+            return Piece(inputs, targets, ended[1:])
+        start = self._start if self._start.size else self._end
+        return Piece(inputs, np.concatenate([start, targets]), ended)
 
-def _cut(
-    stream_N: Stream, tokenizer: Tokenizer, row_B: np.ndarray, turn_B: np.ndarray, seq_len: int
-) -> Batch:
-    targets, end_id = len(stream_N) - 1, tokenizer.end_id
-    column_L = np.arange(seq_len, dtype=np.int32)
-    sizes_B = np.clip(targets - row_B * seq_len, 0, seq_len)
-    tokens_BxL, targets_BxL = np.zeros((2, len(row_B), seq_len), np.int32)
-    for b, start in enumerate(((row_B * seq_len + turn_B) % targets).tolist()):
-        # The stream begins with `end_id`, so the ring closes at the start of a document.
-        before = min(size := int(sizes_B[b]), targets - start)
-        for at, first, count in ((0, start, before), (before, 0, size - before)):
-            if count:
-                ids = stream_N[first : first + count + 1]
-                tokens_BxL[b, at : at + count], targets_BxL[b, at : at + count] = ids[:-1], ids[1:]
-    real_BxL = column_L < sizes_B[:, None]
-    starts_BxL = (tokens_BxL == end_id) | (column_L == 0)
-    if tokenizer.start_ids:
-        tokens_BxL = np.where(tokens_BxL == end_id, tokenizer.start_ids[0], tokens_BxL)
-    else:  # The end token guesses a document's first token, in a segment of its own.
-        starts_BxL[:, 1:] |= tokens_BxL[:, :-1] == end_id
-    arrays = {
-        "tokens": np.where(tokens_BxL == tokenizer.vocab_size, end_id, tokens_BxL),
-        "targets": np.where(targets_BxL == tokenizer.vocab_size, end_id, targets_BxL),
-        "segments": np.cumsum(starts_BxL, axis=1, dtype=np.int32),
-        "positions": column_L - np.maximum.accumulate(starts_BxL * column_L, axis=1),
-    }
-    batch: Any = {name: (x_BxL * real_BxL).astype(np.int32) for name, x_BxL in arrays.items()}
-    return batch | {"weights": real_BxL.astype(np.float32)}
+    def fits(self, piece: Piece) -> bool:
+        return len(piece.inputs) <= self.input_length and len(piece.tokens) <= self.length
 
+    def require_aligned(self, inputs: np.ndarray, targets: np.ndarray, where: str) -> None:
+        if self.wiring == "aligned" and len(inputs) != len(targets):
+            raise UserError(
+                f"{where} has {len(inputs)} input and {len(targets)} target tokens, and this model "
+                "gives one output for each input. Use transformer_moe for such data."
+            )
 
-def _permute(index_B: np.ndarray, size: int, key_B: np.ndarray) -> np.ndarray:
-    """Where a keyed shuffle of range(size) sends each index, without a table.
+    def pieces(self, inputs: np.ndarray, targets: np.ndarray, where: str) -> list[Piece]:
+        """None for an example that is too long. A document with no input is cut instead."""
+        self.require_aligned(inputs, targets, where)
+        piece = self.piece(inputs, targets)
+        if self.task.inputs or is_masked(targets):
+            return [piece] if self.fits(piece) else []
+        cuts = (slice(i, i + self.length) for i in range(0, len(piece.tokens), self.length))
+        # With no start token, the end token guesses the first one, in a segment of its own.
+        unstarted = self.task.targets == Text() and len(piece.targets) == len(targets)
+        first = [Piece(NOTHING, self._end, targets[:1])] if unstarted else []
+        return first + [Piece(NOTHING, piece.tokens[cut], piece.targets[cut]) for cut in cuts]
 
-    A Feistel network shuffles the smallest square that holds `size`, and an index that lands
-    outside goes through again (Black and Rogaway, 2002).
-    """
-    side = np.uint64(math.isqrt(size - 1) + 1)
-    index_B, pending_B = index_B.copy(), np.ones(len(index_B), bool)
-    while pending_B.any():
-        left, right = np.divmod(index_B[pending_B], side)
-        key = key_B[pending_B]
-        for _ in range(4):
-            key = _mix(key)
-            left, right = right, (left + _mix(key + right) % side) % side
-        index_B[pending_B] = left * side + right
-        pending_B = index_B >= size
-    return index_B.astype(np.int64)
+    def pack(self, pieces: Sequence[Piece]) -> list[list[Piece]]:
+        return [[pieces[i] for i in row] for row in self.first_fit([p.size for p in pieces])]
 
+    def first_fit(self, sizes: Sequence[tuple[int, int]]) -> list[list[int]]:
+        """The one packer: longest first, each into the first row with room. It gives indices."""
+        rows: list[list[int]] = []
+        inputs_R, tokens_R = (np.full(len(sizes), n) for n in (self.input_length, self.length))
+        for index in sorted(range(len(sizes)), key=lambda i: -sum(sizes[i])):
+            (inputs, tokens), some = sizes[index], slice(len(rows) + 1)
+            at = ((inputs_R[some] >= inputs) & (tokens_R[some] >= tokens)).argmax()
+            if at == len(rows):
+                rows.append([])
+            rows[at].append(index)
+            inputs_R[at] -= inputs
+            tokens_R[at] -= tokens
+        return rows
 
-def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64. NumPy's generators may change between versions, and a resumed run must not."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> 31)
+    def collate(self, rows: Sequence[Row], length: int | None = None) -> Batch:
+        names = "tokens", "targets", "segments", "positions", "weights"
+        batch: Any = {
+            name: np.zeros((len(rows), length or self.length), np.int32) for name in names
+        }
+        if self.input_length:
+            shape = len(rows), self.input_length
+            batch |= {k: np.zeros(shape, np.int32) for k in ("input_segments", "input_positions")}
+            image = self.task.inputs.shape if isinstance(self.task.inputs, Image) else ()
+            batch["inputs"] = np.zeros((*shape, *image), np.uint8 if image else np.int32)
+        for b, row in enumerate(rows):
+            stop = input_stop = 0
+            for segment, (inputs, tokens, targets) in enumerate(row, 1):
+                start, stop = stop, stop + len(tokens)
+                batch["tokens"][b, start:stop] = tokens
+                batch["segments"][b, start:stop] = segment
+                batch["positions"][b, start:stop] = np.arange(len(tokens))
+                first = start if self.wiring == "aligned" else stop - len(targets)
+                batch["targets"][b, first : first + len(targets)] = np.maximum(targets, 0)
+                batch["weights"][b, first : first + len(targets)] = targets >= 0
+                if self.input_length:
+                    at = b, slice(input_stop, input_stop := input_stop + len(inputs))
+                    batch["inputs"][at], batch["input_segments"][at] = inputs, segment
+                    batch["input_positions"][at] = np.arange(len(inputs))
+        return batch | {"weights": batch["weights"].astype(np.float32)}

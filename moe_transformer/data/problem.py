@@ -16,8 +16,8 @@ from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.cache import Cached, Key
 from moe_transformer.data.provenance import digest
-from moe_transformer.data.published import PUBLISHED, published_tokenizer
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.tokenizers.published import PUBLISHED, published_tokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.storage.listings import stamps
 from moe_transformer.storage.paths import absolute, locate
 

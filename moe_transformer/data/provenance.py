@@ -30,7 +30,7 @@ def _code_version() -> str:
     problems = importlib.util.find_spec(_PROBLEMS)
     assert problems and problems.origin
     folders = Path(__file__).parent, Path(problems.origin).parent
-    sources = [file.read_bytes() for folder in folders for file in sorted(folder.glob("[!.]*.py"))]
+    sources = [file.read_bytes() for folder in folders for file in sorted(folder.rglob("[!.]*.py"))]
     libraries = [importlib.metadata.version(name) for name in _LIBRARIES]
     return digest([*sources, *libraries, platform.python_version()])
 

@@ -8,8 +8,8 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.data.cache import Cached
 from moe_transformer.data.problem import DataConfig, Dataset, Problem
-from moe_transformer.data.published import PUBLISHED, published_tokenizer
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.tokenizers.published import PUBLISHED, published_tokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 

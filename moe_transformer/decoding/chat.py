@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.data.chat import ChatTemplate
-from moe_transformer.data.chat_rendering import Message
-from moe_transformer.data.rows import NOTHING, Piece
+from moe_transformer.data.packing import NOTHING, Piece
+from moe_transformer.data.tokenizers.chat import ChatTemplate
+from moe_transformer.data.tokenizers.chat_rendering import Message
 from moe_transformer.decoding.engine import Engine
 from moe_transformer.decoding.framing import Frame, language_task
 from moe_transformer.decoding.jobs import Job

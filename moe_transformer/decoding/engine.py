@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from moe_transformer.core import sharding
-from moe_transformer.data.rows import NOTHING
+from moe_transformer.data.packing import NOTHING
 from moe_transformer.decoding import cached
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.jobs import Job

@@ -15,7 +15,7 @@ from jax import Array
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Task
-from moe_transformer.data.tokenizer import identity
+from moe_transformer.data.tokenizers.tokenizer import identity
 from moe_transformer.layers import State, Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run

@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Text
-from moe_transformer.data.rows import NOTHING, Piece
+from moe_transformer.data.packing import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, OnError, attempt, choose_task
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.decoding.options import Options, Request

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moe_transformer.core.tasks import Image
-from moe_transformer.data.rows import Piece
+from moe_transformer.data.packing import Piece
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.transcript import Spell, Transcript, before_stop

@@ -8,7 +8,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from moe_transformer.core.tasks import Label
-from moe_transformer.data.rows import Piece
+from moe_transformer.data.packing import Piece
 from moe_transformer.decoding.cached import predict, search
 from moe_transformer.decoding.engine import Engine, bucket
 from moe_transformer.decoding.framing import Frame

@@ -12,7 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from moe_transformer.core import sharding
 from moe_transformer.core.tasks import Task, Text
-from moe_transformer.data.rows import NOTHING, Piece
+from moe_transformer.data.packing import NOTHING, Piece
 from moe_transformer.decoding.engine import bucket
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.kernels.rows import logsumexp

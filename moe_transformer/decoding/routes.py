@@ -13,7 +13,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Text
-from moe_transformer.data.rows import NOTHING
+from moe_transformer.data.packing import NOTHING
 from moe_transformer.decoding.framing import Frame, choose_task
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run

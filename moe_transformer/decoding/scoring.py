@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe_transformer.core.tasks import Text
-from moe_transformer.data.rows import NOTHING, Piece
+from moe_transformer.data.packing import NOTHING, Piece
 from moe_transformer.decoding.framing import Frame, OnError, attempt, choose_task
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.packed import score_pieces

@@ -20,8 +20,8 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.progress import progress
 from moe_transformer.core.registry import load_user_dir
 from moe_transformer.data import ChatTemplate
-from moe_transformer.data.rows import NOTHING, Piece
-from moe_transformer.data.tokenizer import identity
+from moe_transformer.data.packing import NOTHING, Piece
+from moe_transformer.data.tokenizers.tokenizer import identity
 from moe_transformer.decoding.engine import Engine, bucket
 from moe_transformer.decoding.framing import Frame, language_task
 from moe_transformer.decoding.jobs import Job

@@ -21,7 +21,7 @@ from moe_transformer.core.progress import progress
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Image, Task, Text
 from moe_transformer.data import Counts, Dataset
-from moe_transformer.data.rows import NOTHING
+from moe_transformer.data.packing import NOTHING
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.outputs import outputs

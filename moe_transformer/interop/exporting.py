@@ -13,7 +13,7 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.data import ChatTemplate, Tokenizer
-from moe_transformer.data.hub import CONFIG_FILE
+from moe_transformer.data.tokenizers.hub import CONFIG_FILE
 from moe_transformer.interop import serving, tokenizer_files
 from moe_transformer.interop.describing import REFUSAL, describe
 from moe_transformer.interop.equivalents import Weights, exportable

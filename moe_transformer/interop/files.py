@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.progress import progress
-from moe_transformer.data.hub import ModelFolder
+from moe_transformer.data.tokenizers.hub import ModelFolder
 from moe_transformer.runs.deferred import Deferred
 
 WEIGHTS_FILE = "model.safetensors"

@@ -11,8 +11,8 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import placeholders
-from moe_transformer.data.hub import CONFIG_FILE
-from moe_transformer.data.published import TOKENIZER_FILES, read_tokenizer
+from moe_transformer.data.tokenizers.hub import CONFIG_FILE
+from moe_transformer.data.tokenizers.published import TOKENIZER_FILES, read_tokenizer
 from moe_transformer.interop.files import CODES, DTYPES, INDEX_FILE, Repository, is_finite
 from moe_transformer.interop.hf_config import experiment
 from moe_transformer.interop.quantization import dequantized

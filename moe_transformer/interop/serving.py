@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from moe_transformer.interop.equivalents import Weights
 from moe_transformer.interop.family import Family
 from moe_transformer.interop.tokenizer_files import is_qwen2

@@ -3,9 +3,10 @@
 import json
 from typing import Any
 
-from moe_transformer.data import ChatTemplate, tokenizer_config
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer
-from moe_transformer.data.published import GENERATION_FILE, KEPT_FILES
+from moe_transformer.data import ChatTemplate
+from moe_transformer.data.tokenizers import tokenizer_config
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from moe_transformer.data.tokenizers.published import GENERATION_FILE, KEPT_FILES
 
 
 def is_qwen2(tokenizer: HuggingFaceTokenizer) -> bool:

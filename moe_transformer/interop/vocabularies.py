@@ -4,14 +4,14 @@ from typing import Any
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.data import Tokenizer
-from moe_transformer.data.hugging_face import (
+from moe_transformer.data.tokenizers.hugging_face import (
     END,
     SPEC_FILE,
     HuggingFaceTokenizer,
     byte_level,
 )
-from moe_transformer.data.subwords import SentencePieceTokenizer
-from moe_transformer.data.tokenizer import ByteTokenizer, identity
+from moe_transformer.data.tokenizers.subwords import SentencePieceTokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, identity
 
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 

@@ -14,12 +14,10 @@ from jax import Array
 from moe_transformer.core.config import Count, Experiment, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.registry import register
+from moe_transformer.core.tasks import PIXEL_START
 from moe_transformer.models.embedding import Embedding
 from moe_transformer.models.model import grid_order
 from moe_transformer.models.settings import ModelConfig
-
-START = 256
-"""The token before an image's first intensity."""
 
 
 @register.section("image_input")
@@ -54,12 +52,14 @@ class Pixels(nnx.Module):
 
     def __init__(self, config: Experiment, shape: tuple[int, ...], rngs: nnx.Rngs):
         self.grid = Grid(config, config.model.layers, shape)
-        self.symbols = Embedding(config[ModelConfig], (START + 1) * shape[2], rngs, outputs=START)
+        self.symbols = Embedding(
+            config[ModelConfig], (PIXEL_START + 1) * shape[2], rngs, outputs=PIXEL_START
+        )
 
     def embed(self, tokens_BxL: Array, context: Context) -> Array:
         assert context.coordinates is not None
         channels_BxL = context.coordinates[..., 1] % self.grid.shape[2]
-        return self.symbols.embed(tokens_BxL + (START + 1) * channels_BxL)
+        return self.symbols.embed(tokens_BxL + (PIXEL_START + 1) * channels_BxL)
 
     def logits(self, x_BxLxD: Array) -> Array:
         return self.symbols.logits(x_BxLxD)

@@ -21,8 +21,8 @@ from moe_transformer.core.config import Affects, Experiment, affects, flatten
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.plug_in_files import ACCEPTS_CHANGES, files_of
 from moe_transformer.core.registry import plug_ins_named
+from moe_transformer.data.packing import Rows
 from moe_transformer.data.provenance import digest
-from moe_transformer.data.rows import Rows
 from moe_transformer.kernels.native import ffi
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.stack import stack_repeats

@@ -10,7 +10,7 @@ import numpy as np
 
 from moe_transformer.core.registry import register
 from moe_transformer.data import Dataset, Problem
-from moe_transformer.data.parts import ProblemOfParts
+from moe_transformer.data.blends.parts import ProblemOfParts
 from moe_transformer.data.provenance import digest
 from moe_transformer.runs.fingerprints import program_digest
 from moe_transformer.runs.plug_ins import TRACING_MESH, Probes, traced_config

@@ -21,7 +21,7 @@ from moe_transformer.core.sharding import mesh_text
 from moe_transformer.core.tasks import Task
 from moe_transformer.data import Tokenizer
 from moe_transformer.data.provenance import digest
-from moe_transformer.data.published import encode_alike
+from moe_transformer.data.tokenizers.published import encode_alike
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Stats
 from moe_transformer.models import Model

@@ -14,7 +14,7 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import layout, placeholders
 from moe_transformer.core.registry import register
 from moe_transformer.data import Dataset, Tokenizer
-from moe_transformer.data.blend import weights_until
+from moe_transformer.data.blends.blend import weights_until
 from moe_transformer.data.vocabulary import with_own_tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory

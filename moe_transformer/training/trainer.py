@@ -27,7 +27,7 @@ from moe_transformer.core.parameters import (
 )
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
-from moe_transformer.data.rows import Rows
+from moe_transformer.data.packing import Rows
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.chips import peak_flops
 from moe_transformer.distributed.gpu_flags import compiler_options

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import moe_transformer as moe
 from moe_transformer.data import ExampleProblem, Image, Label
-from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer
 from tests.bodies import body_config
 
 CONFIG = body_config("transformer_moe")

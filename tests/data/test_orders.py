@@ -5,7 +5,8 @@ import collections
 import numpy as np
 import pytest
 
-from moe_transformer.data import ExampleProblem, MaskedProblem, Source, example_dataset
+from moe_transformer.data import ExampleProblem, MaskedProblem, Source
+from moe_transformer.data.examples import dataset as example_dataset
 from tests.bodies import body_config
 from tests.data.test_examples import CONFIG, unpacked
 

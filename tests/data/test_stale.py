@@ -14,11 +14,11 @@ from moe_transformer.data import (
     TextProblem,
     Tokenizer,
     cache,
-    example_dataset,
     provenance,
 )
-from moe_transformer.data.published import encode_alike
-from moe_transformer.data.tokenizer import ByteTokenizer, identity
+from moe_transformer.data.examples import dataset as example_dataset
+from moe_transformer.data.tokenizers.published import encode_alike
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, identity
 from tests.bodies import body_config
 from tests.data.plug_ins import chars, install
 from tests.problems.files import write
@@ -180,7 +180,7 @@ def test_the_version_of_our_code_follows_its_source(tmp_path, monkeypatch):
     copy = shutil.copytree(Path(provenance.__file__).parent, tmp_path / "data")
     monkeypatch.setattr(provenance, "__file__", str(copy / "provenance.py"))
     before = provenance._code_version()
-    (copy / "chat.py").write_text("")
+    (copy / "tokenizers/chat.py").write_text("")
     assert provenance._code_version() != before
 
 

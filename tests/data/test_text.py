@@ -107,7 +107,7 @@ def test_the_vocabulary_shrinks_with_a_notice_each_time(cache, caplog):
 
 
 def test_the_sample_is_bounded_and_reaches_the_end(cache, monkeypatch):
-    monkeypatch.setattr("moe_transformer.data.corpus.SAMPLE_BYTES", 100)
+    monkeypatch.setattr("moe_transformer.data.text.corpus.SAMPLE_BYTES", 100)
     tokenizer = prepare([f"{chr(0x4E00 + i)} " for i in range(250)], SUBWORDS).tokenizer
     learned = [i for i in range(250) if len(tokenizer.encode(chr(0x4E00 + i))) == 1]
     assert 20 <= len(learned) <= 30

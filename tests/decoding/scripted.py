@@ -4,7 +4,7 @@ import dataclasses
 
 import tokenizers
 
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from moe_transformer.decoding.engine import Engine
 from tests.problems.chats import byte_tokenizer
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer
 from moe_transformer.decoding.beam import beam_search
 from moe_transformer.decoding.sampling import Sampler
 from moe_transformer.routing.top_p import in_nucleus

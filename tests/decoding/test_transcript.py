@@ -2,7 +2,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 
-from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.decoding.options import Options

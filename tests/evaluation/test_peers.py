@@ -8,7 +8,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.data import ChatTemplate
-from moe_transformer.data.published import published_tokenizer
+from moe_transformer.data.tokenizers.published import published_tokenizer
 from tests.decoding.scripted import SPECIAL, TEMPLATE, with_spaces_in_tokens
 from tests.interop import stored
 from tests.problems.chats import GO, byte_tokenizer

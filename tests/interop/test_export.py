@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.interop import serving
 from moe_transformer.interop.describing import describe

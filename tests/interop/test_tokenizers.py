@@ -6,9 +6,14 @@ import pytest
 import tokenizers
 
 import moe_transformer as moe
-from moe_transformer.data import ChatTemplate, Task, Text, TextProblem, Tokenizer, hugging_face
-from moe_transformer.data.published import encode_alike, published_tokenizer, read_tokenizer
-from moe_transformer.data.rows import NOTHING, Rows
+from moe_transformer.data import ChatTemplate, Task, Text, TextProblem, Tokenizer
+from moe_transformer.data.packing import NOTHING, Rows
+from moe_transformer.data.tokenizers import hugging_face
+from moe_transformer.data.tokenizers.published import (
+    encode_alike,
+    published_tokenizer,
+    read_tokenizer,
+)
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.interop.files import Repository
 from moe_transformer.interop.vocabularies import as_hugging_face

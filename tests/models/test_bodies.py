@@ -13,7 +13,7 @@ from moe_transformer.cli import main
 from moe_transformer.core.config import flatten
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.data import Task, Text
-from moe_transformer.data.rows import Rows
+from moe_transformer.data.packing import Rows
 from moe_transformer.decoding.cached import predict
 from moe_transformer.models.model import resolve
 from moe_transformer.runs import read_metrics

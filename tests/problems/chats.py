@@ -5,7 +5,7 @@ import json
 import tokenizers
 
 from moe_transformer.data import ChatTemplate
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer, byte_level
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer, byte_level
 
 GO = {"role": "user", "content": "go"}
 RESULT = {"role": "tool", "content": "dry", "tool_call_id": "call_0001"}

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import moe_transformer as moe
 from moe_transformer import UserError, register
-from moe_transformer.data.blend import _apportioned
+from moe_transformer.data.blends.blend import _apportioned
 from tests.problems.files import write
 from tests.tiny import curve, tiny
 

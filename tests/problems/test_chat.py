@@ -9,8 +9,8 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.data import ChatTemplate
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer
-from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer
 from moe_transformer.interop.vocabularies import as_hugging_face
 from tests.problems.chats import (
     ANSWER,

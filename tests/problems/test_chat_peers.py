@@ -9,7 +9,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.data import ChatTemplate
-from moe_transformer.data.published import published_tokenizer
+from moe_transformer.data.tokenizers.published import published_tokenizer
 from tests.interop.test_tokenizers import DECLARING, saved
 from tests.problems.chats import (
     ANSWER,

@@ -8,9 +8,11 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer import Experiment, UserError, register
-from moe_transformer.data import TextProblem, corpus, encoding, shard_writing
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer
-from moe_transformer.data.tokenizer import ByteTokenizer
+from moe_transformer.data import TextProblem
+from moe_transformer.data.preparing import groups as shard_writing
+from moe_transformer.data.text import corpus, encoding
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer
 from tests.data.plug_ins import chars, install
 from tests.problems.files import write
 

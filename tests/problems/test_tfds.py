@@ -155,7 +155,7 @@ def test_a_billion_examples_give_a_batch_after_few_are_read(folder, monkeypatch)
             return {"text": b"%d " % index * 20}
 
     monkeypatch.setattr(LocalPets, "as_data_source", lambda *_, **__: Huge())
-    monkeypatch.setattr("moe_transformer.data.example_dataset.SAMPLE_BYTES", 10_000)
+    monkeypatch.setattr("moe_transformer.data.examples.dataset.SAMPLE_BYTES", 10_000)
     dataset = pets(folder, splits={"validation": "test"}).prepare()
     assert "1,000,000,000" in dataset.fingerprint()["train"]
     assert dataset.train_batch(range(4), 64, seed=0)["weights"].any()
@@ -173,7 +173,7 @@ def test_the_fingerprint_follows_the_content_and_not_the_folder(folder, tmp_path
 
 def test_a_data_set_that_is_prepared_again_is_tokenised_again(tmp_path, monkeypatch):
     monkeypatch.setattr(_tfds_examples, "_FINGERPRINT_EXAMPLES", 1)
-    monkeypatch.setattr("moe_transformer.data.example_dataset._SURVEY_EXAMPLES", 1)
+    monkeypatch.setattr("moe_transformer.data.examples.dataset._SURVEY_EXAMPLES", 1)
     generate = LocalPets._generate_examples
 
     def trained_on(mark):

@@ -12,8 +12,10 @@ import tokenizers
 
 import moe_transformer as moe
 from moe_transformer import Experiment, UserError, register
-from moe_transformer.data import Tokenizer, encoding, shard_writing
-from moe_transformer.data.published import published_tokenizer
+from moe_transformer.data import Tokenizer
+from moe_transformer.data.preparing import groups as shard_writing
+from moe_transformer.data.text import encoding
+from moe_transformer.data.tokenizers.published import published_tokenizer
 from tests.problems.files import write
 from tests.problems.foreign.make import DOCUMENTS
 from tests.tiny import curve, tiny

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from moe_transformer import UserError, cli
-from moe_transformer.data import packing
+from moe_transformer.data.text import stream as packing
 
 rows_file, number, at_row, after, commands = sys.argv[1:]
 shuffled_rows = packing.shuffled_rows

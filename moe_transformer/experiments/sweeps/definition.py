@@ -12,7 +12,7 @@ import yaml
 from moe_transformer.core.config import Count, flatten
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.registry import NAME, register
-from moe_transformer.data.reading import read_text
+from moe_transformer.data.readers.text import read_text
 from moe_transformer.experiments.directions import higher_is_better
 from moe_transformer.experiments.sweeps.parameter import Parameter
 

@@ -7,7 +7,7 @@ from typing import Any
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
-from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 from moe_transformer.experiments.sweeps.ledger import Trial
 from moe_transformer.experiments.sweeps.recipe import Recipe
 from moe_transformer.runs import plug_ins

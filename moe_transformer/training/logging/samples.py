@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from moe_transformer.data import Dataset
-from moe_transformer.data.rows import NOTHING
+from moe_transformer.data.packing import NOTHING
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.outputs import outputs

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.data import tokenizer_config
-from moe_transformer.data.chat_rendering import MARK, Message, Renderer, to_json
-from moe_transformer.data.chat_turns import Turns
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer
-from moe_transformer.data.tokenizer import Tokenizer, to_utf8
+from moe_transformer.data.tokenizers import tokenizer_config
+from moe_transformer.data.tokenizers.chat_rendering import MARK, Message, Renderer, to_json
+from moe_transformer.data.tokenizers.chat_turns import Turns
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer, to_utf8
 
 _PLAIN = (
     "{{ start }}{% for message in messages %}"

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe_transformer.core.allocator import threads_share_an_arena
-from moe_transformer.data.hugging_face import HuggingFaceTokenizer, encode_as_release_1
-from moe_transformer.data.summary import END, Facts, Summary
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.text.summary import END, Facts, Summary
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer, encode_as_release_1
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 _JOB_CHARACTERS = 2**15
 _WHOLE_CHARACTERS = 2**16  # The most of a document that is encoded in one call.

@@ -9,9 +9,9 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.tasks import Task
-from moe_transformer.data.parts import DatasetOfParts, ProblemOfParts
+from moe_transformer.data.blends.parts import DatasetOfParts, ProblemOfParts
 from moe_transformer.data.problem import Batch, Dataset, Problem
-from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
 _CYCLE = 10_000
 """The steps after which the order of the parts repeats."""

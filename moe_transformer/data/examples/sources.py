@@ -13,8 +13,8 @@ import numpy as np
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Label, Modality
 from moe_transformer.data.cache import Cached
-from moe_transformer.data.packing import shuffled
-from moe_transformer.data.tokenizer import to_utf8
+from moe_transformer.data.text.stream import shuffled
+from moe_transformer.data.tokenizers.tokenizer import to_utf8
 
 Example = tuple[Any, Any]
 """An input, or None, and a target."""

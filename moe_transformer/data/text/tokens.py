@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
-from moe_transformer.data.manifest import MANIFEST_FILE, PROGRESS_FOLDER, Manifest
 from moe_transformer.data.problem import Counts, DataConfig, Dataset, Problem
-from moe_transformer.data.published import PUBLISHED, encode_alike, published_tokenizer
-from moe_transformer.data.text import StreamDataset
-from moe_transformer.data.token_files import TokenFile, Tokens, TokenStream
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.shards.files import TokenFile, Tokens, TokenStream
+from moe_transformer.data.shards.manifest import MANIFEST_FILE, PROGRESS_FOLDER, Manifest
+from moe_transformer.data.text.problem import StreamDataset
+from moe_transformer.data.tokenizers.published import PUBLISHED, encode_alike, published_tokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
 from moe_transformer.storage.paths import is_remote
 

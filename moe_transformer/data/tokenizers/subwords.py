@@ -9,7 +9,7 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
-from moe_transformer.data.tokenizer import REPLACEMENT, Tokenizer, spell, to_utf8
+from moe_transformer.data.tokenizers.tokenizer import REPLACEMENT, Tokenizer, spell, to_utf8
 
 _SPACE_MARK = "\u2581"
 """How SentencePiece writes a space. A literal one goes in as bytes, so that the two stay apart."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.data.chat_rendering import (
+from moe_transformer.data.tokenizers.chat_rendering import (
     MARK,
     SAMPLE_CALL,
     SAMPLE_REPLY,

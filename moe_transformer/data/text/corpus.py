@@ -10,10 +10,10 @@ import numpy as np
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.ticker import Ticker
 from moe_transformer.data.cache import Cached
-from moe_transformer.data.encoding import encoded, usable_cores
 from moe_transformer.data.problem import Document
-from moe_transformer.data.summary import END, Facts, Summary
-from moe_transformer.data.tokenizer import Tokenizer, cache_key
+from moe_transformer.data.text.encoding import encoded, usable_cores
+from moe_transformer.data.text.summary import END, Facts, Summary
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer, cache_key
 
 _log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Task
-from moe_transformer.data.parts import DatasetOfParts, ProblemOfParts
+from moe_transformer.data.blends.parts import DatasetOfParts, ProblemOfParts
 from moe_transformer.data.problem import Batch, Dataset, Problem
-from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
 Weight = float | Mapping[int, float]
 _UNITS = 2**20

@@ -14,8 +14,8 @@ import numpy as np
 
 from moe_transformer.core.ticker import Ticker
 from moe_transformer.data.cache import Cached, Key, entry_path
-from moe_transformer.data.packing import shuffled
-from moe_transformer.data.rows import Piece, Row, Rows
+from moe_transformer.data.packing import Piece, Row, Rows
+from moe_transformer.data.text.stream import shuffled
 
 PACKED_TOGETHER = 2048
 """Examples. Like the other sizes here, it decides the data order, so it must not change."""

@@ -12,14 +12,14 @@ import pydantic
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in
-from moe_transformer.data.corpus import Corpus
-from moe_transformer.data.encoding import Chunk, encoded
-from moe_transformer.data.manifest import PROGRESS_FOLDER, Manifest, Shard
 from moe_transformer.data.problem import DocumentGroup, Problem
 from moe_transformer.data.provenance import CODE_VERSION, digest
-from moe_transformer.data.summary import END, Facts, Summary
-from moe_transformer.data.token_files import BLOCK_BYTES, checksums, crc_file
-from moe_transformer.data.tokenizer import identity
+from moe_transformer.data.shards.files import BLOCK_BYTES, checksums, crc_file
+from moe_transformer.data.shards.manifest import PROGRESS_FOLDER, Manifest, Shard
+from moe_transformer.data.text.corpus import Corpus
+from moe_transformer.data.text.encoding import Chunk, encoded
+from moe_transformer.data.text.summary import END, Facts, Summary
+from moe_transformer.data.tokenizers.tokenizer import identity
 from moe_transformer.storage.listings import stamps
 from moe_transformer.storage.writing import write_atomically
 

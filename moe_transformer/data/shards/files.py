@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 BLOCK_BYTES = 2**13
 """Each has its own CRC-32, so that a row is checked without reading much else."""

@@ -10,11 +10,11 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Label, Modality, Task, Text
-from moe_transformer.data.example_dataset import ExampleDataset
+from moe_transformer.data.examples.dataset import ExampleDataset
+from moe_transformer.data.examples.sources import Example, Share, Source, Spooled, require_valid
+from moe_transformer.data.packing import encode, masked
 from moe_transformer.data.problem import Dataset, DocumentGroup, Problem
-from moe_transformer.data.rows import encode, masked
-from moe_transformer.data.sources import Example, Share, Source, Spooled, require_valid
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 

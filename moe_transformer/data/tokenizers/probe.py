@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 import pydantic
 
 if TYPE_CHECKING:
-    from moe_transformer.data.tokenizer import Tokenizer
+    from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 _CHARACTERS = [chr(code) for code in range(0x180)]
 _PHRASES = [

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from moe_transformer.data.tokenizer import to_utf8
+from moe_transformer.data.tokenizers.tokenizer import to_utf8
 
 END = ""
 """Follows each document's blocks, none of which is empty."""

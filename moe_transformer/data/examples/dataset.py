@@ -13,19 +13,19 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in
 from moe_transformer.core.tasks import Image, Modality, Task, Text
 from moe_transformer.core.ticker import Ticker
-from moe_transformer.data import orders
 from moe_transformer.data.cache import Cached, Key
-from moe_transformer.data.corpus import SAMPLE_BYTES, cut
-from moe_transformer.data.packing import shuffled
+from moe_transformer.data.examples import rows as orders
+from moe_transformer.data.examples.sources import Example, Source
+from moe_transformer.data.packing import Piece, Rows, is_masked
 from moe_transformer.data.problem import Batch, Counts, DataConfig, Dataset
 from moe_transformer.data.provenance import digest
-from moe_transformer.data.rows import Piece, Rows, is_masked
-from moe_transformer.data.sources import Example, Source
-from moe_transformer.data.tokenizer import ByteTokenizer, Tokenizer, cache_key
+from moe_transformer.data.text.corpus import SAMPLE_BYTES, cut
+from moe_transformer.data.text.stream import shuffled
+from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer, cache_key
 from moe_transformer.data.vocabulary import learn
 
 if TYPE_CHECKING:
-    from moe_transformer.data.examples import ExampleProblem
+    from moe_transformer.data.examples.problem import ExampleProblem
 
 _log = logging.getLogger(__name__)
 

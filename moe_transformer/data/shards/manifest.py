@@ -6,8 +6,8 @@ from typing import Self
 import pydantic
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.data.token_files import TokenFile
-from moe_transformer.data.tokenizer import Tokenizer, identity
+from moe_transformer.data.shards.files import TokenFile
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer, identity
 
 MANIFEST_FILE, TOKENIZER_FOLDER, PROGRESS_FOLDER = "manifest.json", "tokenizer", ".progress"
 FORMAT_VERSION = 1

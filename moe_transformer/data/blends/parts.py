@@ -9,8 +9,8 @@ from typing import Any
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import NAME
 from moe_transformer.data.problem import SPLITS, Batch, Counts, DataConfig, Dataset, Problem
-from moe_transformer.data.published import PUBLISHED
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.tokenizers.published import PUBLISHED
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
 
 

@@ -5,8 +5,6 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from moe_transformer.core.tasks import Task
-from moe_transformer.data import packing
-from moe_transformer.data.corpus import Corpus
 from moe_transformer.data.problem import (
     Batch,
     Counts,
@@ -16,7 +14,9 @@ from moe_transformer.data.problem import (
     DocumentGroup,
     Problem,
 )
-from moe_transformer.data.tokenizer import Tokenizer
+from moe_transformer.data.text import stream as packing
+from moe_transformer.data.text.corpus import Corpus
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
 
 

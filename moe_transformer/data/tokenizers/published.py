@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.data import tokenizer_config
-from moe_transformer.data.hub import CONFIG_FILE, ModelFolder
-from moe_transformer.data.hugging_face import SPEC_FILE, HuggingFaceTokenizer, backend
-from moe_transformer.data.tokenizer import Tokenizer, identity
+from moe_transformer.data.tokenizers import tokenizer_config
+from moe_transformer.data.tokenizers.hub import CONFIG_FILE, ModelFolder
+from moe_transformer.data.tokenizers.hugging_face import SPEC_FILE, HuggingFaceTokenizer, backend
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer, identity
 
 PUBLISHED = "hf:"
 GENERATION_FILE = "generation_config.json"

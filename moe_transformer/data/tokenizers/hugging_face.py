@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
-from moe_transformer.data.tokenizer import Tokenizer, to_utf8
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer, to_utf8
 
 SPEC_FILE = "tokenizer.json"
 END = "<|endoftext|>"

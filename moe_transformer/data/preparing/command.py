@@ -13,14 +13,19 @@ import filelock
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in, register
-from moe_transformer.data.encoding import usable_cores
-from moe_transformer.data.manifest import MANIFEST_FILE, PROGRESS_FOLDER, TOKENIZER_FOLDER, Manifest
+from moe_transformer.data.preparing.groups import GroupWriter, ShardFolder, group_name, group_of
+from moe_transformer.data.preparing.workers import Workers
 from moe_transformer.data.problem import DataConfig, DocumentGroup, Problem
 from moe_transformer.data.provenance import CODE_VERSION, digest
-from moe_transformer.data.published import PUBLISHED, published_tokenizer
-from moe_transformer.data.shard_workers import Workers
-from moe_transformer.data.shard_writing import GroupWriter, ShardFolder, group_name, group_of
-from moe_transformer.data.tokenizer import Tokenizer, identity
+from moe_transformer.data.shards.manifest import (
+    MANIFEST_FILE,
+    PROGRESS_FOLDER,
+    TOKENIZER_FOLDER,
+    Manifest,
+)
+from moe_transformer.data.text.encoding import usable_cores
+from moe_transformer.data.tokenizers.published import PUBLISHED, published_tokenizer
+from moe_transformer.data.tokenizers.tokenizer import Tokenizer, identity
 from moe_transformer.storage.paths import locate
 from moe_transformer.storage.writing import write_atomically
 

@@ -13,7 +13,7 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.data.cache import Key
 from moe_transformer.data.provenance import digest
-from moe_transformer.data.tokenizer_probe import Probe
+from moe_transformer.data.tokenizers.probe import Probe
 from moe_transformer.storage.writing import write_atomically
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}".encode()

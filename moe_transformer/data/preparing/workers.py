@@ -15,9 +15,9 @@ from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import load_user_dir, register, user_dirs
 from moe_transformer.core.ticker import Ticker
-from moe_transformer.data.manifest import Manifest
+from moe_transformer.data.preparing.groups import GroupWriter, OnTokens, ShardFolder
 from moe_transformer.data.problem import Problem
-from moe_transformer.data.shard_writing import GroupWriter, OnTokens, ShardFolder
+from moe_transformer.data.shards.manifest import Manifest
 
 _log = logging.getLogger(__name__)
 THREADS_IN_A_PROCESS = 4

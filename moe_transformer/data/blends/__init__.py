@@ -1,0 +1,1 @@
+"""Several problems for one model: within each batch as a blend, or by turns as a mixture."""

@@ -1,0 +1,1 @@
+"""Problems of separate examples, which are packed whole into rows."""

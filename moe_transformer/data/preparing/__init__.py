@@ -1,0 +1,1 @@
+"""`moe prepare`, which tokenises a corpus once into a folder of shards."""
