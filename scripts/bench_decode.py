@@ -22,7 +22,8 @@ import moe_transformer as moe
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.experiments.bench.measuring import Numbers
 from moe_transformer.models import build_model, model_size
-from moe_transformer.models.model import choose_kernels, resolve
+from moe_transformer.models.building import try_kernels
+from moe_transformer.models.model import resolve
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 96
 
@@ -31,7 +32,7 @@ def our_run(shape: Mixtral) -> moe.runs.Run:
     config = resolve(
         shape.ours().override({"rules.dtype": {r"/w_(?!logits)|embedding": shape.dtype}})
     )
-    choose_kernels(model := build_model(config, shape.vocab), shape.dtype)
+    try_kernels(model := build_model(config, shape.vocab), shape.dtype)
     fields: Any = {"directory": Path(), "step": 0, "mesh": make_mesh("data=1")}
     return moe.runs.Run(config=config, tokenizer=Numbers(), model=model, **fields)
 

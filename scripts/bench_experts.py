@@ -23,9 +23,9 @@ from jax import Array
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.sharding import target_device
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.moe.backends import choose_backend
-from moe_transformer.kernels.moe.spec import Shapes, Spec
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.choice import choose
+from moe_transformer.kernels.moe.operands import ExpertWeights, Shapes
+from moe_transformer.kernels.moe.selection import ExpertsSpec
 
 
 class Shape(NamedTuple):
@@ -244,9 +244,9 @@ def main() -> None:
             peer, mode = min((ms, mode) for mode, ms in times.items())
             speedups["transformers"].append(peer / ours)
             row += f"{peer:9.1f}{peer / ours:11.2f}  {mode}"
-        w = Weights(case.w_in_ExDxF, case.w_gate_ExDxF, (), case.w_out_ExFxD)
-        asked = Spec(jax.nn.silu), Shapes.of(case.x_TxD, w), target_device()
-        row += f"  (ours: {choose_backend(args.backend, *asked)})"  # It may be the portable one.
+        w = ExpertWeights(case.w_in_ExDxF, case.w_gate_ExDxF, (), case.w_out_ExFxD)
+        spec = ExpertsSpec("silu", Shapes.of(case.x_TxD, w), case.ids_TxK.shape[1], args.backend)
+        row += f"  (ours: {choose(spec, target_device()).kernel})"  # It may be portable.
         print(row, flush=True)
     print(f"Geometric mean: {statistics.geometric_mean(costs):.2f}x the time of the dense FFN")
     for name, ratios in speedups.items():

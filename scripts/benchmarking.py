@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from moe_transformer import Experiment
-from moe_transformer.kernels.linear import linear
+from moe_transformer.kernels.linear import project
 
 Run = Callable[[], Any]
 
@@ -88,7 +88,7 @@ def matmul_peaks(dtype: str) -> tuple[dict[str, Run], float]:
     a = jnp.ones((size, size), dtype)
     runs: dict[str, Run] = {
         "XLA": functools.partial(jax.jit(jnp.matmul), a, a),
-        "ours": functools.partial(jax.jit(linear), a, a),
+        "ours": functools.partial(jax.jit(project), a, a),
     }
     if jax.default_backend() == "cpu" and importlib.util.find_spec("torch"):
         import torch

@@ -80,7 +80,10 @@ BODIES = {
 def body_config(name):
     shared = {"model.hidden_size": 32, "model.dropout": 0.02, "moe.router": "top_k"}
     shared |= {"train.steps": 120, "train.checkpoint_every": 60, "train.warmup_steps": 10}
-    return moe.hparams(f"{name}_debug").override(TINY | shared).override(BODIES[name][1])
+    tiny = TINY | shared
+    if name in ("multimodel", "image_transformer"):  # They have no ffn layer.
+        del tiny["ffn.hidden_size"]
+    return moe.hparams(f"{name}_debug").override(tiny).override(BODIES[name][1])
 
 
 def train_body(name, folder, mesh="data=1", **options):

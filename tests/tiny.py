@@ -45,7 +45,7 @@ def pack(*rows, length):
 
 def gradients(trainer, batch, done=0):
     """A new model's gradients and statistics."""
-    arguments = trainer.init(), trainer.spread(batch), trainer.hyper(done)
+    arguments = trainer.init(), trainer.shard_batch(batch), trainer.hyper(done)
     with jax.set_mesh(trainer.mesh):
         grads, _, stats = jax.jit(trainer.pure.gradients)(*arguments)
     return jax.device_get((grads, stats))

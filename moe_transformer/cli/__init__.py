@@ -31,7 +31,7 @@ from moe_transformer.cli import (
 )
 from moe_transformer.cli.notices import hide_orbax_echoes, show_notices
 from moe_transformer.cli.options import reading_runs
-from moe_transformer.core.caches import keep_compiled_programs, replace_damaged_programs
+from moe_transformer.core.caches import keep_compiled_programs
 from moe_transformer.core.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.distributed import cluster
 
@@ -70,7 +70,6 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, and not a calling program's.
         gc.set_threshold(200_000, 30, 30)  # Importing and tracing make many objects that live long.
         keep_compiled_programs()
-        replace_damaged_programs()
         hide_orbax_echoes()
     show_notices()
     with cluster.leaving():

@@ -15,6 +15,8 @@ _KINDS = {
     "models": register.model,
     "layers": register.layer,
     "routers": register.router,
+    "residuals": register.residual,
+    "optimizers": register.optimizer,
     "objectives": register.objective,
     "families": register.family,
     "sweeps": register.sweep,

@@ -26,9 +26,9 @@ def command(
     Without --problem, classes and image sizes are the body's usual ones.
     """
     from moe_transformer.core import config as configs
-    from moe_transformer.core.parameters import arrays
     from moe_transformer.core.registry import register
     from moe_transformer.models import abstract_model, model_size
+    from moe_transformer.models.by_layer import placeholders
     from moe_transformer.models.model import require_fit, resolve
     from moe_transformer.models.switches import require_dense, require_switches
     from moe_transformer.storage.paths import locate
@@ -45,7 +45,7 @@ def command(
         raise UserError("--data needs --problem, which says how to read it.")
     require_dense(config, model := abstract_model(config, vocab_size, tasks))
     if paths:
-        shapes = {path: list(array.shape) for path, array in arrays(model).items()}
+        shapes = {path: list(array.shape) for path, array in placeholders(model).items()}
         lines = (f"{path:{max(map(len, shapes))}}  {shape}" for path, shape in shapes.items())
         print(json.dumps(shapes) if as_json else "\n".join(lines))
         return

@@ -1,16 +1,12 @@
 """Where results that can be made again are kept: tokenised data, and compiled programs."""
 
 import os
-import re
 import sys
-import warnings
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 
 MAX_COMPILED_BYTES = 2**31
-_UNREADABLE = r"Error reading persistent compilation cache entry for '([\w.-]+)'"
 
 
 def cache_folder() -> Path:
@@ -35,33 +31,3 @@ def keep_compiled_programs() -> None:
         os.environ[name] = str(options[name])
         if jax:
             jax.config.update(name.lower(), options[name])
-
-
-def replace_damaged_programs() -> None:
-    """JAX warns of an entry that it cannot read, and compiles, but never writes over one."""
-    show = warnings.showwarning
-
-    def on_warning(message: Any, *rest: Any) -> None:
-        found = re.match(_UNREADABLE, str(message))
-        if not (found and _delete_damaged(found[1])):
-            show(message, *rest)
-
-    warnings.showwarning = on_warning  # type: ignore[assignment]
-    warnings.filterwarnings("always", _UNREADABLE)
-
-
-def _delete_damaged(program: str) -> bool:
-    """Whether an entry of this name was damaged. A busy lock gives the same warning."""
-    from jax._src.compilation_cache import decompress_executable
-
-    damaged = []
-    for path in Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob(f"{program}-*-cache"):
-        try:
-            decompress_executable(path.read_bytes())
-        except OSError:
-            continue  # It has been evicted meanwhile, or is another user's.
-        except Exception:  # Its type depends on which compression library JAX found.
-            damaged.append(path)
-    for path in damaged:
-        path.unlink(missing_ok=True)
-    return bool(damaged)

@@ -171,8 +171,9 @@ def hparams(name: str) -> Experiment:
 
 
 def section_name(section: type[Section]) -> str:
-    names = [name for name in register.section if register.section[name] is section]
-    names += [name for name, entry in register.section.built_ins.items() if entry is section]
+    in_use = register.section.built_ins | register.section.plug_ins
+    entries = [*in_use.items(), *register.section.built_ins.items()]
+    names = [name for name, entry in entries if entry is section]
     if not names:
         raise UserError(f'{section.__name__} needs the decorator @register.section("name").')
     return names[0]

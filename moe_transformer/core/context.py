@@ -3,12 +3,15 @@
 import dataclasses
 import zlib
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+if TYPE_CHECKING:
+    from moe_transformer.kernels.choice import Kernels
 
 
 def _static(default: Any) -> Any:
@@ -42,6 +45,8 @@ class Context:
     """Whether stacks report the size of each layer's output."""
     trace: Literal["routing", "attention", "saliency"] | None = _static(None)
     """What layers add to `Stats.traces`. Only a call without a state asks."""
+    kernels: "Kernels | None" = dataclasses.field(default=None, metadata={"static": True})
+    """The model's choices among the built-in kernels."""
     tokens: Array | None = None
     """[B, L]: the input ids."""
     tasks: Array | None = None

@@ -1,5 +1,9 @@
-"""Declaring a weight, and addressing a model's arrays by path, such as `decoder/moe_2/w_in`."""
+"""Declaring a weight, and addressing a model's arrays by path, such as `decoder/moe_2/w_in`.
 
+A stacked array has the path of its first layer. models/by_layer.py gives each layer's own.
+"""
+
+import dataclasses
 import functools
 import math
 import re
@@ -7,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -16,6 +21,7 @@ from jax.typing import ArrayLike
 from moe_transformer.core import sharding
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.sharding import Axes
+from moe_transformer.core.weights import Slice, Weight, sliced
 
 Arrays = dict[str, Array]
 ADD_ON = re.compile(r"^mtp_\d+/|/lora_[ab]$")
@@ -27,7 +33,21 @@ _UNNAMED = "-"
 _M = TypeVar("_M", bound=nnx.Module)
 
 
-class Weight(nnx.Param):
+class KernelParam(nnx.Param):
+    """A parameter that a kernel takes. In a decoding loop over layers, it holds a `Slice`."""
+
+    def get_value(self, **index: Any) -> Any:
+        if isinstance(stored := self.get_raw_value(), Slice):
+            return sliced(stored)[index.get("index", ...)]
+        return super().get_value(**index)
+
+    def __getattr__(self, name: str) -> Any:
+        """Flax would take `w.T` or `w.astype` from the stored array."""
+        is_metadata = name.startswith("_") or name in self.get_metadata()
+        return super().__getattr__(name) if is_metadata else getattr(self.get_value(), name)
+
+
+class WeightParam(KernelParam):
     """A matrix that `weight` declared. However it is read, it is `multiplier` times the stored."""
 
     def get_value(self, **index: Any) -> Any:
@@ -35,19 +55,14 @@ class Weight(nnx.Param):
         is_plain = self.multiplier == 1 or isinstance(stored, jax.ShapeDtypeStruct)
         return stored if is_plain else stored * self.multiplier
 
-    def __getattr__(self, name: str) -> Any:
-        """Flax would take `w.T` or `w.astype` from the stored array."""
-        is_own = name.startswith("_") or name in self.get_metadata()
-        return super().__getattr__(name) if is_own else getattr(self.get_value(), name)
-
 
 class Adapted(nnx.Module):
     """A matrix with a low-rank adapter, or LoRA (Hu et al., 2021): it stands for w + a @ b.
 
-    `project` keeps the two apart. Any other reading adds them up, which copies the matrix.
+    Kernels keep the two apart. Any other reading adds them up, which copies the matrix.
     """
 
-    def __init__(self, w: Weight, rank: int, scale: float, rngs: nnx.Rngs) -> None:
+    def __init__(self, w: WeightParam, rank: int, scale: float, rngs: nnx.Rngs) -> None:
         (*each, fan_in, fan_out), (*axes, first, last) = w.shape, w.axes
         setattr(self, _UNNAMED, w)
         self.lora_a = weight(rngs, (*each, fan_in, rank), (*axes, first, None), active=w.active)
@@ -57,11 +72,11 @@ class Adapted(nnx.Module):
         self.lora_b.set_metadata(multiplier=scale)
 
     @property
-    def base(self) -> Weight:
+    def base(self) -> WeightParam:
         return vars(self)[_UNNAMED]
 
     def __getitem__(self, index: Any) -> Array:
-        return (self.base[...] + self.lora_a[...] @ self.lora_b[...])[index]
+        return as_weight(self).merged()[index]
 
     def __rmatmul__(self, x: Array) -> Array:
         return x @ self[...]
@@ -73,6 +88,19 @@ class Adapted(nnx.Module):
         if not (is_static or hasattr(np.ndarray, name)):
             raise AttributeError(name)
         return getattr(self.base if is_static else self[...], name)
+
+
+def as_weight(w: Any) -> Weight:
+    """Returns a parameter or an array in the one form that kernels take."""
+    if isinstance(w, Weight):
+        return w
+    if isinstance(w, Adapted):
+        return dataclasses.replace(as_weight(w.base), adapter=(w.lora_a[...], w.lora_b[...]))
+    if isinstance(w, KernelParam) and w.get_metadata().get("multiplier", 1) == 1:
+        stored = w.get_raw_value()
+    else:
+        stored = jnp.asarray(w[...] if isinstance(w, nnx.Variable) else w)
+    return Weight(stored, format=stored.dtype.name)
 
 
 def weight(
@@ -100,7 +128,7 @@ def weight(
     value = draw(
         normal, Experiment(), rngs.params(), scale["std"], tuple(shape), tuple(axes), dtype
     )
-    return Weight(value, fan_in=fan_in, multiplier=1, **scale, **use)
+    return WeightParam(value, fan_in=fan_in, multiplier=1, **scale, **use)
 
 
 def normal(config: Experiment, key: Array, shape: tuple[int, ...], std: Array) -> Array:
@@ -155,11 +183,6 @@ def matmul_flops(param: nnx.Variable) -> float:
     """What it costs one token in the forward pass. A multiply-add is 2."""
     is_multiplied = param.get_raw_value().ndim > 1 and not param.get_metadata().get("lookup")
     return 2 * active_size(param) * is_multiplied
-
-
-def placeholders(model: nnx.Module) -> dict[str, np.ndarray]:
-    """Arrays of the model's shapes and dtypes, which take no memory."""
-    return {p: np.broadcast_to(np.zeros((), a.dtype), a.shape) for p, a in arrays(model).items()}
 
 
 def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:

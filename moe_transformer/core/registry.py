@@ -1,5 +1,7 @@
 """Names for everything that a config or a command can ask for, and the loading of plug-ins."""
 
+import contextlib
+import contextvars
 import functools
 import importlib
 import importlib.metadata
@@ -16,6 +18,7 @@ from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.plug_in_files import USER_PACKAGE, keep_source
 
 _T = TypeVar("_T")
+_replacements = contextvars.ContextVar[set[str]]("replacements")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -61,6 +64,8 @@ class Registry:
                 f"{name} is not a registered {self._kind}. {suggest(name, self)} "
                 "Your own need --user-dir."
             )
+        if name in self.plug_ins and name in self.built_ins:
+            _replacements.get(set()).add(f"{self._kind} {name}")
         return self.plug_ins.get(name) or self.built_ins[name]
 
     def __contains__(self, name: object) -> bool:
@@ -99,6 +104,17 @@ class register:
 def is_built_in(entry: Any) -> bool:
     package = entry.__module__.partition(".")[0]
     return package in ("moe_transformer", "moe_transformer_problems", "moe_transformer_hparams")
+
+
+@contextlib.contextmanager
+def replacements_looked_up() -> Iterator[set[str]]:
+    """Collects the look-ups that give a plug-in in a built-in's place, as in "router top_k"."""
+    replaced: set[str] = set()
+    token = _replacements.set(replaced)
+    try:
+        yield replaced
+    finally:
+        _replacements.reset(token)
 
 
 def plug_ins_named(sections: Mapping[str, Mapping[str, Any]], *names: str | None) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class Engine:
             own = [pieces.get(place) for place in places]
             length = bucket(max(len(piece.tokens) for piece in own if piece), self._capacity)
             batch = frame.batch(own, length)
-            rows = cached.prefill(frame.run._model, batch, before, max_length=self._capacity)
+            rows = cached.prefill(frame.run.model, batch, before, max_length=self._capacity)
             if self._slots is None or len(pieces) == len(self._jobs):
                 self._slots = rows
                 continue
@@ -114,7 +114,7 @@ class Engine:
         )
         slots, self._slots = self._slots, None  # It is consumed, even if the call is interrupted.
         self._fed = NOTHING
-        self._slots, new_BxS = cached.step(self._frame.run._model, self._frame.task, slots, orders)
+        self._slots, new_BxS = cached.step(self._frame.run.model, self._frame.task, slots, orders)
         return process_allgather(new_BxS, tiled=True)
 
 

@@ -39,12 +39,12 @@ def ensemble(runs: Sequence[Run | str | Path]) -> Run:
                     "which the runs of an ensemble must share."
                 )
     return (
-        dataclasses.replace(first, model=_Ensemble([r._model for r in loaded])) if others else first
+        dataclasses.replace(first, model=_Ensemble([r.model for r in loaded])) if others else first
     )
 
 
 def _shared(run: Run) -> dict[str, Any]:
-    model, config = run._model, run.config
+    model, config = run.model, run.config
     images = (task for task in model.tasks if isinstance(task.targets, Image))
     return {
         "their tokenizers": identity(run.tokenizer),

@@ -28,7 +28,7 @@ def attempt(on_error: OnError, make: Callable[..., Piece | None], *arguments: An
 
 
 def choose_task(run: Run, name: str | None) -> Task:
-    tasks = {task.name: task for task in run._model.tasks}
+    tasks = {task.name: task for task in run.model.tasks}
     if name is None and len(tasks) > 1:
         raise UserError(f"this run has several tasks. Choose one by --task: {', '.join(tasks)}.")
     if name is not None and name not in tasks:
@@ -37,8 +37,8 @@ def choose_task(run: Run, name: str | None) -> Task:
 
 
 def language_task(run: Run) -> Task:
-    for task in run._model.tasks:
-        if task.kinds == "nothing to text" and run._model.causal:
+    for task in run.model.tasks:
+        if task.kinds == "nothing to text" and run.model.causal:
             return task
     raise UserError(f"this needs a language model, and {run.directory} is {task.kinds}.")
 

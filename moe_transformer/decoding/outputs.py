@@ -40,7 +40,7 @@ def _at_once(frame: Frame, jobs: Sequence[Job]) -> None:
     batch = frame.batch([job.piece for job in jobs])
     rows = [*jobs, *[jobs[0]] * (len(batch["tokens"]) - len(jobs))]
     seeds_Bx3 = np.array([job.seeds()[:3] for job in rows], np.uint32)
-    ids_BxL = predict(frame.run._model, batch, seeds_Bx3, Sampler.stack([j.sampler for j in rows]))
+    ids_BxL = predict(frame.run.model, batch, seeds_Bx3, Sampler.stack([j.sampler for j in rows]))
     end = frame.rows.wiring == "aligned"  # The input's end token has no output.
     for job, ids in zip(jobs, process_allgather(ids_BxL, tiled=True).tolist(), strict=False):
         job.left = len(ids := ids[: len(job.piece.tokens) - end] if job.piece else [])
@@ -55,7 +55,7 @@ def _search(frame: Frame, jobs: Sequence[Job], options: Options) -> None:
         budgets_B = np.zeros(len(batch["tokens"]), int)
         budgets_B[: len(jobs)] = [job.left and job.room(window) for job in jobs]
         new_BxS = search(
-            frame.run._model,
+            frame.run.model,
             batch,
             budgets_B,
             size=options.beam,

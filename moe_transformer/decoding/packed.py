@@ -17,7 +17,7 @@ from moe_transformer.decoding.engine import bucket
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.kernels.rows import logsumexp
 from moe_transformer.models import Batch, Model
-from moe_transformer.models.stack import declared_breaks
+from moe_transformer.models.layer_kinds import declared_breaks
 
 _ROW_TOKENS, _TARGETS = 128, 128
 
@@ -43,14 +43,14 @@ def score_pieces(frame: Frame, pieces: Sequence[Piece], batch_size: int) -> list
                 stops = np.cumsum([len(distinct[i].tokens) for i in row]).tolist()
                 for i, stop in zip(row, stops, strict=True):
                     wanted += (_targets(frame, pieces[n], n, b, stop) for n in groups[i])
-            x_BxLxD = _hidden(frame.run._model, {**batch, "task": frame.task})
+            x_BxLxD = _hidden(frame.run.model, {**batch, "task": frame.task})
             _add(totals_Nx2, frame, x_BxLxD, np.concatenate(wanted, 1))
     return [Scored(log_prob, not misses) for log_prob, misses in totals_Nx2.tolist()]
 
 
 def _passes(frame: Frame, pieces: Sequence[Piece], batch_size: int) -> Any:
     """Each one's length, and the pieces in each of its rows. Few shapes occur."""
-    packs, window = not any(declared_breaks(frame.run._model)), frame.rows.length
+    packs, window = not any(declared_breaks(frame.run.model)), frame.rows.length
     is_flexible = frame.task.targets == Text() and not frame.rows.input_length
     left = sorted(range(len(pieces)), key=lambda i: -len(pieces[i].tokens))
     while left:
@@ -84,7 +84,7 @@ def _add(totals_Nx2: np.ndarray, frame: Frame, x_BxLxD: Array, wanted_4xT: np.nd
     size = _TARGETS * sharding.shards("batch", frame.run.mesh)
     padded_3xT = np.pad(wanted_4xT[1:].astype(np.int32), ((0, 0), (0, -count % size)))
     for first in range(0, count, size):
-        parts.append(_read(frame.run._model, frame.task, x_BxLxD, padded_3xT[:, first:][:, :size]))
+        parts.append(_read(frame.run.model, frame.task, x_BxLxD, padded_3xT[:, first:][:, :size]))
     if parts:
         found_Tx2 = np.concatenate(process_allgather(parts, tiled=True))
         np.add.at(totals_Nx2, wanted_4xT[0], found_Tx2[:count])

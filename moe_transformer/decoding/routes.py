@@ -92,7 +92,7 @@ def routes_of(run: Run, batches: Iterator[Batch]) -> dict[str, Routes]:
 def traces(run: Run, batch: Batch, kind: str) -> dict[str, np.ndarray]:
     """Returns `Stats.traces` under `Context.trace = kind`, in the order of the layers."""
     with jax.set_mesh(run.mesh):
-        return process_allgather(_traces(run._model, batch, kind), tiled=True)
+        return process_allgather(_traces(run.model, batch, kind), tiled=True)
 
 
 def slots(batch: Batch, layer: str, length: int) -> tuple[np.ndarray, np.ndarray]:

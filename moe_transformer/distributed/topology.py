@@ -6,7 +6,6 @@ import math
 import os
 import re
 from typing import Any, NamedTuple, Self
-from unittest import mock
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.distributed.chips import CHIPS, Chip
@@ -108,15 +107,20 @@ def _tpu_devices(name: str) -> list[Any]:
 
     # libtpu would ask a cloud metadata server what machine this is, and take a lock on the chips.
     defaults = {
+        "TPU_SKIP_MDS_QUERY": "1",
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
+    added = {variable: value for variable, value in defaults.items() if variable not in os.environ}
+    os.environ.update(added)
     try:
-        with mock.patch.dict(os.environ, {**defaults, **os.environ, "TPU_SKIP_MDS_QUERY": "1"}):
-            return topologies.get_topology_desc(name, "tpu").devices
+        return topologies.get_topology_desc(name, "tpu").devices
     except (RuntimeError, ValueError) as error:
         raise UserError(
             f"{name} is not a TPU topology ({str(error).splitlines()[0]}). "
             "Examples: v5e:2x4, v5p:4x4x4, v6e:8x8, tpu7x:2x2x1."
         ) from None
+    finally:
+        for variable in added:
+            del os.environ[variable]

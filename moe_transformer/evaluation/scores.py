@@ -64,17 +64,17 @@ def evaluate(
 
 def fit_to_problem(run: Run, problem: str | None, data: str | Path | None) -> Run:
     """A language model has the same weights for text alone and for pairs, so it can take either."""
-    if not (problem and type(run._model) is AttentionLM and len(run._model.tasks) == 1):
+    if not (problem and type(run.model) is AttentionLM and len(run.model.tasks) == 1):
         return run
     if not data and problem == read_record(run.directory).problem:
         return run
     with cluster.together():
         tasks = register.problem[problem](run.config, locate(data) if data else None).tasks()
-    if tasks[1:] or not run._model.causal or tasks[0].kinds not in AttentionLM.accepts:
+    if tasks[1:] or not run.model.causal or tasks[0].kinds not in AttentionLM.accepts:
         return run
-    if tasks[0].kinds == run._model.tasks[0].kinds:
+    if tasks[0].kinds == run.model.tasks[0].kinds:
         return run
-    model = nnx.clone(run._model)
+    model = nnx.clone(run.model)
     model.tasks = tuple(tasks)
     return dataclasses.replace(run, model=model)
 
@@ -88,7 +88,7 @@ def open_data(run: Run, split: str, problem: str | None, data: str | Path | None
     path = stored_data(record) if is_own else locate(data) if data else None
     with cluster.together(), naming_missing(run.directory, record):
         source = register.problem[name](run.config, path)
-        dataset = source.prepare(run.tokenizer, run._model.tasks)
+        dataset = source.prepare(run.tokenizer, run.model.tasks)
         dataset.require_split(split)
         fingerprint = dataset.fingerprint()[split]
     cluster.require_same({"--split": split, "--problem": problem, "the data": fingerprint})
@@ -142,7 +142,7 @@ def _likelihood(
         for batch in progress("evaluating", "batches", itertools.islice(batches, most), expected):
             if stops():
                 return {"loss": math.nan}
-            totals += jax.device_get(batch_totals(run._model, {**batch, "task": task}))
+            totals += jax.device_get(batch_totals(run.model, {**batch, "task": task}))
             seen += [batch["targets"][batch["weights"] > 0]] if most else []
     if is_whole := next(batches, None) is None:
         counts = counts or part.counts(split, seq_len)

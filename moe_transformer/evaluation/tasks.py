@@ -58,7 +58,7 @@ def evaluate_tasks(
     scores = {task: own for task, given in results["results"].items() if (own := _numbers(given))}
     changes = Experiment(read_record(run.directory).config).differences(run.config)
     options |= {"chat_template": chat_template or None} | {k: v[1] for k, v in changes.items()}
-    if cluster.is_leader() and type(run._model) is body(run.config):
+    if cluster.is_leader() and type(run.model) is body(run.config):
         try:
             given = {key: value for key, value in options.items() if value is not None}
             directions = flat_scores(_directions(scores, results.get("higher_is_better", {})))

@@ -11,13 +11,12 @@ from flax import nnx
 from jax import Array
 
 from moe_transformer.core.context import Context
-from moe_transformer.core.parameters import path_of
 from moe_transformer.core.registry import register
 from moe_transformer.distributed import cluster
 from moe_transformer.layers import State, Stats
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Batch, Model
-from moe_transformer.models.stack import in_model_order
+from moe_transformer.models.by_layer import for_each, in_model_order, layer_modules, shared_modules
 from moe_transformer.runs import Run
 from moe_transformer.training.multi_token import MultiToken
 
@@ -30,7 +29,7 @@ class Usage(NamedTuple):
 
 def moe_layers(model: Model) -> dict[str, MoE]:
     """Returns them by path, in the model's order."""
-    layers = {path_of(k): layer for k, layer in nnx.iter_modules(model) if isinstance(layer, MoE)}
+    layers = {path: layer for path, layer in layer_modules(model).items() if isinstance(layer, MoE)}
     return {path: layers[path] for path in in_model_order(model, layers)}
 
 
@@ -51,10 +50,10 @@ def expert_usage(run: Run, batches: Sequence[Batch]) -> dict[str, Usage]:
             np.add.at(choices_E, ids[ids >= 0], 1)
             np.add.at(norms_E, ids[ids >= 0], norms[ids >= 0])
 
-    for number, layer in enumerate(layers.values()):
-        layer.__class__ = _reporting(type(layer), record)
-        # Repeated layers share all but their arrays.
-        layer.number = nnx.data(nnx.Variable(np.int32(number)))  # type: ignore[attr-defined]
+    for layer, paths in list(shared_modules(model)):
+        if isinstance(layer, MoE):
+            layer.__class__ = _reporting(type(layer), record)
+            layer.number = for_each(paths, lambda path: np.int32(list(layers).index(path)))  # type: ignore[attr-defined]
 
     @jax.jit
     def forward(model: Model, batch: Batch) -> None:

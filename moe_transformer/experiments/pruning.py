@@ -13,7 +13,6 @@ from flax import nnx
 
 from moe_transformer.core.config import Experiment, flatten
 from moe_transformer.core.errors import UserError, suggest
-from moe_transformer.core.parameters import logical_axes, placeholders
 from moe_transformer.core.registry import register
 from moe_transformer.evaluation.scores import batch_totals, fit_to_problem, open_data
 from moe_transformer.experiments.expert_usage import expert_usage, moe_layers
@@ -21,6 +20,7 @@ from moe_transformer.experiments.reports.routing_analysis import first_batches
 from moe_transformer.interop.settings import spell_layers
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Batch, abstract_model
+from moe_transformer.models.by_layer import for_each, layer_variables, placeholders, shared_modules
 from moe_transformer.models.layer_string import Blocks, parse
 from moe_transformer.models.lora import without_adapters
 from moe_transformer.routing import TopK, ZeroExperts
@@ -123,8 +123,10 @@ def _losses(
     model, rng = nnx.clone(run.model), np.random.default_rng(0)
 
     def loss(orders: Mapping[str, np.ndarray], count: int) -> float:
-        for path, layer in moe_layers(model).items():
-            layer.router.masked = nnx.data(nnx.Variable(np.argsort(orders[path]) >= count))
+        for layer, paths in list(shared_modules(model)):
+            if not isinstance(layer, MoE):
+                continue
+            layer.router.masked = for_each(paths, lambda path: np.argsort(orders[path]) >= count)
             if layer.capacity:
                 layer._share_slots(count)
             if isinstance(layer.router, TopK) and count <= max(keep, counts[0] - 1):
@@ -177,12 +179,17 @@ def _write(
     record, sizes = read_record(run.directory), (run.tokenizer.vocab_size, run.model.tasks)
     old = abstract_model(run.config, *sizes)
     _, weights = source_of(run).merged()
-    new, axes, layers = abstract_model(config, *sizes), logical_axes(old), moe_layers(old)
+    new, old_variables, layers = (
+        abstract_model(config, *sizes),
+        layer_variables(old),
+        moe_layers(old),
+    )
     chosen: dict[str, Deferred] = {}
     for path, like in placeholders(new).items():
         chosen[path], layer = weights[path], next((p for p in kept if path.startswith(f"{p}/")), "")
         if layer and weights[path].shape != like.shape:
-            axis = 0 if axes[path][0] == "experts" else -1
+            axes = old_variables[path].get_metadata().get("axes", [None])
+            axis = 0 if axes[0] == "experts" else -1
             zero_experts = np.arange(layers[layer].config.num_experts, weights[path].shape[axis])
             take = functools.partial(
                 np.take, indices=np.append(kept[layer], zero_experts), axis=axis

@@ -14,8 +14,8 @@ from moe_transformer.interop.rope_scaling import nearest_rope_scaling, rounded
 from moe_transformer.interop.settings import decides_outputs, layer_text, shown
 from moe_transformer.interop.shape import ACTIVATIONS, read_shape
 from moe_transformer.layers.attention import rope
+from moe_transformer.models.layer_kinds import layer_kinds
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.stack import layer_kinds
 
 _FIRST_CHOICES = "llama", "mixtral", "olmoe", "qwen3_moe"
 REFUSAL = "no Hugging Face family can express this model:"

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from moe_transformer.core.config import Experiment
+from moe_transformer.models.layer_kinds import layer_kinds
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.stack import layer_kinds
 from moe_transformer.runs.deferred import Deferred
 
 Weights = dict[str, Deferred]

@@ -26,7 +26,7 @@ from moe_transformer.models import abstract_model
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import new_folder, require_vacant
 from moe_transformer.runs.run import Run, source_of
-from moe_transformer.runs.source import Step
+from moe_transformer.runs.source import CheckpointStep
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def export_hf(
     run_dir: Run | str | Path,
     out: str | Path,
     *,
-    step: Step = None,
+    step: CheckpointStep = None,
     settings: Mapping[str, Any] | None = None,
     dtype: str | None = None,
     shard_bytes: int = 5 * 10**9,

@@ -7,8 +7,8 @@ from moe_transformer.interop.families import FULL, LINEAR, SLIDING
 from moe_transformer.interop.family import Family
 from moe_transformer.interop.settings import layer_text
 from moe_transformer.interop.shape import ACTIVATIONS, Shape
+from moe_transformer.models.layer_kinds import stack_sections
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.stack import stack_sections
 
 SETTINGS = {
     "vocab_size": "data.vocab_size",

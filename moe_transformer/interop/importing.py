@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import placeholders
 from moe_transformer.data.tokenizers.hub import CONFIG_FILE
 from moe_transformer.data.tokenizers.published import TOKENIZER_FILES, read_tokenizer
 from moe_transformer.interop.files import CODES, DTYPES, INDEX_FILE, Repository, is_finite
@@ -20,6 +19,7 @@ from moe_transformer.interop.room import require_room, total_bytes
 from moe_transformer.interop.shape import Shape, read_shape
 from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, UNEMBEDDING, Place, places
 from moe_transformer.models import abstract_model
+from moe_transformer.models.by_layer import placeholders
 from moe_transformer.models.model import resolve
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred

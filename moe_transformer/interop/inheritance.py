@@ -11,11 +11,11 @@ import numpy as np
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import fold_name
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import Weight, placeholders, variables
 from moe_transformer.interop.equivalents import Weights
 from moe_transformer.interop.tensors import TRAINED_K
 from moe_transformer.models import Model
-from moe_transformer.models.model import initial_arrays
+from moe_transformer.models.building import InitialValues
+from moe_transformer.models.by_layer import placeholders
 from moe_transformer.models.stack import Stack
 from moe_transformer.runs.deferred import Deferred
 
@@ -25,7 +25,9 @@ def renamed(sparse: Model, dense: Model) -> dict[str, str]:
 
     def pairs(new: Stack, old: Stack, prefix: str) -> Iterator[tuple[str, str]]:
         for names, old_names in zip(new.blocks, old.blocks, strict=True):
-            norms = [(names[0] + side, old_names[0] + side) for side in ("_pre", "_post")]
+            norms = [
+                (names[0] + side, old_names[0] + side) for side in ("_residual", "_pre", "_post")
+            ]
             for name, old_name in [*zip(names, old_names, strict=True), *norms]:
                 if name != old_name:
                     yield f"{prefix}/{name}", f"{prefix}/{old_name}"
@@ -48,13 +50,12 @@ def inherit(
         if (source := sources.get(module, "") + path.removeprefix(module)) in stored:
             found[path] = stored[source]
     key = fold_name(jax.random.key(config.train.seed), "init")
-    draw = functools.partial(initial_arrays, sparse, config, vocab_size, key)
-    small = draw(only=layout.keys() - found - variables(sparse, Weight).keys())
+    initial = InitialValues(sparse, config, vocab_size, key)
 
     def new(path: str) -> np.ndarray:
         if path.endswith("w_out"):
             return np.zeros(layout[path].shape, layout[path].dtype)
-        value = np.array(small[path] if path in small else draw(only=[path])[path])
+        value = np.array(initial[path])
         # So that `top_k.normalize` holds at k = 1 too, as in a run that trained at a larger k.
         return np.asarray(np.maximum(value, 2)) if path.endswith(TRAINED_K) else value
 

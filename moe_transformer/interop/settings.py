@@ -5,7 +5,7 @@ from typing import Any
 
 from moe_transformer.core.config import Affects, affects
 from moe_transformer.models.layer_string import Blocks, LayerSpec
-from moe_transformer.models.repeats import find_repeats
+from moe_transformer.models.stacking import find_repeats
 
 
 def decides_outputs(key: str) -> bool:

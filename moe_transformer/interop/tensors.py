@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import placeholders
 from moe_transformer.interop.families import USUAL_TENSORS
 from moe_transformer.interop.family import Family, Tensor
 from moe_transformer.layers.attention import Attention
+from moe_transformer.models.by_layer import placeholders
 
 EMBEDDING, UNEMBEDDING = "model.embed_tokens.weight", "lm_head.weight"
 TRAINED_K, STEP_COUNTS = "/router/trained_k", "/router/step_counts"

@@ -12,7 +12,7 @@ from flax import nnx
 
 from moe_transformer.core.config import Experiment, flatten, section_name
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import placeholders, with_arrays
+from moe_transformer.core.parameters import with_arrays
 from moe_transformer.core.progress import progress
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.interop.inheritance import inherit, module_at, renamed
@@ -22,6 +22,7 @@ from moe_transformer.interop.settings import decides_outputs, spell_layers
 from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.sparse import MoE
 from moe_transformer.models import Model, abstract_model
+from moe_transformer.models.by_layer import layer_modules, placeholders
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse
 from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.models.model import body, resolve
@@ -31,7 +32,7 @@ from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import require_vacant
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import Run, source_of
-from moe_transformer.runs.source import Step
+from moe_transformer.runs.source import CheckpointStep
 from moe_transformer.storage.paths import run_path
 from moe_transformer.training.trainer import Trainer
 
@@ -46,7 +47,7 @@ def upcycle(
     out: str | Path,
     *,
     settings: Mapping[str, Any] | None = None,
-    step: Step = None,
+    step: CheckpointStep = None,
 ) -> None:
     """Makes a run at step 0 that has `moe` for each `ffn` of a dense run, and the same outputs.
 
@@ -63,11 +64,11 @@ def upcycle(
     vocab_size, tasks = tokenizer.vocab_size, record.model_tasks()
     before, stored = origin.merged()
     dense = abstract_model(before, vocab_size, tasks)
-    if any(isinstance(layer, MoE) for _, layer in nnx.iter_graph(dense)):
+    if any(isinstance(layer, MoE) for _, layer in nnx.iter_modules(dense)):
         raise UserError(f"{run_dir} already has moe layers, and only a dense run can be upcycled.")
     config = _sparse_config(before, settings or {})
     # A trainer checks the rules, one of which may name a layer that is gone.
-    sparse = Trainer(config, vocab_size, make_mesh("data=1"), tasks).unstacked
+    sparse = Trainer(config, vocab_size, make_mesh("data=1"), tasks).abstract_model
     if config[LoRAConfig].rank:  # Training adds the adapters.
         sparse = abstract_model(without_adapters(config), vocab_size, tasks)
     sources = renamed(sparse, dense)
@@ -99,7 +100,7 @@ def upcycle(
 
 def _read(model: Model, path: str, weights: Mapping[str, Deferred]) -> Any:
     """The layer at `path`, with its arrays on the device."""
-    layer, values = module_at(model, path), {}
+    layer, values = layer_modules(model)[path], {}
     for name, like in placeholders(layer).items():
         own = weights[f"{path}/{name}"]
         dtype = own.dtype if own.dtype == jnp.bfloat16 and like.ndim > 1 else like.dtype

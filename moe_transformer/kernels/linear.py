@@ -1,12 +1,16 @@
-"""Dense projections, and grouped ones, whose work follows the tokens and not the experts."""
+"""The one dense and the one grouped matmul through which layers and routers use their weights."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 from moe_transformer.core import sharding
+from moe_transformer.core.parameters import as_weight
+from moe_transformer.core.weights import Weight, sliced
 from moe_transformer.kernels.moe.layout import lay_out
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.linear import native_grouped_linear, native_linear
@@ -14,31 +18,59 @@ from moe_transformer.kernels.native.linear import native_grouped_linear, native_
 MAX_ROWS = 512
 
 
-def linear(
-    x: Array, w: Array, *, transposed: bool = False, dtype: Any = None, precision: Any = None
+def project(
+    x: Array,
+    w: nnx.Param | Weight | Array,
+    *,
+    bias: nnx.Param | None = None,
+    transposed: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
 ) -> Array:
-    """`x @ w`, or `x @ w.T`, with operands in the dtype of `x` and by default the result too."""
-    dtype = dtype or x.dtype
+    """`x @ w + bias`, or with `w.T`. Operands have the dtype of `x`, as by default the result has.
 
-    def plain(x: Array, w: Array) -> Array:
-        w = (w.mT if transposed else w).astype(x.dtype)
-        return jnp.matmul(x, w, precision=precision, preferred_element_type=dtype)
-
-    fits = w.ndim == 2 and x.shape[-1:] == (w.shape[transposed],)
-    if fits and ffi.takes_whole(x, w):
-        return native_linear(plain, x, w, transposed, dtype)
-    return plain(x, w)
-
-
-def grouped_linear(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
-    """[B, L, O]: each token times its expert's matrix, or 0 for the id -1.
-
-    Inside a `shard_map` or on one device, any axes may stand for [B, L].
+    Where a result decides a route, ask for `precision="highest"`: by default an accelerator rounds
+    float32 operands, which is enough to change a choice.
     """
-    if ffi.takes_whole(x_BxLxI, w_ExIxO):
-        return native_grouped_linear(_in_tiles, x_BxLxI, ids_BxL, w_ExIxO)
-    axes = "batch", "length"
-    return sharding.per_shard(_in_tiles, axes, x_BxLxI, ids_BxL, replicated=(w_ExIxO,))
+    weight, dtype = as_weight(w), dtype or x.dtype
+
+    def plain(x: Array, stored: Array) -> Array:
+        matrix = weight.unpack(stored).astype(x.dtype)
+        matrix = matrix.mT if transposed else matrix
+        return jnp.matmul(x, matrix, precision=precision, preferred_element_type=dtype)
+
+    fits = weight.ndim == 2 and x.shape[-1:] == (weight.shape[transposed],)
+    if fits and ffi.takes_whole(x, weight):
+        y = native_linear(plain, x, weight.stored, transposed, dtype)
+    else:
+        y = plain(x, sliced(weight.stored))
+    if weight.adapter:
+        first, second = reversed(weight.adapter) if transposed else weight.adapter
+        times = functools.partial(project, transposed=transposed, precision=precision)
+        y += times(times(x, first), second, dtype=dtype)
+    return y if bias is None else y + bias[...].astype(y.dtype)
+
+
+def project_grouped(x_BxLxI: Array, w_ExIxO: nnx.Param | Weight | Array, ids: Array) -> Array:
+    """[B, L, O]: each token times the matrix that its id names, or 0 for the id -1.
+
+    Its work follows the tokens and not the experts. Inside a `shard_map` or on one device, any
+    axes may stand for [B, L].
+    """
+    weight = as_weight(w_ExIxO)
+
+    def plain(x: Array, ids: Array, stored: Array) -> Array:
+        return _in_tiles(x, ids, weight.unpack(stored))
+
+    if ffi.takes_whole(x_BxLxI, weight):
+        y_BxLxO = native_grouped_linear(plain, x_BxLxI, ids, weight.stored)
+    else:
+        stored = (sliced(weight.stored),)
+        y_BxLxO = sharding.per_shard(plain, ("batch", "length"), x_BxLxI, ids, replicated=stored)
+    if weight.adapter:
+        first, second = weight.adapter
+        y_BxLxO += project_grouped(project_grouped(x_BxLxI, first, ids), second, ids)
+    return y_BxLxO
 
 
 @jax.checkpoint  # Each tile's copy of its matrix is not kept for the backward pass.

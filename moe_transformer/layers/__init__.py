@@ -2,6 +2,7 @@
 
 from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers import (  # noqa: F401 (they register)
     attention,
     conv,
@@ -12,6 +13,5 @@ from moe_transformer.layers import (  # noqa: F401 (they register)
 )
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.moe.experts import Expert
-from moe_transformer.linear import project
 
 __all__ = ["Context", "Expert", "Layer", "State", "Stats", "project", "weight"]

@@ -30,8 +30,8 @@ from moe_transformer.kernels.activations import (
     activation_of,
 )
 from moe_transformer.kernels.chunks import in_chunks
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.linear import project
 
 
 def _known_activation(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ BY_SOURCE = " by source"
 """Ends the name of a statistic whose first axis is over the sources of a blend."""
 EXPERTS_PER_TOKEN = "experts_per_token"
 """The mean by which a layer says how many of its experts ran, and so what they cost."""
-State = Any
+State: TypeAlias = Any
 """A layer's memory of earlier tokens: a pytree of arrays whose first axis is the batch."""
 
 
@@ -72,6 +72,8 @@ class Layer(nnx.Module):
     inner_share: float = 1.0
     """The share of the tokens that it sends through `inner`, for counting FLOPs. A run goes by the
     mean `share`, if the layer logs one."""
+    inner_width: int | None = None
+    """The width of the layers that it wraps, if its `__init__` wants another than its own."""
     task_limit: int | None = None
     """The most tasks that it has weights for."""
     inner: "Layer"
@@ -89,7 +91,10 @@ class Layer(nnx.Module):
         return None
 
     def choose_kernel(self, dtype: Any) -> str | None:
-        """Called before training or decoding, outside `jit`. A name that it returns is printed."""
+        """Called before training or decoding, outside `jit`, to try a kernel of its own.
+
+        A name that it returns is printed.
+        """
         return None
 
     def mixing_flops(self, length: int) -> float:

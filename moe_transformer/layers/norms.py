@@ -1,6 +1,7 @@
 """Normalisation, and the sequences of norm, dropout and residual around a layer."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 from flax import nnx
 from jax import Array
@@ -48,7 +49,7 @@ class _ZeroCentered(nnx.RMSNorm):
 
 
 class Process(nnx.Module):
-    """Applies letters in order: `n` normalises, `d` drops out, `a` adds the layer's input."""
+    """Applies letters in order: `n` normalises, `d` drops out, `a` calls `add`."""
 
     def __init__(
         self,
@@ -64,12 +65,12 @@ class Process(nnx.Module):
         if "n" in steps:
             self.norm = norm.build(width, rngs)
 
-    def __call__(self, x_BxLxD: Array, input_BxLxD: Array, context: Context) -> Array:
-        actions = {
-            "n": lambda x: self.norm(x).astype(x.dtype),
-            "d": lambda x: context.dropout(x, self.dropout),
-            "a": lambda x: (x if self.multiplier == 1 else x * self.multiplier) + input_BxLxD,
-        }
+    def __call__(self, x: Any, context: Context, add: Callable[[Array], Any] | None = None) -> Any:
         for step in self.steps:
-            x_BxLxD = actions[step](x_BxLxD)
-        return x_BxLxD
+            if step == "n":
+                x = self.norm(x).astype(x.dtype)
+            elif step == "d":
+                x = context.dropout(x, self.dropout)
+            elif add:
+                x = add(x if self.multiplier == 1 else x * self.multiplier)
+        return x

@@ -6,7 +6,7 @@ from jax import Array
 
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.sharding import constrain
-from moe_transformer.linear import project
+from moe_transformer.kernels.linear import project
 from moe_transformer.models.settings import ModelConfig
 
 VOCAB_MULTIPLE = 128

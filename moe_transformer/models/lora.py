@@ -8,7 +8,7 @@ from flax import nnx
 
 from moe_transformer.core.config import Experiment, Needs, Section, section_name
 from moe_transformer.core.errors import UserError, suggest
-from moe_transformer.core.parameters import Adapted, Weight, path_of, variables
+from moe_transformer.core.parameters import Adapted, WeightParam, path_of, variables
 from moe_transformer.core.registry import register
 
 
@@ -48,10 +48,10 @@ def add_adapters(model: nnx.Module, config: Experiment, rngs: nnx.Rngs) -> None:
         (module, name, w)
         for keys, module in list(nnx.iter_modules(model))
         for name, w in vars(module).items()
-        if isinstance(w, Weight) and _pattern(own.targets).search(path_of((*keys, name)))
+        if isinstance(w, WeightParam) and _pattern(own.targets).search(path_of((*keys, name)))
     ]
     if not found:
-        hint = suggest(own.targets, variables(model, Weight))
+        hint = suggest(own.targets, variables(model, WeightParam))
         raise UserError(f"lora.targets={own.targets} matches no matrix. {hint}")
     for module, name, w in found:
         setattr(module, name, Adapted(w, own.rank, own.scale, rngs))

@@ -1,6 +1,6 @@
-"""What training and decoding ask of a model body, and how one is built from a config."""
+"""What training and decoding ask of a model body, and what a body asks of a config."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -12,17 +12,18 @@ from moe_transformer.core.batch import Batch
 from moe_transformer.core.config import Experiment, Section, section_name
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import Arrays, Weight, arrays, weight, with_arrays
+from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
+from moe_transformer.kernels.choice import Kernels
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig, Process
-from moe_transformer.models.initial import choose_storage, draw_matrices, initializers
+from moe_transformer.models.layer_kinds import layer_kinds, stack_sections
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.lora import LoRAConfig, add_adapters
+from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.settings import ModelConfig
-from moe_transformer.models.stack import Stack, layer_kinds, stack_sections
+from moe_transformer.models.stack import Stack
 
 Wiring = Literal["separate", "prepend", "aligned"]
 
@@ -36,9 +37,8 @@ class Model(nnx.Module):
     """The config sections that the body reads, besides `model`."""
     causal: bool = True
     """Whether an output depends only on the tokens up to its own."""
-    _context_fields: Callable[[], Mapping[str, Any]] = (
-        dict  # A function, as Flax must not see arrays.
-    )
+    _kernels = Kernels()
+    _context_fields: Callable[[], Mapping[str, Any]] = dict  # Flax must not see its arrays.
 
     def __init__(self, config: Experiment, vocab_size: int, tasks: Sequence[Task], rngs: nnx.Rngs):
         self.config, self.tasks = config[ModelConfig], tuple(tasks)
@@ -93,14 +93,12 @@ class Model(nnx.Module):
     def add_task_embedding(self, x_BxLxD: Array, task: Task) -> Array:
         return x_BxLxD + self.target_space[...][self.tasks.index(task)].astype(x_BxLxD.dtype)
 
-    aimed = add_task_embedding  # Its name in release 1.
-
     def run_stack(
         self, name: str, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
         x_BxLxD = context.dropout(x_BxLxD, self.config.dropout, f"{name}_in")
         x_BxLxD, state, stats = getattr(self, name)(x_BxLxD, context.scope(name), state)
-        x_BxLxD = getattr(self, f"{name}_out")(x_BxLxD, x_BxLxD, context.scope(f"{name}_out"))
+        x_BxLxD = getattr(self, f"{name}_out")(x_BxLxD, context.scope(f"{name}_out"))
         return x_BxLxD, state, Stats().merge(name, stats)
 
     def with_options(self, **fields: Any) -> Self:
@@ -113,13 +111,12 @@ class Model(nnx.Module):
 
     def context(self, batch: Batch, key: Array | None, **fields: Any) -> Context:
         """That of the batch's tokens, but for `fields`."""
-        given: Any = batch
+        arrays: Any = batch
         names = "positions", "segments", "tokens", "sources"
-        fields = {name: given.get(name) for name in names} | fields
+        fields = {name: arrays.get(name) for name in names} | fields
         number = self.tasks.index(batch.get("task", self.tasks[0]))
         tasks_BxL = jax.numpy.full(fields["positions"].shape, number)
-        fields |= {"tasks": tasks_BxL, **self._context_fields()}
-        fields |= given.get("context", {})  # How release 1 took options.
+        fields |= {"tasks": tasks_BxL, "kernels": self._kernels, **self._context_fields()}
         return Context(train=key is not None, key=key, **fields)
 
     @classmethod
@@ -178,60 +175,6 @@ def require_fit(config: Experiment, tasks: Sequence[Task], problem: str) -> None
                 f"It learns {', '.join(accepts)}. "
                 + (f"Use a set of {' or '.join(others)}." if others else "No model learns that.")
             )
-
-
-def build_model(
-    config: Experiment, vocab_size: int, seed: int | Array = 0, tasks: Sequence[Task] = ()
-) -> Model:
-    """The model of `config`, freshly initialised, for `tasks` or else the body's usual one."""
-    model = abstract_model(config, vocab_size, tasks)
-    key = jax.random.key(seed) if isinstance(seed, int) else seed
-    return with_arrays(model, initial_arrays(model, config, vocab_size, key))
-
-
-def initial_arrays(
-    model: Model,
-    config: Experiment,
-    vocab_size: int,
-    key: Array,
-    jit: Any = jax.jit,
-    only: Collection[str] | None = None,
-) -> Arrays:
-    """The first values of an abstract model. Of what its layers make, only matrices are unused."""
-
-    def all_but_matrices(key: Array) -> Arrays:
-        return arrays(_constructed(config, vocab_size, key, model.tasks), nnx.Not(Weight))
-
-    only = arrays(model) if only is None else only
-    values = draw_matrices(model, config, key, jit, only)
-    if len(values) < len(only):
-        values |= jit(all_but_matrices)(key)
-    return {path: values[path] for path in only}
-
-
-def abstract_model(config: Experiment, vocab_size: int, tasks: Sequence[Task] = ()) -> Model:
-    """The model with shapes in place of arrays. It allocates nothing, and checks the config."""
-    model = jax.eval_shape(lambda: _constructed(config, vocab_size, 0, tasks))
-    initializers(model, config)
-    return model
-
-
-def _constructed(
-    config: Experiment, vocab_size: int, seed: int | Array, tasks: Sequence[Task]
-) -> Model:
-    kind = body(config)
-    model = kind(config, vocab_size, tasks or [kind.usual_task(config)], rngs := nnx.Rngs(seed))
-    if extend := getattr(register.objective[config.train.objective], "extend", None):
-        extend(config, model, rngs)
-    choose_storage(model, config)
-    add_adapters(model, config, rngs)
-    return model
-
-
-def choose_kernels(model: Model, dtype: str) -> list[str]:
-    """Lets each layer settle on a kernel that works on this machine. Returns their names."""
-    layers = (layer for _, layer in nnx.iter_graph(model) if isinstance(layer, Layer))
-    return sorted({name for layer in layers if (name := layer.choose_kernel(dtype))})
 
 
 def resolve(config: Experiment, sections: Iterable[type[Section]] = ()) -> Experiment:

@@ -1,7 +1,6 @@
-"""Repeated layers: their weights stacked as `[layers, ...]`, and the one loop that runs them."""
+"""Repeated blocks: their weights stacked as `[layers, ...]`, and the one loop that runs them."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,34 +10,22 @@ from flax import nnx
 from jax import Array
 
 from moe_transformer.core.context import name_number
-from moe_transformer.core.parameters import arrays, variables, with_arrays
-from moe_transformer.kernels import slices
+from moe_transformer.core.parameters import KernelParam, arrays, variables, with_arrays
+from moe_transformer.core.weights import Slice, sliced
 from moe_transformer.layers import State, Stats
+from moe_transformer.layers.attention.kv_cache import KVCache
 
-MAX_PERIOD = 64
 _BUFFER = nnx.Not(nnx.Param)
-Modules = Mapping[str, Any]
-Body = Callable[[Modules, Mapping[str, Any], Any, State], tuple[Any, State, dict[str, Stats]]]
-"""One repeat: `(modules, numbers of their names, carry, state)` to `(carry, state, stats)`.
-All but the carry go by the names in the first repeat."""
+Block = tuple[str, ...]
+"""The names of the layers that read the same input."""
+Body = Callable[[Mapping[str, Any], Mapping[str, Any], Any, State], tuple[Any, State, Any]]
+"""One repeat: `(modules, numbers of their names, stream, state)` to `(stream, state, stats)`.
+All but the stream go by the names in the first repeat."""
 
 
-def find_repeats(blocks: Sequence[Any], least: int) -> Iterator[tuple[range, ...]]:
-    """Splits the blocks into runs: `least` or more equal ranges of them, or else a single block."""
-
-    def repeats(start: int, period: int) -> tuple[range, ...]:
-        stop = start + period
-        while blocks[stop : stop + period] == blocks[start : start + period]:
-            stop += period
-        return tuple(range(i, i + period) for i in range(start, stop, period))
-
-    start = 0
-    while start < len(blocks):
-        periods = range(1, min(MAX_PERIOD, (len(blocks) - start) // least) + 1)
-        runs = [run for period in periods if len(run := repeats(start, period)) >= least]
-        run = max(runs, key=lambda run: run[-1].stop, default=(range(start, start + 1),))
-        yield run
-        start = run[-1].stop
+def part_names(block: Block) -> tuple[str, ...]:
+    """Returns the names of a block's residual rule, of its two norms, and of its layers."""
+    return f"{block[0]}_residual", f"{block[0]}_pre", f"{block[0]}_post", *block
 
 
 class Repeats(nnx.Module):
@@ -48,55 +35,100 @@ class Repeats(nnx.Module):
     A decode state is stacked as `[B, layers, ...]`, as it must start with the batch.
     """
 
-    def __init__(self, repeats: Sequence[Modules]) -> None:
-        self.names = tuple(zip(*repeats, strict=True))
+    def __init__(self, repeats: Sequence[Sequence[Block]], modules: Mapping[str, Any]) -> None:
+        self.blocks = tuple(repeats[0])
+        parts = [[name for block in blocks for name in part_names(block)] for blocks in repeats]
+        self.names = tuple(zip(*parts, strict=True))
         """For each module, its name in each repeat."""
         for names in self.names:
-            modules = [own[name] for own, name in zip(repeats, names, strict=True)]
-            values = jax.tree.map(_stack, *map(arrays, modules))
-            setattr(self, names[0], with_arrays(modules[0], values))
+            each = [arrays(modules[name]) for name in names]
+            stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
+            setattr(self, names[0], with_arrays(modules[names[0]], stacked))
+
+    def __contains__(self, name: str) -> bool:
+        return any(name in names for names in self.names)
+
+    def locate(self, name: str) -> tuple[nnx.Module, int]:
+        """Returns the module that stands for the part of this name, and that part's repeat."""
+        names = next(names for names in self.names if name in names)
+        return getattr(self, names[0]), names.index(name)
 
     def __call__(
-        self, body: Body, carry: Any, state: State, *, train: bool
+        self, body: Body, stream: Any, state: State, *, train: bool
     ) -> tuple[Any, State, dict[str, Stats]]:
-        """The statistics go by each repeat's own names."""
-        stacked = arrays(self)
+        """Scans `body`. The statistics go by each repeat's own names."""
         numbers = {names[0]: np.array([*map(name_number, names)]) for names in self.names}
-
-        def step(loop: tuple[Any, State], inputs: Any) -> tuple[Any, Any]:
-            (carry, state), (layer, numbers, values) = loop, inputs
-            with slices.at_layer(layer):
-                values = values or {path: slices.take(a, 0) for path, a in stacked.items()}
-                own = with_arrays(self, values)
-                old = jax.tree.map(lambda a: slices.take(a, _axis(a)), state)
-                carry, new, stats = body(vars(own), numbers, carry, old)
-                # A prefill may change the state's form, which then cannot be updated in place.
-                if state is None or _form(new) == _form(old):
-                    put = functools.partial(jax.tree.map, lambda a, b: slices.put(a, b, _axis(a)))
-                    state, new = state and put(state, new), None
-            return (carry, state), (stats, arrays(own, _BUFFER) if train else {}, new)
-
-        # A gradient needs `scan` to do the slicing, and decoding needs to read weights in place.
-        inputs = np.arange(len(self.names[0])), numbers, stacked if state is None else None
-        (carry, state), (stats, buffers, replaced) = jax.lax.scan(step, (carry, state), inputs)
-        for path, variable in variables(self, _BUFFER).items() if train else ():
-            variable.set_value(buffers[path])
-        each: dict[str, Stats] = {}
+        if state is None:
+            stream, stats = self._scan(body, numbers, stream, train)
+        else:
+            state = {name: state[name] for block in self.blocks for name in block}
+            stream, state, stats = self._scan_in_place(body, numbers, stream, state)
+        by_name: dict[str, Stats] = {}
         for names in (names for names in self.names if names[0] in stats):
-            each |= zip(names, unstack_tree(stats[names[0]], len(names)), strict=True)
-        return carry, _batch_first(replaced) if replaced else state, each
+            by_name.update(zip(names, unstack_tree(stats[names[0]], len(names)), strict=True))
+        return stream, state, by_name
 
-    def init_state(self, init: Callable[[Modules], State]) -> State:
+    def init_state(self, init: Callable[[Mapping[str, Any]], State]) -> State:
         def one(values: Any) -> State:
             return init(vars(with_arrays(self, values)))
 
         return _batch_first(jax.vmap(one, axis_size=len(self.names[0]))(arrays(self)))
 
-    def unstack(self) -> Iterator[tuple[str, nnx.Module]]:
-        """Each repeat's modules by name, with copies of their arrays."""
-        for names in self.names:
-            each = unstack_tree(arrays(first := getattr(self, names[0])), len(names))
-            yield from ((n, with_arrays(first, own)) for n, own in zip(names, each, strict=True))
+    def _scan(self, body: Body, numbers: Any, stream: Any, train: bool) -> tuple[Any, Any]:
+        """For whole documents. `scan` slices the weights, as their gradients need."""
+
+        def step(stream: Any, inputs: Any) -> tuple[Any, Any]:
+            numbers, values = inputs
+            repeat = with_arrays(self, values)
+            stream, _, stats = body(vars(repeat), numbers, stream, None)
+            return stream, (stats, arrays(repeat, _BUFFER) if train else {})
+
+        stream, (stats, buffers) = jax.lax.scan(step, stream, (numbers, arrays(self)))
+        for path, variable in variables(self, _BUFFER).items() if train else ():
+            variable.set_value(buffers[path])
+        return stream, stats
+
+    def _scan_in_place(
+        self, body: Body, numbers: Any, stream: Any, state: State
+    ) -> tuple[Any, State, Any]:
+        """For decoding. Kernels read the weights and the KV caches where they are."""
+
+        def step(carry: tuple[Any, State], inputs: Any) -> tuple[Any, Any]:
+            (stream, state), (layer, numbers) = carry, inputs
+            values: dict[str, Any] = {}
+            for path, variable in variables(self).items():
+                part = Slice(variable.get_raw_value(), layer)
+                values[path] = part if isinstance(variable, KernelParam) else sliced(part)
+            old = {name: _take(stacked, layer) for name, stacked in state.items()}
+            stream, new, stats = body(vars(with_arrays(self, values)), numbers, stream, old)
+            # A prefill may change a state's form, which then cannot be updated in place.
+            replaced = {name: new[name] for name in new if _form(new[name]) != _form(old[name])}
+            updated = {name: _put(state[name], new[name], layer) for name in new.keys() - replaced}
+            return (stream, state | updated), (stats, replaced)
+
+        inputs = np.arange(len(self.names[0])), numbers
+        (stream, state), (stats, replaced) = jax.lax.scan(step, (stream, state), inputs)
+        return stream, state | _batch_first(replaced), stats
+
+
+def unstack_tree(tree: Any, count: int, unstack: Callable[[Any], Any] = jnp.unstack) -> list[Any]:
+    """Returns a tree for each of the `count` repeats."""
+    leaves, shape = jax.tree.flatten(tree)
+    parts = [*map(unstack, leaves)]
+    return [jax.tree.unflatten(shape, [part[i] for part in parts]) for i in range(count)]
+
+
+def _take(state: State, layer: Array) -> State:
+    if isinstance(state, KVCache):
+        return state._replace(layer=layer)
+    return jax.tree.map(lambda stacked: sliced(Slice(stacked, layer, _axis(stacked))), state)
+
+
+def _put(state: State, new: State, layer: Array) -> State:
+    if isinstance(state, KVCache):
+        return new._replace(layer=None)
+    put = jax.lax.dynamic_update_index_in_dim
+    return jax.tree.map(lambda stacked, part: put(stacked, part, layer, _axis(stacked)), state, new)
 
 
 def _axis(stacked: Array) -> int:
@@ -105,19 +137,6 @@ def _axis(stacked: Array) -> int:
 
 def _form(state: State) -> Any:
     return jax.tree.map(lambda a: (jnp.shape(a), jnp.result_type(a)), state)
-
-
-def _stack(*leaves: Any) -> Any:
-    if isinstance(first := leaves[0], jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct((len(leaves), *first.shape), first.dtype)
-    return jnp.stack(leaves)
-
-
-def unstack_tree(tree: Any, count: int, unstack: Callable[[Any], Any] = jnp.unstack) -> list[Any]:
-    """A tree for each of the `count` repeats."""
-    leaves, shape = jax.tree.flatten(tree)
-    parts = [*map(unstack, leaves)]
-    return [jax.tree.unflatten(shape, [part[i] for part in parts]) for i in range(count)]
 
 
 def _batch_first(stacked: State) -> State:

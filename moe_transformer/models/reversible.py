@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import arrays, variables, with_arrays
 from moe_transformer.core.registry import register
 from moe_transformer.layers import Layer, State, Stats
@@ -30,6 +32,10 @@ class Reversible(Layer):
     wraps = True
     residual = False
     inner: Stack
+
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        if config.model.residual != "add":
+            raise UserError("reversible has two streams of its own, and needs model.residual=add.")
 
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic
 from flax.core import FrozenDict
@@ -11,6 +11,7 @@ from pydantic import NonNegativeFloat
 from moe_transformer.core.config import Affects, Needs, Section, name_in
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.registry import register
+from moe_transformer.core.weights import FORMATS
 
 _V = TypeVar("_V")
 
@@ -24,6 +25,12 @@ def _is_mapping(rule: Any, info: pydantic.ValidationInfo) -> Any:
         except re.error as error:
             raise ValueError(f"{pattern} is not a regular expression: {error}.") from None
     return rule
+
+
+def _known_format(name: str) -> str:
+    if name not in FORMATS:
+        raise ValueError(f"it is not a storage format. {suggest(name, FORMATS)}")
+    return name
 
 
 Rule = Annotated[
@@ -53,8 +60,8 @@ class RulesConfig(Section):
     """The weight of Σ w² / 2 in the objective."""
     noise: Rule[NonNegativeFloat] = _NONE
     """The deviation of normal noise that each training micro-batch adds to the parameter."""
-    dtype: Rule[Literal["float32", "bfloat16"]] = _NONE
-    """How it is stored. Steps in bfloat16 take stochastic rounding."""
+    dtype: Rule[Annotated[str, pydantic.AfterValidator(_known_format)]] = _NONE
+    """How it is stored: float32 or bfloat16. Steps in bfloat16 take stochastic rounding."""
     init: Rule[Annotated[str, name_in(register.initializer)]] = _NONE
     """In place of `init.kind`, for a matrix."""
     warm_start: Rule[str] = _NONE
@@ -66,6 +73,11 @@ class RulesConfig(Section):
         """What the rule `name` says, for each path that it speaks of."""
         rule = getattr(self, name)
         return {path: rule[pattern] for path, pattern in self.patterns(name, paths).items()}
+
+    def value(self, name: str, path: str) -> Any:
+        """What the rule `name` says of one path, or None."""
+        said = [value for pattern, value in getattr(self, name).items() if re.search(pattern, path)]
+        return said[-1] if said else None
 
     def patterns(self, name: str, paths: Collection[str]) -> dict[str, str]:
         winners: dict[str, str] = {}

@@ -38,6 +38,8 @@ class ModelConfig(Section):
     """The encoder's layer string, in a body that has one."""
     hidden_size: Count = 128
     """The width of the residual stream."""
+    residual: Annotated[str, name_in(register.residual)] = "add"
+    """The rule by which blocks read and write that stream. See `moe list residuals`."""
     preprocess: Annotated[str, _steps_from("nd")] = "n"
     """Steps before each layer, and once more after the last: n normalises, d drops out."""
     postprocess: Annotated[str, _steps_from("dan")] = "da"
@@ -77,6 +79,12 @@ class ModelConfig(Section):
     def _embeddings_keep_their_scale(self) -> Self:
         if self.parametrization != "standard" and not self.scale_embeddings:
             raise ValueError(f"{self.parametrization} needs model.scale_embeddings=true.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _the_stream_is_written_last(self) -> Self:
+        if self.residual != "add" and "a" in self.postprocess[:-1]:
+            raise ValueError(f"model.residual={self.residual} needs a last in model.postprocess.")
         return self
 
     @property

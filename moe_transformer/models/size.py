@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from moe_transformer.core.parameters import active_size, matmul_flops, path_of, variables
+from moe_transformer.core.parameters import active_size, matmul_flops, variables
 from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Layer
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.models.by_layer import layer_modules, layer_variables
 from moe_transformer.models.model import Model
 from moe_transformer.models.pixels import ImageInput, Pixels
+from moe_transformer.models.stack import Stack
 from moe_transformer.models.traced_flops import Shape, counted_flops
 
 
@@ -23,7 +25,7 @@ def model_size(model: Model, length: int) -> dict[str, int]:
     `length` is that of a text. An image that is generated has its own.
     """
     length, count = getattr(model.tasks[0].targets, "size", length), FlopCount(model)
-    params = variables(model, nnx.Param)
+    params = layer_variables(model, nnx.Param)
     return {
         "params_total": sum(param.get_raw_value().size for param in params.values()),
         "params_active": round(sum(count.share(p) * active_size(w) for p, w in params.items())),
@@ -33,8 +35,8 @@ def model_size(model: Model, length: int) -> dict[str, int]:
 
 def declared_flops(layer: Layer, length: int) -> float:
     """Of a token, in a layer that wraps no others and in the layers that it is made of."""
-    parts = (part for _, part in nnx.iter_modules(layer) if isinstance(part, Layer))
-    weights = sum(map(matmul_flops, variables(layer, nnx.Param).values()))
+    parts = (part for part in layer_modules(layer).values() if isinstance(part, Layer))
+    weights = sum(map(matmul_flops, layer_variables(layer, nnx.Param).values()))
     return weights + sum(part.mixing_flops(length) for part in parts)
 
 
@@ -43,7 +45,7 @@ def undeclared_flops(layer: Layer, width: int, length: int, image_shape: Shape =
     if not _is_traced(layer):
         return 0
     experts = 0.0  # The trace leaves out their kernel.
-    for part in (part for _, part in nnx.iter_modules(layer) if isinstance(part, MoE)):
+    for part in (part for part in layer_modules(layer).values() if isinstance(part, MoE)):
         params = variables(part, nnx.Param).items()
         experts += sum(matmul_flops(w) for path, w in params if _is_routed(part, f"/{path}", w))
     traced = counted_flops(layer, width, length, image_shape)
@@ -73,11 +75,11 @@ class Cost(NamedTuple):
 
 
 class FlopCount:
-    """Of a model with a module for each layer."""
+    """The cost of each layer and of each weight."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._layers = {path_of(k): m for k, m in nnx.iter_modules(model) if isinstance(m, Layer)}
+        self._layers = {path: m for path, m in layer_modules(model).items() if isinstance(m, Layer)}
         self._wrappers = {path: m.inner_share for path, m in self._layers.items() if m.wraps}
         self._rows: dict[Any, list[Cost]] = {}
 
@@ -90,13 +92,13 @@ class FlopCount:
         traced = tuple(f"{path}/" for path, layer in self._layers.items() if _is_traced(layer))
         for path, layer in self._layers.items():
             whole = input_length if input_length and path.startswith("encoder") else length
-            own, width = math.ceil(self.share(path) * whole), self._model.config.hidden_size
+            own = math.ceil(self.share(path) * whole)
             flops = layer.mixing_flops(own)
             # The trace of a layer covers those inside it.
             if f"{path}/" in traced and not path.startswith(traced):
-                flops += undeclared_flops(layer, width, own, self._image_shape(own))
+                flops += undeclared_flops(layer, self._width(path), own, self._image_shape(own))
             yield Cost(path, flops)
-        for path, param in variables(self._model, nnx.Param).items():
+        for path, param in layer_variables(self._model, nnx.Param).items():
             owner, shape = path, param.get_raw_value().shape
             while owner and owner not in self._layers:
                 owner = owner.rpartition("/")[0]
@@ -106,6 +108,11 @@ class FlopCount:
                 )
             else:
                 yield Cost(path, matmul_flops(param))
+
+    def _width(self, path: str) -> int:
+        """Returns that of the stack which holds this layer."""
+        stack = self._layers.get(path.rpartition("/")[0])
+        return stack.width if isinstance(stack, Stack) else self._model.config.hidden_size
 
     def _image_shape(self, length: int) -> Shape:
         """Returns that of the model's grid which is nearest to this length, if it has a grid."""

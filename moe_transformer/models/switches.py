@@ -16,14 +16,15 @@ from moe_transformer.core.parameters import logical_axes, path_of
 from moe_transformer.core.registry import is_built_in, plug_ins_named, register
 from moe_transformer.layers import Layer
 from moe_transformer.layers.moe.base import WithExperts
+from moe_transformer.models.layer_kinds import layer_kinds
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.model import Model, body
-from moe_transformer.models.stack import layer_kinds
 
 _CHOSEN_BY = {
     "router": "moe.router={}",
     "expert": "moe.expert={}",
     "layer": "the layer {} in model.layers",
+    "residual": "model.residual={}",
     "model": "model.name={}",
     "objective": "train.objective={}",
     "problem": "--problem {}",
@@ -67,7 +68,7 @@ def idle_settings(
 
 def require_dense(config: Experiment, model: Model) -> None:
     """Under `moe.dense_twin`, refuses a model in which a plug-in has kept experts."""
-    for keys, part in nnx.iter_graph(model) if config.moe.dense_twin else ():
+    for keys, part in nnx.iter_modules(model) if config.moe.dense_twin else ():
         if isinstance(part, WithExperts):
             remains = part.config.dense_twin  # Or its own brackets asked for experts.
         else:

@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import os
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -79,8 +77,7 @@ def _trace(layer: Layer, width: int, length: int, causal: bool, image_shape: Sha
         return layer(x_BxLxD, Context(positions=positions, segments=ones_BxL, **given))[0]
 
     inputs = jax.ShapeDtypeStruct((1, length, width), "f"), jax.ShapeDtypeStruct((1, length), "i")
-    with mock.patch.dict(os.environ, MOE_NATIVE="0"):  # A foreign call cannot be seen into.
-        return jax.make_jaxpr(call)(layer, *inputs).jaxpr
+    return jax.make_jaxpr(call)(layer, *inputs).jaxpr
 
 
 def _count(jaxpr: Any) -> np.ndarray:
@@ -105,9 +102,9 @@ def _uncounted_loop(jaxpr: Any) -> str | None:
 
 
 def _is_within(equation: Any, files: tuple[str, ...]) -> bool:
-    """Whether it was called through `grouped_linear`, or one of these files."""
+    """Whether it was called through `project_grouped`, or one of these files."""
     return any(
-        frame.function_name == "grouped_linear" or any(file in frame.file_name for file in files)
+        frame.function_name == "project_grouped" or any(file in frame.file_name for file in files)
         for frame in getattr(equation.source_info.traceback, "frames", ())
     )
 
@@ -115,6 +112,8 @@ def _is_within(equation: Any, files: tuple[str, ...]) -> bool:
 def _of_equation(equation: Any) -> np.ndarray:
     name, params = equation.primitive.name, equation.params
     shapes = [getattr(v.aval, "shape", ()) for v in (*equation.invars[:2], *equation.outvars[:1])]
+    if name == "native_kernel":  # A foreign call cannot be seen into, but its plain twin can.
+        return _count(jax.make_jaxpr(params["op"].plain)(*(v.aval for v in equation.invars)).jaxpr)
     if name == "dot_general":
         inner = math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
         return np.full(2, 2.0 * math.prod(shapes[2]) * inner)

@@ -1,20 +1,27 @@
-"""Optimizers. A registered one turns gradients into a direction; the rest is shared."""
+"""Optimizers. A registered one gives a direction, or is a `WholeUpdate`."""
 
+import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
 from moe_transformer.core.config import Experiment
-from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import is_matrix
 from moe_transformer.core.registry import register
-from moe_transformer.optim.low_memory import scale_by_factored_moments
+
+
+@dataclasses.dataclass(frozen=True)
+class WholeUpdate:
+    """What an optimizer returns if it applies the learning rate and weight decay itself."""
+
+    of_array: Callable[[str, Array, Array], optax.GradientTransformation]
+    """`(path, learning_rate, weight_decay)` to the transformation of that one array, whose update
+    is added to it. The two numbers are the array's own, and are traced: do not branch on them."""
 
 
 @register.optimizer
@@ -43,7 +50,7 @@ def muon(config: Experiment) -> optax.GradientTransformation:
     """
     train, last_two = config.train, optax.contrib.MuonDimensionNumbers(-2, -1)
 
-    is_hidden = functools.partial(_is_hidden, train)
+    is_hidden = functools.partial(is_muon_matrix, train)
     orthogonal = optax.chain(
         optax.contrib.scale_by_muon(
             beta=train.beta1, weight_dimension_numbers=lambda by: dict.fromkeys(by, last_two)
@@ -51,60 +58,16 @@ def muon(config: Experiment) -> optax.GradientTransformation:
         optax.stateless(lambda u, _: jax.tree.map(lambda a: 0.2 * max(a.shape[-2:]) ** 0.5 * a, u)),
     )
     return optax.named_chain(
-        ("hidden", _only(is_hidden, orthogonal)),
-        ("rest", _only(lambda *item: not is_hidden(*item), adamw(config))),
+        ("hidden", only(is_hidden, orthogonal)),
+        ("rest", only(lambda *item: not is_hidden(*item), adamw(config))),
     )
 
 
-def _is_hidden(train: Any, path: str, array: Array) -> bool:
+def is_muon_matrix(train: Any, path: str, array: Array) -> bool:
     return is_matrix(path, array.ndim) and bool(re.search(train.muon_matrices, path))
 
 
-def build_optimizer(
-    config: Experiment,
-    params: Mapping[str, Any],
-    diet: Set[str] = frozenset(),
-    per_array: Callable[[Any], Any] = lambda stage: stage,
-) -> optax.GradientTransformationExtraArgs:
-    """From gradients to a direction. The stages have names, so that stored paths survive another.
-
-    `params` are the model's, frozen or not.
-    `per_array` wraps the stages that depend on where one array ends and the next begins.
-    The paths in `diet` get their direction from factored moments instead.
-    """
-    train = config.train
-    direction = per_array(register.optimizer[train.optimizer](config))
-    factored = per_array(scale_by_factored_moments(train.beta2, train.epsilon))
-    if train.optimizer == "muon" and not any(_is_hidden(train, *item) for item in params.items()):
-        raise UserError(f"train.muon_matrices={train.muon_matrices.pattern} matches no matrix.")
-    if diet and train.optimizer in ("adafactor", "sgd"):
-        raise UserError(
-            f"diet experts take steps of AdamW's size, and {train.optimizer}'s rate would be far "
-            "too high for them. Use train.optimizer=adamw."
-        )
-    if config.model.parametrization != "standard" and train.optimizer != "adamw":
-        raise UserError(
-            f"the rates of {config.model.parametrization} are derived for train.optimizer=adamw."
-        )
-    clip = _clip_by_global_norm(train.clip_norm) if train.clip_norm else optax.identity()
-    return optax.named_chain(
-        ("clip", clip),
-        ("direction", _only(lambda path, _: path not in diet, direction)),
-        *([("diet", _only(lambda path, _: path in diet, factored))] if diet else []),
-    )
-
-
-def _clip_by_global_norm(limit: float) -> optax.GradientTransformationExtraArgs:
-    """Optax's divides each gradient, which XLA then stores, and cannot be told a known norm."""
-
-    def update(grads: Any, state: Any, params: Any = None, *, grad_norm: Any = None) -> Any:
-        norm = optax.tree.norm(grads) if grad_norm is None else grad_norm
-        return optax.tree.scale(limit / jnp.maximum(norm, limit), grads), state
-
-    return optax.GradientTransformationExtraArgs(optax.identity().init, update)
-
-
-def _only(
+def only(
     takes: Callable[[str, Array], bool], stage: optax.GradientTransformation
 ) -> optax.GradientTransformation:
     """As `optax.masked`, but its state has no entry at all for the other paths."""
@@ -113,7 +76,7 @@ def _only(
         return {path: array for path, array in by_path.items() if takes(path, array)}
 
     def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        own, state = stage.update(part(grads), state, part(params))
-        return grads | own, state
+        directions, state = stage.update(part(grads), state, part(params))
+        return grads | directions, state
 
     return optax.GradientTransformation(lambda params: stage.init(part(params)), update)

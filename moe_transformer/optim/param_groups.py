@@ -6,16 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax import Array
 
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import fold_name, name_number
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import ADD_ON, Arrays, Weight, is_matrix, variables
+from moe_transformer.core.parameters import ADD_ON, Arrays, WeightParam, is_matrix
 from moe_transformer.models import Model
-from moe_transformer.models.layer_paths import LayerPaths
+from moe_transformer.models.by_layer import LayerPaths, layer_variables
 from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
@@ -26,7 +25,7 @@ Factors = Mapping[str, Mapping[str, Any]]
 
 
 def frozen_paths(config: Experiment, model: Model) -> set[str]:
-    params = variables(model, nnx.Param)
+    params = layer_variables(model, nnx.Param)
     usual = {p: config[LoRAConfig].rank > 0 and not ADD_ON.search(p) for p in params}
     frozen = {
         p for p, is_so in (usual | config[RulesConfig].values("freeze", params)).items() if is_so
@@ -40,16 +39,17 @@ def frozen_buffers(config: Experiment, model: Model, frozen: Container[str]) -> 
     """Under LoRA, state without a gradient moves only in a module whose own parameters train."""
     if not config[LoRAConfig].rank:
         return set()
-    thawed = {p.rpartition("/")[0] for p in variables(model, nnx.Param) if p not in frozen}
-    buffers = variables(model, nnx.Not(nnx.Param))
+    thawed = {p.rpartition("/")[0] for p in layer_variables(model, nnx.Param) if p not in frozen}
+    buffers = layer_variables(model, nnx.Not(nnx.Param))
     return {p for p in buffers if p.rpartition("/")[0] not in thawed and not ADD_ON.search(p)}
 
 
 class ParamGroups:
-    """Made from a model with a module for each layer. Its methods work on stacked parameters."""
+    """Each layer may have values of its own. The methods work on stacked parameters."""
 
-    def __init__(self, config: Experiment, model: Model, paths: LayerPaths) -> None:
-        rules, params = config[RulesConfig], variables(model, nnx.Param)
+    def __init__(self, config: Experiment, model: Model) -> None:
+        paths = LayerPaths(model)
+        rules, params = config[RulesConfig], layer_variables(model, nnx.Param)
         self._paths, self._ranks = paths, {p: w.get_raw_value().ndim for p, w in params.items()}
         self._numbers = paths.stack({path: name_number(path) for path in params}, np.stack)
 
@@ -77,43 +77,11 @@ class ParamGroups:
             if factors[name]
         }
 
-    def stepped(
-        self, params: Arrays, direction: Arrays, rate: Array, factors: Factors, key: Array
-    ) -> Arrays:
-        """After a step against `direction`, and weight decay, in their own dtypes."""
-        result = {}
-        for path, old in params.items():
-            change = factors["rate"][path] * direction[path]
-            new = old - rate * (change + factors["weight_decay"][path] * old.astype(float))
-            if old.dtype == jnp.bfloat16:
-                new = self._each_repeat(lambda k, a: stochastic_round(a, k), path, key, new)
-            result[path] = new
-        return result
-
-    def per_repeat(self, inner: optax.GradientTransformation) -> optax.GradientTransformation:
-        """Shows `inner` each repeat's own arrays. It must treat every array on its own.
-
-        Its `init` is given unstacked arrays, as in a checkpoint.
-        """
-        paths = self._paths
-
-        def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-            inputs, results = (grads, state, params), []
-            counts = {path: len(paths.repeats.get(path, ())) for path in grads}
-            for count in sorted(set(counts.values())) or [0]:
-                own = [path for path in grads if counts[path] == count]
-                part = paths.map(lambda d, own=own: {p: d[p] for p in own if p in d}, inputs)
-                axes = jax.tree.map(
-                    lambda a: 0 if paths.is_by_path(a) else None, part, is_leaf=paths.is_by_path
-                )
-                each = jax.vmap(inner.update, axes, axes[:2]) if count else inner.update
-                results.append(each(*part))
-            return jax.tree.map(merge, (grads, state), *results, is_leaf=paths.is_by_path)
-
-        def merge(old: Any, *new: Any) -> Any:
-            return {k: v for d in new for k, v in d.items()} if paths.is_by_path(old) else new[0]
-
-        return optax.GradientTransformation(inner.init, update)
+    def rounded(self, path: str, values: Array, dtype: Any, key: Array) -> Array:
+        """Returns float32 values in a parameter's dtype. Rounding to bfloat16 is stochastic."""
+        if dtype != jnp.bfloat16:
+            return values
+        return self._each_repeat(lambda key, a: stochastic_round(a, key), path, key, values)
 
     def _stacked(self, values: Mapping[str, float]) -> dict[str, Any]:
         """It leaves out the arrays of which no repeat has a value."""
@@ -136,7 +104,7 @@ class ParamGroups:
 
 def _mup_rate(config: ModelConfig, w: nnx.Variable) -> float:
     """muP for Adam (Yang et al., 2022): a step changes each output as much at any width."""
-    if config.parametrization == "standard" or not isinstance(w, Weight):
+    if config.parametrization == "standard" or not isinstance(w, WeightParam):
         return 1
     if "vocab" in w.axes:
         return config.table_scale / w.multiplier

@@ -3,23 +3,20 @@
 from collections.abc import Mapping
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
-from moe_transformer.core.parameters import Arrays, path_of
+from moe_transformer.core.parameters import Arrays
 from moe_transformer.layers.attention.base import MAX_LOGIT, Attention
 from moe_transformer.models import Model
-from moe_transformer.models.layer_paths import LayerPaths
+from moe_transformer.models.by_layer import LayerPaths, layer_modules
 
 
 class QKClip:
-    """Made from a model with a module for each layer. It works on stacked parameters."""
-
-    def __init__(self, model: Model, paths: LayerPaths) -> None:
-        self._paths = paths
+    def __init__(self, model: Model) -> None:
+        self._paths = LayerPaths(model)
         self._layers = {
-            path_of(keys): layer
-            for keys, layer in nnx.iter_graph(model)
+            path: layer
+            for path, layer in layer_modules(model).items()
             if isinstance(layer, Attention) and layer.config.qk_clip
         }
 

@@ -13,7 +13,7 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
-from moe_transformer.linear import project
+from moe_transformer.kernels.linear import project
 from moe_transformer.routing.router import LinearRouter, Routing
 
 _MIN_NOISE = 0.01

@@ -14,7 +14,7 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.sharding import on_cpu
 from moe_transformer.kernels import rows
-from moe_transformer.linear import project
+from moe_transformer.kernels.linear import project
 
 _MASKED = -1e9
 

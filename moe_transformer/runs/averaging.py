@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import arrays, placeholders
+from moe_transformer.models.by_layer import by_keys, layer_variables, placeholders
 from moe_transformer.models.lora import LoRAConfig, without_adapters
 from moe_transformer.runs.checkpoints import Stored, saved_steps
 from moe_transformer.runs.creation import create_run
@@ -16,7 +16,7 @@ from moe_transformer.runs.folders import require_vacant
 from moe_transformer.runs.record import environment
 from moe_transformer.runs.run import stored_run
 from moe_transformer.runs.source import read_source, saved_step
-from moe_transformer.runs.weights import Weights
+from moe_transformer.runs.weights import WeightReader
 from moe_transformer.storage.paths import run_path
 
 _log = logging.getLogger(__name__)
@@ -51,9 +51,12 @@ def average(
 
     model = source.abstract_model(without_adapters(config))
     layout, scale = placeholders(model), config[LoRAConfig].scale
-    sums = {path: np.zeros(a.shape, np.float32) for path, a in arrays(model, nnx.Param).items()}
+    sums = {p: np.zeros(layout[p].shape, np.float32) for p in layer_variables(model, nnx.Param)}
     for step in steps:
-        weights = Weights(Stored(run_dir, step, "weights"), layout, scale).restore(layout)
+        restored = WeightReader(Stored(run_dir, step, "weights"), model, scale).restore(
+            by_keys(layout)
+        )
+        weights = {path: restored.get((path,), zeros) for path, zeros in layout.items()}
         for path in sums:
             sums[path] += weights[path]
     weights |= {path: np.asarray(a / len(steps), layout[path].dtype) for path, a in sums.items()}

@@ -41,7 +41,7 @@ def write_checksums(folder: Path) -> None:
 def find_damage(folder: Path, item: str) -> str | None:
     """What is wrong with the item's files. The processes of a cluster share them, and all agree.
 
-    A checkpoint of release 1 has no checksums, and passes.
+    A checkpoint that has no checksums passes.
     """
     with cluster.together():
         fault = _own_damage(folder, item)

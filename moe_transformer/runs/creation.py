@@ -13,7 +13,7 @@ from moe_transformer.core.config import Experiment
 from moe_transformer.data import Tokenizer
 from moe_transformer.models import abstract_model, model_size
 from moe_transformer.runs import plug_ins
-from moe_transformer.runs.checkpoints import CheckpointWriter
+from moe_transformer.runs.checkpoint_writer import CheckpointWriter
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import new_folder
 from moe_transformer.runs.record import TOKENIZER_FOLDER, Record

@@ -20,12 +20,12 @@ from moe_transformer.core import sharding
 from moe_transformer.core.config import Affects, Experiment, affects, flatten
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.plug_in_files import ACCEPTS_CHANGES, files_of
-from moe_transformer.core.registry import plug_ins_named
+from moe_transformer.core.registry import plug_ins_named, register, replacements_looked_up
 from moe_transformer.data.packing import Rows
 from moe_transformer.data.provenance import digest
 from moe_transformer.kernels.native import ffi
 from moe_transformer.models import Model, abstract_model
-from moe_transformer.models.stack import stack_repeats
+from moe_transformer.models.model import resolve
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.fingerprints import program_digest, source_digest
 from moe_transformer.runs.record import PLUG_INS_FOLDER, PlugIn, PlugIns, Record, environment
@@ -34,7 +34,7 @@ from moe_transformer.storage.writing import write_atomically
 _log = logging.getLogger(__name__)
 Probes = dict[str, Callable[[], str]]
 """For some keys of `_KINDS`, a function that gives a digest of what the loaded code does there."""
-_IN_MODELS = "model", "layer", "router", "expert"
+_IN_MODELS = "model", "layer", "residual", "router", "expert"
 _KINDS = {
     "outputs": _IN_MODELS,
     "decoding": _IN_MODELS,
@@ -48,6 +48,7 @@ TRACING_MESH: Any = sharding.abstract_mesh({}, sharding.Device("cpu", "cpu"))
 def described(record: Record, probes: Probes, problems: Iterable[str] = ()) -> Record:
     """The record, with the loaded plug-ins that its settings, its problem or `problems` name."""
     used = _used(record, problems)
+    record = record.model_copy(update={"replaced_built_ins": _replaced_built_ins(record)})
     if not used:
         return record.model_copy(update={"plug_ins": None})
     sums = {file.name: file.sha256 for file in files_of(used.values())}
@@ -82,6 +83,7 @@ def require_same_code(
 
     It may write, so in a cluster only the leader calls it.
     """
+    record = _require_same_built_ins(run_dir, record, probes, problems)
     if not (stored := record.plug_ins):
         return record
     used = _used(record, problems)
@@ -128,7 +130,7 @@ def model_probes(record: Record, vocab_size: int) -> Probes:
     @functools.cache
     def model_and_batch() -> tuple[Model, Any]:
         config = traced_config(record)
-        model = stack_repeats(abstract_model(config, vocab_size, record.model_tasks()))
+        model = abstract_model(config, vocab_size, record.model_tasks())
         rows = [Rows(config, task, 0, config.train.seq_len).collate([[]]) for task in model.tasks]
         return model, [row | {"task": task} for row, task in zip(rows, model.tasks, strict=True)]
 
@@ -155,6 +157,38 @@ def _used(record: Record, problems: Iterable[str]) -> dict[str, Any]:
     return plug_ins_named(record.config, record.problem, *problems)
 
 
+def _replaced_built_ins(record: Record) -> list[str]:
+    """Returns the loaded plug-ins that the run uses under a built-in's name."""
+    with replacements_looked_up() as replaced:
+        resolve(Experiment(record.config))
+        if record.problem and record.problem in register.problem:
+            register.problem[record.problem]
+    return sorted(replaced)
+
+
+def _require_same_built_ins(
+    run_dir: Path, record: Record, probes: Probes, problems: Iterable[str]
+) -> Record:
+    """Refuses a name that meant a built-in and now means a plug-in, or the other way round."""
+    if record.replaced_built_ins is None:
+        return record
+    before, now = set(record.replaced_built_ins), set(_replaced_built_ins(record))
+    if before == now:
+        return record
+    if ACCEPTS_CHANGES.get():
+        return _accepted(run_dir, record, described(record, probes, problems), problems)
+    if before - now:
+        copies = _copies(run_dir, record.plug_ins) if record.plug_ins else ""
+        raise UserError(
+            f"{run_dir} needs a plug-in's {min(before - now)}, in place of the built-in one. Give "
+            f"its folder as --user-dir. {copies}"
+        )
+    raise UserError(
+        f"{run_dir} uses the built-in {min(now - before)}, and a loaded plug-in has taken that "
+        "name. Leave the plug-in out or rename it. To go on with it, add --accept-changed-code."
+    )
+
+
 def _part_of(name: str, entries: Mapping[str, Any]) -> list[Any]:
     """The entries that take part in the result `name`."""
     return [entry for key, entry in entries.items() if key.split()[0] in _KINDS[name]]
@@ -179,7 +213,7 @@ def _result(probe: Callable[[], str]) -> str | None:
 def _environment() -> str:
     """A digest of all but plug-ins that a trace may follow from."""
     sources = map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("[!.]*.py")))
-    machine = platform.node(), jax.default_backend(), ffi.obstacle()
+    machine = platform.node(), jax.default_backend(), ffi.unsupported_reason()
     options = [jax.config.values[f"jax_{o}"] for o in ("enable_x64", "default_matmul_precision")]
     return digest([*sources, environment()["versions"], machine, options])
 
@@ -209,13 +243,12 @@ def _copies(run_dir: Path, stored: PlugIns) -> str:
 
 
 def _accepted(run_dir: Path, old: Record, new: Record, problems: Iterable[str]) -> Record:
-    assert old.plug_ins
     entry = {
         "step": max(saved_steps(run_dir), default=0),
         **environment(),
         "plug_ins": new.plug_ins and new.plug_ins.folder,
         "changed": {},
-        "accepted_in_place_of": old.plug_ins.folder,
+        "accepted_in_place_of": old.plug_ins and old.plug_ins.folder,
     }
     new = new.model_copy(update={"history": [*old.history, entry]})
     write_copy(run_dir, new, problems)

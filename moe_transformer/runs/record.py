@@ -12,10 +12,12 @@ import pydantic
 from moe_transformer.core.config import Experiment, flatten
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Task
+from moe_transformer.runs import migrations
+from moe_transformer.runs.measured_kernels import MeasuredKernels
 from moe_transformer.storage.paths import absolute, is_there, locate
 from moe_transformer.storage.writing import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "config.json"
 TOKENIZER_FOLDER, PLUG_INS_FOLDER, TEACHERS_FOLDER = "tokenizer", "plug_ins", "teachers"
 RUN_CONTENTS = TOKENIZER_FOLDER, PLUG_INS_FOLDER, TEACHERS_FOLDER, "checkpoints", "metrics.jsonl"
@@ -60,11 +62,16 @@ class Record(pydantic.BaseModel, frozen=True):
     """From each `step` on: the `commit`, the library `versions`, and the settings `changed`."""
     origin: dict[str, Any] = {}
     """Its weights' source, if not the seed: `imported`, `upcycled`, `averaged`, `forked`."""
-    kernels: dict[str, str] = {}
-    """On accelerators, the kernel that was measured to be best for each case, and any faults."""
+    kernels: MeasuredKernels = MeasuredKernels()
     size: dict[str, int] = {}
-    """`params_total`, `params_active` and `flops_per_token`. Release 1 did not store them."""
+    """`params_total`, `params_active` and `flops_per_token`, once they have been counted."""
     plug_ins: PlugIns | None = None
+    replaced_built_ins: list[str] | None = []
+    """The plug-ins that it uses under a built-in's name, as in "router top_k". None is unknown."""
+    batch_source: str | None = None
+    """The class of the `batches` that a script trained it on, in place of its problem's."""
+    reads_anew: str | None = None
+    """How its data will be read otherwise than so far. Its next start moves that to `history`."""
 
     def model_tasks(self) -> tuple[Task, ...]:
         return tuple(map(Task.from_dict, self.tasks))
@@ -104,15 +111,13 @@ def read_record(run_dir: Path) -> Record:
         raise UserError(f"{run_dir} is not a run directory: {cause}.")
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields["format_version"]) == FORMAT_VERSION:
-            record = Record(**fields)
-            record.config["data"].pop("legacy_reading", None)
-            return record
-    except (ValueError, KeyError, TypeError) as error:
+        if (version := fields["format_version"]) <= FORMAT_VERSION:
+            return Record(**migrations.upgraded(fields))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"{path} is damaged, or is not a run's config: {cause}") from None
     raise UserError(
-        f"{path} has format version {version}, and this release reads version {FORMAT_VERSION}. "
+        f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
         "Upgrade moe-transformer."
     )
 

@@ -3,34 +3,34 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from moe_transformer.core.allocator import release_freed_memory
 from moe_transformer.core.config import Experiment, flatten
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import (
-    Weight,
-    arrays,
-    layout,
-    placeholders,
-    variables,
-    with_arrays,
-)
-from moe_transformer.core.sharding import make_mesh
+from moe_transformer.core.parameters import layout, with_arrays
+from moe_transformer.core.sharding import make_mesh, target_device
 from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
-from moe_transformer.kernels.choices import remember_faults
+from moe_transformer.kernels.choice import Kernels
 from moe_transformer.models import Model
-from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.models.model import body, choose_kernels, initial_arrays
-from moe_transformer.models.stack import stack_repeats, unstack_repeats
+from moe_transformer.models.building import InitialValues, try_kernels, use_kernels
+from moe_transformer.models.by_layer import (
+    Keys,
+    LayerPaths,
+    in_bfloat16,
+    layer_variables,
+)
+from moe_transformer.models.model import body
 from moe_transformer.runs.record import read_record
 from moe_transformer.runs.recovery import newest_readable
-from moe_transformer.runs.source import Source, Step, read_source
+from moe_transformer.runs.source import CheckpointStep, Source, read_source
 from moe_transformer.runs.weights import differing
 from moe_transformer.storage.paths import run_path
 
@@ -49,42 +49,62 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.directory)
 
-    if TYPE_CHECKING:
-        _model: Model = dataclasses.field(init=False)
-        """For the package's own use: `model` as it is held, stacked or not."""
-
-
-class _ByLayer:
-    """`Run.model`. The first read gives each repeated layer a module again, which it then keeps.
-
-    So a user can inspect and edit any layer, and until then the weights stay stacked.
-    """
-
-    def __get__(self, run: Run | None, _: Any) -> Model:
-        if run is None:
-            return self  # type: ignore[return-value]
-        self.__set__(run, unstack_repeats(run._model))
-        return run._model
-
-    def __set__(self, run: Run, model: Model) -> None:
-        vars(run)["_model"] = model
-
-
-Run.model = _ByLayer()  # type: ignore[assignment, misc]
-
 
 def load(
     run_dir: Run | str | Path,
     *,
-    step: Step = None,
+    step: CheckpointStep = None,
     settings: Mapping[str, Any] | None = None,
     mesh: str | None = None,
 ) -> Run:
     """The run at `step`, by default its newest. `settings` may change what no weight depends on."""
-    run = load_unstacked(run_dir, step, settings, mesh)
-    model = stack_repeats(jax.eval_shape(lambda: run.model))
-    weights = LayerPaths(model).stack(arrays(run.model))
-    return dataclasses.replace(run, model=with_arrays(model, weights))
+    source, devices = source_of(run_dir, step, settings), make_mesh(mesh)
+    cluster.require_same(
+        {"--step": source.step, "--mesh": dict(devices.shape), **flatten(source.config.to_dict())}
+    )
+    model = source.abstract_model(source.config)
+    with jax.set_mesh(devices):
+        try_kernels(model, source.config.model.dtype)
+        use_kernels(model, Kernels(faulty=source.record.kernels.faulty(target_device())))
+
+    def read(step: int) -> Model:
+        return read_model(dataclasses.replace(source, step=step), model, devices)
+
+    if step is None and not isinstance(run_dir, Run):
+        number, model = newest_readable(source.directory, source.step, read)
+    else:
+        number, model = source.step, read(source.step)
+    return Run(
+        directory=source.directory,
+        step=number,
+        config=source.config,
+        tokenizer=source.tokenizer,
+        model=model,
+        mesh=devices,
+    )
+
+
+def read_model(source: Source, model: Model, mesh: Mesh) -> Model:
+    """Returns an abstract model with the source's weights. A matrix in bfloat16 stays so."""
+    router_state = _router_state(model)
+    reader = source.weights(model, optional=router_state)
+    model = in_bfloat16(model, {p for p, dtype in reader.dtypes.items() if dtype == jnp.bfloat16})
+    shapes = layout(model, mesh)
+    with cluster.together():
+        require_memory(f"the weights of {source.directory}", shapes)
+    initial = InitialValues(model, source.config, source.tokenizer.vocab_size, jax.random.key(0))
+
+    def read(wanted: dict[Keys, Any]) -> dict[Keys, Any]:
+        new = {
+            k: like for k, like in wanted.items() if k[0] in reader.absent and k[0] in router_state
+        }
+        with jax.set_mesh(mesh):
+            fresh = initial(new)
+        return reader.restore(wanted) | fresh
+
+    weights = LayerPaths(model).fill(shapes, read)
+    release_freed_memory()
+    return with_arrays(model, weights)
 
 
 def as_run(run: Run | str | Path) -> Run:
@@ -93,7 +113,7 @@ def as_run(run: Run | str | Path) -> Run:
 
 
 def source_of(
-    run: Run | str | Path, step: Step = None, settings: Mapping[str, Any] | None = None
+    run: Run | str | Path, step: CheckpointStep = None, settings: Mapping[str, Any] | None = None
 ) -> Source:
     """A `Run` stands for its weights in memory, and for the settings that it was loaded with."""
     if not isinstance(run, Run):
@@ -111,8 +131,8 @@ def stored_run(run: Run | str | Path) -> Path:
     if isinstance(run, Run):
         held = _in_memory(run)
         stored = dataclasses.replace(read_source(run.directory, run.step), config=run.config)
-        forms = placeholders(held.abstract_model(run.config))
-        if edited := differing(held.weights(forms), stored.weights(forms, _RouterState(set()))):
+        model = held.abstract_model(run.config)
+        if edited := differing(held.weights(model), stored.weights(model, _router_state(model))):
             raise UserError(
                 f"{min(edited)} of this run was edited in memory, and this call reads the "
                 f"checkpoints of {run.directory}. Store the edit first, with moe.fork."
@@ -121,7 +141,7 @@ def stored_run(run: Run | str | Path) -> Path:
 
 
 def _in_memory(run: Run) -> Source:
-    if type(run._model) is not body(run.config):
+    if type(run.model) is not body(run.config):
         raise UserError("an ensemble, or a run with another model, is not stored. Give one run.")
     return Source(
         directory=run.directory,
@@ -130,7 +150,7 @@ def _in_memory(run: Run) -> Source:
         tokenizer=run.tokenizer,
         own_config=run.config,
         config=run.config,
-        model=run._model,
+        model=run.model,
     )
 
 
@@ -144,48 +164,5 @@ class _RouterState:
         return "/router/" in path and path not in self.params
 
 
-def load_unstacked(
-    run_dir: Run | str | Path, step: Step, settings: Mapping[str, Any] | None, mesh: str | None
-) -> Run:
-    """As `load`, with an array for each path of the checkpoint."""
-    source = source_of(run_dir, step, settings)
-    is_newest = step is None and not isinstance(run_dir, Run)
-    run_dir, step, config, tokenizer = (
-        source.directory,
-        source.step,
-        source.config,
-        source.tokenizer,
-    )
-    devices = make_mesh(mesh)
-    cluster.require_same(
-        {"--step": step, "--mesh": dict(devices.shape), **flatten(config.to_dict())}
-    )
-    model = source.abstract_model(config)
-    remember_faults(source.record.kernels)
-    replaceable = _RouterState(set(arrays(model, nnx.Param)))
-    with jax.set_mesh(devices):
-        choose_kernels(model, config.model.dtype)
-
-    def read(step: int) -> Any:
-        """A matrix that is stored in bfloat16 stays so."""
-        places = layout(model, devices)
-        stored = dataclasses.replace(source, step=step).weights(dict(places), replaceable)
-        for path in variables(model, Weight):
-            if stored.dtypes[path] == jax.numpy.bfloat16:
-                places[path] = places[path].update(dtype=stored.dtypes[path])
-        with cluster.together():
-            require_memory(f"the weights of {run_dir}", places)
-        weights = stored.restore(places)
-        if fresh := [path for path in stored.absent if path in replaceable]:
-            with jax.set_mesh(devices):
-                values = initial_arrays(
-                    model, config, tokenizer.vocab_size, jax.random.key(0), only=fresh
-                )
-            weights |= {path: jax.device_put(values[path], places[path].sharding) for path in fresh}
-        return weights
-
-    step, weights = newest_readable(run_dir, step, read) if is_newest else (step, read(step))
-    model = with_arrays(model, weights)
-    return Run(
-        directory=run_dir, step=step, config=config, tokenizer=tokenizer, model=model, mesh=devices
-    )
+def _router_state(model: Model) -> _RouterState:
+    return _RouterState(set(layer_variables(model, nnx.Param)))

@@ -7,7 +7,6 @@ from typing import Any
 
 from moe_transformer.core.config import Affects, Experiment, affecting
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import placeholders
 from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.models import Model, abstract_model
@@ -18,9 +17,9 @@ from moe_transformer.runs.checkpoints import Stored, base_step, saved_steps
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.record import TOKENIZER_FOLDER, Record, read_record
-from moe_transformer.runs.weights import Held, Weights, evaluated_item
+from moe_transformer.runs.weights import InMemory, WeightReader, evaluated_item
 
-Step = int | str | None
+CheckpointStep = int | str | None
 """A checkpoint's step, "best" for that of the best evaluation, or None for the newest."""
 
 
@@ -50,23 +49,28 @@ class Source:
     def abstract_model(self, config: Experiment) -> Model:
         return abstract_model(config, self.tokenizer.vocab_size, self.record.model_tasks())
 
-    def weights(self, layout: Mapping[str, Any], optional: Container[str] = ()) -> Weights:
+    def weights(
+        self, model: Model, optional: Container[str] = (), merge: Container[str] = ()
+    ) -> WeightReader:
         """Those that it evaluates with. `lora.rank=0` on a LoRA run asks for the base model's."""
-        own, asked = self.own_config[LoRAConfig], self.config[LoRAConfig]
-        scale = asked.scale if asked.rank in (0, own.rank) else own.scale
+        trained, asked = self.own_config[LoRAConfig], self.config[LoRAConfig]
+        scale = asked.scale if asked.rank in (0, trained.rank) else trained.scale
         if self.model is not None:
-            return Weights(Held(self.model), layout, scale, optional)
-        step = base_step(self.directory, self.step) if own.rank and not asked.rank else self.step
+            return WeightReader(InMemory(self.model), model, scale, optional, merge)
+        wants_base = trained.rank and not asked.rank
+        step = base_step(self.directory, self.step) if wants_base else self.step
         stored = Stored(self.directory, step, evaluated_item(self.directory, step, self.config))
-        return Weights(stored, layout, scale, optional)
+        return WeightReader(stored, model, scale, optional, merge)
 
     def merged(self) -> tuple[Experiment, dict[str, Deferred]]:
         """The settings and the weights of the same model without adapters."""
         config = without_adapters(self.config)
-        return config, self.weights(placeholders(self.abstract_model(config))).deferred()
+        return config, self.weights(self.abstract_model(config)).deferred()
 
 
-def read_source(run_dir: Path, step: Step, settings: Mapping[str, Any] | None = None) -> Source:
+def read_source(
+    run_dir: Path, step: CheckpointStep, settings: Mapping[str, Any] | None = None
+) -> Source:
     """In a cluster, every process must call it."""
     found = None
     with cluster.together():
@@ -78,7 +82,9 @@ def read_source(run_dir: Path, step: Step, settings: Mapping[str, Any] | None = 
         return found or read_alone(run_dir, number, settings)
 
 
-def read_alone(run_dir: Path, step: Step, settings: Mapping[str, Any] | None = None) -> Source:
+def read_alone(
+    run_dir: Path, step: CheckpointStep, settings: Mapping[str, Any] | None = None
+) -> Source:
     """As `read_source`, but it waits for no other process."""
     record = read_record(run_dir)
     with plug_ins.naming_missing(run_dir, record):
@@ -108,7 +114,7 @@ def saved_step(run_dir: Path, step: int | str, steps: list[int], hint: str = "")
     return int(step)
 
 
-def _find_step(run_dir: Path, step: Step, config: Experiment) -> int:
+def _find_step(run_dir: Path, step: CheckpointStep, config: Experiment) -> int:
     if not (steps := saved_steps(run_dir)):
         raise UserError(f"{run_dir} has no checkpoint yet.")
     if step != "best":

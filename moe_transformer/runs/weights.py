@@ -11,8 +11,8 @@ import numpy as np
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.parameters import arrays
 from moe_transformer.models import Model
-from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.runs.checkpoints import Keys, Stored, has_item, require_forms
+from moe_transformer.models.by_layer import Keys, LayerPaths, by_keys, layer_variables, placeholders
+from moe_transformer.runs.checkpoints import Stored, has_item, require_forms
 from moe_transformer.runs.deferred import Deferred
 
 
@@ -21,89 +21,87 @@ def evaluated_item(run_dir: Path, step: int, config: Experiment) -> str:
     return "average" if config.train.ema_decay and has_item(run_dir, step, "average") else "weights"
 
 
-class Held:
-    """A model's arrays in memory, read like a `Stored` item: by each layer's path, as copies."""
+class InMemory:
+    """A model's arrays, read like a `Stored` item: by each layer's path, as copies."""
 
     name = "the run's model"
 
     def __init__(self, model: Model) -> None:
-        self._arrays = arrays(model)
-        self._places: dict[str, tuple[str, Any]] = {path: (path, ...) for path in self._arrays}
-        for first, paths in LayerPaths(model).repeats.items():
-            self._places |= {path: (first, index) for index, path in enumerate(paths)}
-        self.forms: dict[Keys, Any] = {}
-        for path, (home, index) in self._places.items():
-            array = self._arrays[home]
-            shape = array.shape if index is ... else array.shape[1:]
-            self.forms[(path,)] = jax.ShapeDtypeStruct(shape, array.dtype)
+        def readers(stacked: Any) -> list[Any]:
+            return [functools.partial(stacked.__getitem__, i) for i in range(len(stacked))]
+
+        self._arrays = LayerPaths(model).unstack(arrays(model), readers)
+        self.forms = by_keys(placeholders(model))
 
     def read(self, keys: Keys) -> np.ndarray:
-        return np.array(self._array(keys[0]))
+        return np.array(self._array(keys))
 
-    def restore(self, layout: Mapping[str, Any]) -> dict[str, Any]:
-        held = {path: like for path, like in layout.items() if path in self._places}
-        return {**layout, **{path: _placed(self._array(path), like) for path, like in held.items()}}
+    def restore(self, shapes: Mapping[Keys, Any]) -> dict[Keys, Any]:
+        return {k: _placed(self._array(k), like) for k, like in shapes.items() if k in self.forms}
 
-    def _array(self, path: str) -> Any:
-        home, index = self._places[path]
-        return self._arrays[home][index]
+    def _array(self, keys: Keys) -> Any:
+        array = self._arrays[keys[0]]
+        return array() if callable(array) else array
 
 
-class Weights:
-    """The arrays of `source` that a model of this `layout` takes.
+class WeightReader:
+    """Reads the arrays of `source` that an abstract model takes, by each layer's path.
 
-    A trained adapter that the layout has no place for is multiplied by `scale` and merged into its
-    matrix, in float32. An adapter that the source does not have is zero, and so changes nothing.
+    A trained adapter that the model has no place for, or that is listed to `merge`, is multiplied
+    by `scale` and added to its matrix, in float32. One that the source lacks is `absent`.
     """
 
     def __init__(
         self,
-        source: Stored | Held,
-        layout: Mapping[str, Any],
+        source: Stored | InMemory,
+        model: Model,
         scale: float,
         optional: Container[str] = (),
+        merge: Container[str] = (),
     ) -> None:
-        self._source, self._layout, self._scale = source, layout, scale
-        self.dropped = dropped_adapters(source.forms, layout)
-        self._forms = {k: form for k, form in source.forms.items() if k[0] not in self.dropped}
-        require_forms(self._forms, layout, optional, source.name)
-        self.merged = {path.rpartition("/")[0] for path in self.dropped if scale} & layout.keys()
-        self.absent = [path for path in layout if (path,) not in self._forms]
-        self.dtypes = {
-            path: np.dtype(
-                "float32" if path in self.merged else self._forms.get((path,), like).dtype
-            )
-            for path, like in layout.items()
+        self._source, self._scale, self._variables = source, scale, layer_variables(model)
+        self._shapes = {
+            path: like for path, like in placeholders(model).items() if path not in merge
         }
+        self.dropped = dropped_adapters(source.forms, self._shapes)
+        self._forms = {k: form for k, form in source.forms.items() if k[0] not in self.dropped}
+        require_forms(self._forms, self._shapes, optional, source.name)
+        adapted = {path.rpartition("/")[0] for path in self.dropped}
+        self._merged = adapted & self._shapes.keys() if scale else set()
+        self.absent = {path for path in self._shapes if (path,) not in self._forms}
+        self.dtypes = {
+            path: np.dtype(self._forms.get((path,), like).dtype)
+            for path, like in self._shapes.items()
+        }
+        self.dtypes |= dict.fromkeys(self._merged, np.dtype("float32"))
 
-    def restore(self, layout: Mapping[str, Any]) -> dict[str, Any]:
-        """On the devices that `layout` names or, for its NumPy arrays, on the host."""
-        absent = set(self.absent)
-        as_stored = {p: like for p, like in layout.items() if p not in absent | self.merged}
-        weights = self._source.restore(as_stored)
-        for path, like in layout.items():
-            if path in absent:
-                weights[path] = _placed(np.zeros(like.shape, like.dtype), like)
-            elif path in self.merged:
-                weights[path] = _placed(self._read(path), like)
-        return weights
+    def restore(self, shapes: Mapping[Keys, Any]) -> dict[Keys, Any]:
+        """Returns all but the absent, on the devices that `shapes` name. NumPy's name the host."""
+        present = {keys: like for keys, like in shapes.items() if keys[0] not in self.absent}
+        merged = {
+            k: _placed(self._read(k[0]), like)
+            for k, like in present.items()
+            if k[0] in self._merged
+        }
+        return merged | self._source.restore({k: present[k] for k in present if k not in merged})
 
     def deferred(self) -> dict[str, Deferred]:
-        """In the host's memory, and in the dtypes that they are stored in."""
+        """Returns each array as it is stored, for the host. An absent one is zero."""
         return {
             path: Deferred(like.shape, self.dtypes[path], functools.partial(self._read, path))
-            for path, like in self._layout.items()
+            for path, like in self._shapes.items()
         }
 
     def _read(self, path: str) -> np.ndarray:
-        if (path,) not in self._forms:
-            return np.zeros(self._layout[path].shape, self.dtypes[path])
+        if path in self.absent:
+            return np.zeros(self._shapes[path].shape, self.dtypes[path])
         w = self._source.read((path,))
-        if path in self.merged:
+        if path in self._merged:
             w = w.astype(np.float32, copy=False)
             a, b = (self._source.read((f"{path}/lora_{n}",)).astype(np.float32) for n in "ab")
+            scale = self._scale / self._variables[path].multiplier
             for index in np.ndindex(w.shape[:-2]):
-                w[index] += a[index] @ (self._scale * b[index])
+                w[index] += a[index] @ (scale * b[index])
         return w
 
 
@@ -117,13 +115,13 @@ def dropped_adapters(forms: Mapping[Keys, Any], layout: Mapping[str, Any]) -> se
     }
 
 
-def differing(held: Weights, stored: Weights) -> set[str]:
+def differing(held: WeightReader, stored: WeightReader) -> set[str]:
     """The paths at which the weights in memory are not the stored ones, rounded as they are."""
-    theirs, found = stored.deferred(), set()
+    theirs, paths = stored.deferred(), set()
     for path, array in held.deferred().items():
         if array.read().tobytes() != theirs[path].read().astype(array.dtype).tobytes():
-            found.add(path)
-    return found
+            paths.add(path)
+    return paths
 
 
 def _placed(array: Any, like: Any) -> Any:

@@ -4,8 +4,9 @@ from moe_transformer.evaluation.scores import evaluate
 from moe_transformer.evaluation.tasks import evaluate_tasks
 from moe_transformer.evaluation.watching import watch
 from moe_transformer.training import distillation, multi_token, objectives  # noqa: F401 (they register)
+from moe_transformer.training.batch_sources import BatchSource
 from moe_transformer.training.forking import fork
 from moe_transformer.training.loop import train
 from moe_transformer.training.objectives import Objective
 
-__all__ = ["Objective", "evaluate", "evaluate_tasks", "fork", "train", "watch"]
+__all__ = ["BatchSource", "Objective", "evaluate", "evaluate_tasks", "fork", "train", "watch"]

@@ -25,7 +25,6 @@ from moe_transformer.data.tokenizers.published import encode_alike
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Stats
 from moe_transformer.models import Model
-from moe_transformer.models.stack import stack_repeats
 from moe_transformer.runs import load
 from moe_transformer.runs.checkpoints import copy_checkpoint
 from moe_transformer.runs.creation import finish_run
@@ -88,7 +87,7 @@ class Distillation(Objective):
 
     def load(self, mesh: Mesh) -> Any:
         source = self._source
-        return arrays(load(source.directory, step=source.step, mesh=mesh_text(mesh.shape))._model)
+        return arrays(load(source.directory, step=source.step, mesh=mesh_text(mesh.shape)).model)
 
     def layout(self, mesh: Mesh) -> Any:
         return layout(self._teacher, mesh)
@@ -126,4 +125,4 @@ class Distillation(Objective):
 
     @functools.cached_property
     def _teacher(self) -> Model:
-        return stack_repeats(self._source.abstract_model(self._source.config))
+        return self._source.abstract_model(self._source.config)

@@ -31,12 +31,11 @@ from moe_transformer.runs.metrics import copy_metrics
 from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import PLUG_INS_FOLDER, TEACHERS_FOLDER, environment
 from moe_transformer.runs.run import Run, source_of
-from moe_transformer.runs.source import Source, Step, saved_step
-from moe_transformer.runs.weights import Held, Weights, differing, evaluated_item
+from moe_transformer.runs.source import CheckpointStep, Source, saved_step
+from moe_transformer.runs.weights import InMemory, WeightReader, differing, evaluated_item
 from moe_transformer.storage.paths import run_path
 from moe_transformer.storage.writing import copy_folder
 from moe_transformer.training.step import TrainState
-from moe_transformer.training.stored_state import stored_layout
 from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ def fork(
     run_dir: Run | str | Path,
     out: str | Path,
     *,
-    step: Step = None,
+    step: CheckpointStep = None,
     settings: Mapping[str, Any] | None = None,
 ) -> None:
     """Copies the weights, the optimizer's state, the place in the data and the metrics so far.
@@ -76,7 +75,7 @@ def fork(
             )
     tasks = record.model_tasks()
     trainer = Trainer(config, source.tokenizer.vocab_size, make_mesh("data=1"), tasks)
-    items = _rewritten(source, before, config, stored_layout(trainer))
+    items = _rewritten(source, before, config, trainer)
 
     history = [entry for entry in record.history if entry["step"] <= step]
     fields = {
@@ -108,12 +107,13 @@ def _loaded_with(source: Source) -> dict[str, Any]:
 
 
 def _rewritten(
-    source: Source, before: Experiment, config: Experiment, layout: TrainState
+    source: Source, before: Experiment, config: Experiment, trainer: Trainer
 ) -> dict[str, Any] | None:
     """The items of the fork's checkpoint, or None if they are the source's as they stand."""
     run_dir, step, scale = source.directory, source.step, before[LoRAConfig].scale
+    model, layout = trainer.abstract_model, trainer.paths.shapes(trainer.layout)
     names = ["weights", "average"] if has_item(run_dir, step, "average") else ["weights"]
-    stored = {name: Weights(Stored(run_dir, step, name), layout.weights, scale) for name in names}
+    stored = {name: WeightReader(Stored(run_dir, step, name), model, scale) for name in names}
     evaluated, dropped = evaluated_item(run_dir, step, source.config), stored["weights"].dropped
     optimizer = _optimizer(source, layout, dropped) if step else {}
 
@@ -123,7 +123,7 @@ def _rewritten(
         averages = stored["average"].deferred()
         replaced = {path: averages[path] for path in layout.frozen}
     if source.model is not None:
-        held = Weights(Held(source.model), layout.weights, source.config[LoRAConfig].scale)
+        held = WeightReader(InMemory(source.model), model, source.config[LoRAConfig].scale)
         in_memory = held.deferred()
         replaced |= {path: in_memory[path] for path in differing(held, stored[evaluated])}
     if not (replaced or dropped):

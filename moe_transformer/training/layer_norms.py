@@ -9,18 +9,18 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from moe_transformer.core.parameters import Arrays, arrays
+from moe_transformer.core.parameters import Arrays
 from moe_transformer.models import Model
-from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.models.stack import layer_paths
+from moe_transformer.models.by_layer import LayerPaths, layer_order, layer_variables
 
 
 class LayerNorms:
     """A layer counts with the norms around it. What no layer holds goes by its first name."""
 
-    def __init__(self, model: Model, paths: LayerPaths) -> None:
-        layers = list(layer_paths(model))
-        owners = {path: _owner(path, set(layers)) for path in arrays(model, nnx.Param)}
+    def __init__(self, model: Model) -> None:
+        paths = LayerPaths(model)
+        layers = list(layer_order(model))
+        owners = {path: _owner(path, set(layers)) for path in layer_variables(model, nnx.Param)}
         held = set(owners.values())
         self.names = [*sorted(held.difference(layers)), *(name for name in layers if name in held)]
         """The layers come last, in the order in which they run."""
@@ -42,6 +42,6 @@ class LayerNorms:
 
 
 def _owner(path: str, layers: set[str]) -> str:
-    parts = re.sub(r"_(pre|post)/", "/", path).split("/")
+    parts = re.sub(r"_(pre|post|residual)/", "/", path).split("/")
     prefixes = ("/".join(parts[:n]) for n in range(len(parts), 0, -1))
     return next((prefix for prefix in prefixes if prefix in layers), parts[0])

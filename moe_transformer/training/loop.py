@@ -19,17 +19,18 @@ from moe_transformer.data import Dataset
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.signals import deferred_stop
 from moe_transformer.evaluation.scores import batch_totals, validate
-from moe_transformer.kernels import choices
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
-from moe_transformer.runs.checkpoints import CheckpointWriter, saved_steps
+from moe_transformer.runs.checkpoint_writer import CheckpointWriter
+from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.early_stopping import EarlyStopping
 from moe_transformer.runs.metrics import Row
 from moe_transformer.runs.record import Record
 from moe_transformer.runs.run import stored_run
 from moe_transformer.storage.paths import locate
 from moe_transformer.training import stored_state
+from moe_transformer.training.batch_sources import BatchSource
 from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.logging.announcement import announce
 from moe_transformer.training.logging.meter import Meter
@@ -44,6 +45,8 @@ from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 
+_FIELDS = {"tokens", "targets", "weights", "positions", "segments"}
+
 
 def train(
     config: Experiment,
@@ -56,24 +59,27 @@ def train(
     profile: bool = False,
     wandb: str | None = None,
     stop_when: Callable[[Row], bool] | None = None,
+    batches: BatchSource | None = None,
 ) -> Run:
     """Trains up to step `steps`, by default `train.steps`, and resumes a run that exists.
 
     `problem` and `data` default to that run's, and for a new run to `python_stdlib`.
     `profile` writes a JAX trace of a few steps to the folder profile in the run.
     `wandb` is "online" or "offline". `stop_when` is given each logged step's row, with its
-    evaluation, and true saves and stops.
+    evaluation, and true saves and stops. `batches` takes the place of the problem's training split,
+    which then gives only the tokenizer and the validation data.
     """
     require_mode(wandb)
     keep_compiled_programs()
     if steps is not None and steps < 1:
         raise UserError(f"--steps {steps}: the first step is 1.")
     run_dir, path = stored_run(run_dir), None if data is None else locate(data)
-    with open_run(run_dir, config, problem, path, make_mesh(mesh)) as (trainer, dataset, record):
+    with open_run(run_dir, config, problem, path, make_mesh(mesh), batches) as opened:
+        trainer, dataset, record = opened
+        source = batches or trainer.pure.objective.batches(dataset)
+        stop = steps or trainer.train.steps
         try:
-            loop = _Loop(
-                run_dir, trainer, dataset, record, stop := steps or trainer.train.steps, stop_when
-            )
+            loop = _Loop(run_dir, trainer, dataset, source, record, stop, stop_when)
             loop.run(stop, profile, wandb)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -86,9 +92,9 @@ def train(
     return loop.as_run()
 
 
-def _prefetch_depth(trainer: Trainer) -> int:
+def _prefetch_depth(trainer: Trainer, source: BatchSource) -> int:
     """A CPU has no idle core to make a batch on."""
-    return 0 if trainer.device.platform == "cpu" else 2
+    return 0 if trainer.device.platform == "cpu" or source.reads_model else 2
 
 
 class _Diverged(TrainingError):
@@ -107,16 +113,18 @@ class _Loop:
         run_dir: Path,
         trainer: Trainer,
         dataset: Dataset,
+        source: BatchSource,
         record: Record,
         stop: int,
         stop_when: Callable[[Row], bool] | None,
     ) -> None:
-        self.stop_when = stop_when
+        self.source, self.stop_when = source, stop_when
         self.run_dir, self.trainer, self.dataset, self.record = run_dir, trainer, dataset, record
         self.train = trainer.train
-        cluster.require_same({"the kernel": trainer.kernels})
+        cluster.require_same({"the kernel": trainer.kernel_names})
         pool = ThreadPoolExecutor(1)  # An error in it is met again by the first step.
-        if (done := max(saved_steps(run_dir), default=0)) < stop and cluster.size() == 1:
+        done = max(saved_steps(run_dir), default=0)
+        if done < stop and cluster.size() == 1 and not source.reads_model:
             pool.submit(trainer.compile_step, self.batch(done))
         self.step, self.state = stored_state.starting_state(trainer, run_dir)
         pool.shutdown()
@@ -137,8 +145,9 @@ class _Loop:
             deferred_stop() as self.signals,
             RunLog(self.run_dir, self.record, self.step, stop, wandb) as self.run_log,
             CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints,
-            Prefetcher(self.placed_batch, stop, _prefetch_depth(self.trainer)) as self.batches,
-            choices.using(self.trainer.choices),
+            Prefetcher(
+                self.placed_batch, stop, _prefetch_depth(self.trainer, self.source)
+            ) as self.batches,
         ):
             self.recall_earlier_rows()
             self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
@@ -188,12 +197,14 @@ class _Loop:
         for done in range(last.get("step", self.step), self.step):
             self.meter.count(self.batch(done))  # Saved, and not yet logged.
 
-    def as_run(self) -> Run:
-        ema = {path: a.astype(self.state.params[path].dtype) for path, a in self.state.ema.items()}
+    def as_run(self, *, averaged: bool = True) -> Run:
+        """Returns the model with its moving average, if it has one and that is wanted."""
+        ema = self.state.ema if averaged else {}
+        ema = {path: array.astype(self.state.params[path].dtype) for path, array in ema.items()}
         return Run(
             directory=self.run_dir,
             step=self.step,
-            config=self.trainer.config,
+            config=Experiment(self.record.config),
             tokenizer=self.dataset.tokenizer,
             model=self.trainer.model(self.state.weights | ema),
             mesh=self.trainer.mesh,
@@ -210,7 +221,7 @@ class _Loop:
             if is_first := batch.get("task") not in compiled:
                 compiled.add(batch.get("task"))
                 self.meter.cool()
-            self.state, stats = self.trainer.spread_step(self.state, placed, self.step)
+            self.state, stats = self.trainer.sharded_step(self.state, placed, self.step)
             self.step += 1
             self.meter.count(batch)
             unchecked.append((self.step, stats))
@@ -241,16 +252,32 @@ class _Loop:
 
     def batch(self, done: int) -> Batch:
         """This process's share. A row's place in the data does not depend on who loads it."""
-        first, seq_len, seed = done * self.train.batch_size, self.train.seq_len, self.train.seed
+        first, size = done * self.train.batch_size, self.train.batch_size
+        if self.source.reads_model:  # Decoding needs every process.
+            whole = self.source.batch(range(first, first + size), self.as_run(averaged=False))
+            self.require_whole(whole, size)
+            local = np.concatenate(self.trainer.local_rows)
+            return jax.tree.map(lambda array: np.asarray(array)[local], whole)
         parts = [
-            self.dataset.train_batch(range(first + rows.start, first + rows.stop), seq_len, seed)
+            self.source.batch(range(first + rows.start, first + rows.stop), None)
             for rows in self.trainer.local_rows
         ]
+        self.require_whole(parts[0], len(self.trainer.local_rows[0]))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def require_whole(self, batch: Batch, rows: int) -> None:
+        """Refuses a source's batch that lacks a field, or has other rows than were asked for."""
+        name = type(self.source).__name__
+        if missing := _FIELDS - batch.keys():
+            raise UserError(f"the batches of {name} have no {min(missing)}.")
+        if any(len(array) != rows for array in jax.tree.leaves(batch)):
+            raise UserError(
+                f"each array in a batch of {name} must have the rows that it is asked for."
+            )
 
     def placed_batch(self, done: int) -> tuple[Batch, Batch]:
         """On the host, and on the devices."""
-        return (batch := self.batch(done)), self.trainer.spread(batch)
+        return (batch := self.batch(done)), self.trainer.shard_batch(batch)
 
     def is_due(self, every: int, stop: int) -> bool:
         return self.step in (stop, self.train.steps) or (every > 0 and self.step % every == 0)
@@ -265,20 +292,18 @@ class _Loop:
 
     def log(self, stats: Stats, parts: dict[str, Stats]) -> None:
         spent, owners = self.meter.read(), self.trainer.loss_weights.values()
-        unweighted = {name for own in owners for name, weight in own.items() if not weight}
+        unweighted = {name for weights in owners for name, weight in weights.items() if not weight}
         stats, parts = jax.device_get((stats, parts))
         self.batches.rest()
         rows = range((self.step - 1) * self.train.batch_size, self.step * self.train.batch_size)
-        sources = self.dataset.source_metrics(rows, self.train.seq_len)
-        row = summarise(stats, parts, sources, unweighted)
+        row = summarise(stats, parts, self.source._by_source(rows), unweighted)
         for kind, each in (
             ("weight", self.weight_norms()),
             ("grad", stats.means[LAYER_GRAD_NORMS]),
         ):
             named = self.trainer.pure.norms.named(each)
             row |= {f"train/{layer}/{kind}_norm": norm for layer, norm in named.items()}
-        epochs = self.dataset.epochs(rows.stop, self.train.seq_len)
-        self.run_log.write({"step": self.step, "epochs": epochs, **spent, **row})
+        self.run_log.write({"step": self.step, **self.source.metrics(rows), **spent, **row})
 
     def save(self, checked: bool = False, logs: bool = True) -> None:
         """Unless they are `checked`, the weights must first give a finite loss."""
@@ -293,7 +318,7 @@ class _Loop:
             with contextlib.suppress(*() if logs else (OSError,)):
                 self.run_log.sync()
         best = self.early_stopping.best() if self.train.keep_best else None
-        self.state = self.saver.save(self.checkpoints, self.step, self.state, best)
+        self.saver.save(self.checkpoints, self.step, self.state, best)
         self.saved = self.step
 
     def evaluate_if_due(self, stop: int) -> None:
@@ -333,7 +358,7 @@ class _Loop:
         """
         self.batches.rest()
         batch = self.batch(max(self.step - self.bad_steps - 1, 0))
-        last = jax.tree.map(lambda array: array[-1], self.trainer.spread(batch))
+        last = jax.tree.map(lambda array: array[-1], self.trainer.shard_batch(batch))
         model = self.trainer.model(self.state.weights)
         with jax.set_mesh(self.trainer.mesh):
             nats = float(batch_totals(model, last)[0])

@@ -14,14 +14,15 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
-from moe_transformer.linear import project
 from moe_transformer.models import Model
+from moe_transformer.models.layer_kinds import stack_sections
 from moe_transformer.models.layer_string import Blocks, parse
 from moe_transformer.models.one_stack import AttentionLM
 from moe_transformer.models.settings import LayerString
-from moe_transformer.models.stack import Stack, stack_sections
+from moe_transformer.models.stack import Stack
 from moe_transformer.training.objectives import Objective, target_loss
 
 

@@ -12,12 +12,13 @@ from moe_transformer.core.batch import Batch
 from moe_transformer.core.config import Experiment, Section
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
-from moe_transformer.data import Tokenizer
+from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.evaluation.losses import softmax, token_losses
 from moe_transformer.layers import Stats
 from moe_transformer.layers.layer import BY_SOURCE
 from moe_transformer.layers.loss_weights import LossWeights
 from moe_transformer.models import Model
+from moe_transformer.training.batch_sources import BatchSource, DatasetBatches
 
 
 class Objective:
@@ -49,6 +50,14 @@ class Objective:
 
         The leader calls it at each start, before the first step.
         """
+
+    def batches(self, dataset: Dataset) -> BatchSource:
+        """Returns what a run trains on: by default the data set's rows, in their order."""
+        return DatasetBatches(self.config, dataset)
+
+    def with_fields(self, batch: Batch) -> Batch:
+        """Adds zeros for any further fields that it reads, so a step can be traced with no data."""
+        return batch
 
     def __call__(self, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
         """The loss that is logged, and the statistics, whose `losses` are added to it."""

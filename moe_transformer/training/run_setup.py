@@ -3,42 +3,50 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from jax.sharding import Mesh
 
-from moe_transformer.core.config import Affects, Experiment, affecting, affects, flatten
+from moe_transformer.core.config import Affects, Experiment, affecting, flatten
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import layout, placeholders
+from moe_transformer.core.parameters import layout
 from moe_transformer.core.registry import register
-from moe_transformer.data import Dataset, Tokenizer
-from moe_transformer.data.blends.blend import weights_until
+from moe_transformer.core.tasks import Task
+from moe_transformer.data import Dataset, Problem, Tokenizer
 from moe_transformer.data.vocabulary import with_own_tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.models import Model
+from moe_transformer.models.building import abstract_model
 from moe_transformer.models.lora import LoRAConfig
-from moe_transformer.models.model import abstract_model, require_fit, resolve
+from moe_transformer.models.model import require_fit, resolve
 from moe_transformer.models.switches import require_dense, require_switches
 from moe_transformer.runs import plug_ins
-from moe_transformer.runs.checkpoints import Stored, require_forms, require_storable, saved_steps
+from moe_transformer.runs.checkpoint_writer import require_storable
+from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.measured_kernels import MeasuredKernels
 from moe_transformer.runs.record import (
     PLUG_INS_FOLDER,
     RECORD_FILE,
     TOKENIZER_FOLDER,
     Record,
-    environment,
     read_record,
     stored_data,
 )
-from moe_transformer.runs.weights import dropped_adapters
 from moe_transformer.storage.locks import LOCK_FILE, locked
 from moe_transformer.storage.paths import absolute
 from moe_transformer.storage.writing import write_atomically
+from moe_transformer.training.autotuning import autotune
+from moe_transformer.training.batch_sources import BatchSource
 from moe_transformer.training.code_probes import part_names, training_probes
-from moe_transformer.training.stored_state import narrow_paths
+from moe_transformer.training.resuming import (
+    require_same_data,
+    require_same_settings,
+    require_same_weights,
+    with_history,
+)
+from moe_transformer.training.stored_state import bfloat16_paths
 from moe_transformer.training.trainer import Trainer, require_mesh_fit
 from moe_transformer.training.warm_start import inherited_tokenizer
 
@@ -50,7 +58,12 @@ _UNFINISHED = "*.json*.partial"
 
 @contextlib.contextmanager
 def open_run(
-    run_dir: Path, config: Experiment, problem: str | None, data: Path | None, mesh: Mesh
+    run_dir: Path,
+    config: Experiment,
+    problem: str | None,
+    data: Path | None,
+    mesh: Mesh,
+    batches: BatchSource | None = None,
 ) -> Iterator[tuple[Trainer, Dataset, Record]]:
     """Holds the directory's lock. A command that is refused leaves the directory as it was.
 
@@ -64,22 +77,19 @@ def open_run(
         fields = {}
         with cluster.together():
             if cluster.is_leader():
-                trainer, dataset, record = _lead(run_dir, config, problem, data, mesh, lock)
+                start = _Start(run_dir, config, problem, data, mesh, lock)
+                trainer, dataset, record = start.open(type(batches).__name__ if batches else None)
                 fields = record.model_dump()
         fields = cluster.from_leader(fields)
         with cluster.together():
             if not cluster.is_leader():
                 record = Record(**fields)
                 dataset = _follow(run_dir, config := Experiment(record.config), record, data)
-                vocab_size, tasks = dataset.tokenizer.vocab_size, record.model_tasks()
-                narrow = narrow_paths(config, run_dir)
-                trainer = Trainer(
-                    config, vocab_size, mesh, tasks, will_run=True, narrow=narrow, run_dir=run_dir
-                )
+                model = abstract_model(config, dataset.tokenizer.vocab_size, record.model_tasks())
+                trainer = _trainer(run_dir, config, dataset, mesh, model)
         cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
         if _measures_kernels(trainer):
-            trainer.tune(record.kernels)
-            record.kernels.update(trainer.choices)
+            autotune(trainer, record.kernels)
         yield trainer, dataset, record
 
 
@@ -88,119 +98,187 @@ def _measures_kernels(trainer: Trainer) -> bool:
     return trainer.device.platform != "cpu"
 
 
-def _lead(
-    run_dir: Path,
-    config: Experiment,
-    problem: str | None,
-    data: Path | None,
-    mesh: Mesh,
-    lock: contextlib.ExitStack,
-) -> tuple[Trainer, Dataset, Record]:
-    stored, tokenizer = None, None
-    probes: plug_ins.Probes = {}
-    if exists := is_run(run_dir):
-        lock.enter_context(_locked(run_dir))
+class _Start:
+    """The leader's part. Making one settles the settings, the problem and the model."""
+
+    def __init__(
+        self,
+        run_dir: Path,
+        config: Experiment,
+        problem: str | None,
+        data: Path | None,
+        mesh: Mesh,
+        lock: contextlib.ExitStack,
+    ) -> None:
+        self.run_dir, self.config, self.data, self.mesh, self.lock = (
+            run_dir,
+            config,
+            data,
+            mesh,
+            lock,
+        )
+        self.stored: Record | None = None
+        """The run's record, if it has a checkpoint. Without one, starting afresh loses nothing."""
+        self.tokenizer: Tokenizer | None = None
+        self.probes: plug_ins.Probes = {}
+        self.steps: list[int] = []
+        self.exists = is_run(run_dir)
+        if self.exists:
+            problem = self._read_stored(problem)
+        else:
+            _require_unused(run_dir)
+        self.problem = problem or DEFAULT_PROBLEM
+        if not self.stored:
+            require_switches(self.config, self.problem)
+        self.source, self.tasks = self._open_problem()
+        self.vocab_size = (
+            self.tokenizer.vocab_size if self.tokenizer else self.config.data.expected_vocab_size()
+        )
+        self.model = self._checked_model()
+
+    @property
+    def has_trained(self) -> bool:
+        """Step 0 is the weights that an import or an upcycling gave."""
+        return any(self.steps)
+
+    def open(self, batch_source: str | None) -> tuple[Trainer, Dataset, Record]:
+        """Prepares the data, and then makes the directory or compares it with the stored run."""
+        run_dir, stored, parts = self.run_dir, self.stored, list(part_names(self.source))
+        record = self._new_record(batch_source)
+        is_same_model = stored and (stored.config, stored.tasks) == (record.config, record.tasks)
+        probes = self.probes if is_same_model else {}
+        with contextlib.ExitStack() as request:
+            if stored and not self.has_trained:
+                require_same_weights(run_dir, self.model)
+                probes = probes or plug_ins.model_probes(record, self.vocab_size)
+                asked = with_history(
+                    run_dir, stored, plug_ins.described(record, probes, parts), self.mesh
+                )
+                request.enter_context(_recorded_unless_refused(run_dir, asked, parts))
+            trainer, dataset = self._prepare()
+        record = record.model_copy(
+            update={"fingerprint": dataset.fingerprint(), "size": trainer.size}
+        )
+        if not self.exists:
+            run_dir.mkdir(parents=True, exist_ok=True)
+            self.lock.enter_context(_locked(run_dir))
+            _require_unused(run_dir)
+        probes = probes or plug_ins.model_probes(record, trainer.vocab_size)
+        probes = {**probes, **training_probes(run_dir, record, dataset)}
+        if stored and self.has_trained:
+            require_same_data(run_dir, stored, record, self.steps[-1])
+            is_same = stored.config == record.config
+            stored_probes = probes if is_same else training_probes(run_dir, stored, dataset)
+            stored = plug_ins.require_same_code(run_dir, stored, stored_probes, parts)
+        record = with_history(run_dir, stored, plug_ins.described(record, probes, parts), self.mesh)
+        plug_ins.write_copy(run_dir, record, parts)
+        if not stored:
+            dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
+            record.write(run_dir)
+        trainer.pure.objective.store()
+        for unfinished in run_dir.glob(_UNFINISHED):
+            unfinished.unlink()
+        return trainer, dataset, record
+
+    def _read_stored(self, problem: str | None) -> str | None:
+        """Locks the run, and refuses settings that it cannot go on under. Returns the problem."""
+        run_dir = self.run_dir
+        self.lock.enter_context(_locked(run_dir))
         stored = read_record(run_dir)
-        lock.enter_context(plug_ins.naming_missing(run_dir, stored))
+        self.lock.enter_context(plug_ins.naming_missing(run_dir, stored))
         problem = problem or stored.problem
         if problem == stored.problem:
-            data = data or stored_data(stored)
-    else:
-        _require_unused(run_dir)
-    steps = saved_steps(run_dir) if stored else []
-    has_trained = any(steps)  # Step 0 is the weights that an import or an upcycling gave.
-    if stored and steps:
+            self.data = self.data or stored_data(stored)
+        self.steps = saved_steps(run_dir)
+        if not self.steps and stored.origin:
+            raise UserError(
+                f"{run_dir} was {' and '.join(stored.origin)}, and has lost its checkpoints. "
+                "Make it again, in a new --run-dir."
+            )
+        if not self.steps:
+            return problem
         if not problem:
             raise UserError(f"{run_dir} has no data of its own yet. Give --problem and --data.")
-        if affecting(Affects.TOKENIZER, Experiment(stored.config).differences(config)):
-            config = with_own_tokenizer(config, register.problem[problem](config, data))
-        tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
-        probes = plug_ins.model_probes(stored, tokenizer.vocab_size)
-        stored = plug_ins.require_same_code(run_dir, stored, probes)
-        require_switches(config, problem, inherited=Experiment(stored.config))
-        _compare_settings(run_dir, stored, config, problem, has_trained)
-    elif stored and stored.origin:
-        raise UserError(
-            f"{run_dir} was {' and '.join(stored.origin)}, and has lost its checkpoints. "
-            "Make it again, in a new --run-dir."
+        if affecting(Affects.TOKENIZER, Experiment(stored.config).differences(self.config)):
+            source = register.problem[problem](self.config, self.data)
+            self.config = with_own_tokenizer(self.config, source)
+        self.tokenizer = Tokenizer.load(run_dir / TOKENIZER_FOLDER)
+        self.probes = plug_ins.model_probes(stored, self.tokenizer.vocab_size)
+        self.stored = stored = plug_ins.require_same_code(run_dir, stored, self.probes)
+        require_switches(self.config, problem, inherited=Experiment(stored.config))
+        require_same_settings(run_dir, stored, self.config, problem, self.has_trained)
+        return problem
+
+    def _open_problem(self) -> tuple[Problem, Sequence[Task]]:
+        kind = register.problem[self.problem]
+        self.config = resolve(self.config, kind.sections)
+        source = kind(self.config, self.data)
+        if (
+            not self.stored
+            and (config := with_own_tokenizer(self.config, source)) is not self.config
+        ):
+            self.config, source = config, kind(config, self.data)
+            _log.info(f"the tokenizer is that of {source.name}: {config.data.tokenizer}")
+            self.tokenizer = source.own_tokenizer()[1]
+        is_stored = self.stored and self.stored.problem == self.problem
+        tasks = self.stored.model_tasks() if self.stored and is_stored else source.tasks()
+        require_fit(self.config, tasks, self.problem)
+        for task, side in itertools.product(tasks, ("inputs", "targets")):
+            if names := getattr(getattr(task, side), "names", None):
+                ellipsis = ", ..." * (len(names) > _SHOWN_CLASSES)
+                _log.info(f"{len(names):,} classes: {', '.join(names[:_SHOWN_CLASSES])}{ellipsis}")
+        return source, tasks
+
+    def _checked_model(self) -> Model:
+        """Tokenising can take hours, so a model that cannot be built is refused before it."""
+        model = abstract_model(self.config, self.vocab_size, self.tasks)
+        require_mesh_fit(self.config, model, self.mesh)
+        if not self.config[LoRAConfig].rank:  # Under LoRA the frozen weights may stay in bfloat16.
+            require_memory("the parameters", layout(model, self.mesh))
+        if not self.stored:
+            require_dense(self.config, model)
+        return model
+
+    def _new_record(self, batch_source: str | None) -> Record:
+        return Record(
+            problem=self.problem,
+            data=str(absolute(self.data)) if self.data else None,
+            fingerprint={},
+            tasks=[task.to_dict() for task in self.tasks],
+            config=self.config.to_dict(),
+            history=[],
+            origin=self.stored.origin if self.stored else {},
+            kernels=self.stored.kernels if self.stored else MeasuredKernels(),
+            batch_source=batch_source,
         )
-    else:
-        stored = None  # With no checkpoint there is nothing to lose by starting afresh.
-        require_switches(config, problem := problem or DEFAULT_PROBLEM)
-    config = resolve(config, register.problem[problem].sections)
-    source = register.problem[problem](config, data)
-    if not stored and (own := with_own_tokenizer(config, source)) is not config:
-        source = register.problem[problem](config := own, data)
-        _log.info(f"the tokenizer is that of {source.name}: {config.data.tokenizer}")
-        tokenizer = source.own_tokenizer()[1]
-    tasks = stored.model_tasks() if stored and stored.problem == problem else source.tasks()
-    require_fit(config, tasks, problem)
-    for task, side in itertools.product(tasks, ("inputs", "targets")):
-        if names := getattr(getattr(task, side), "names", None):
-            more = ", ..." * (len(names) > _SHOWN_CLASSES)
-            _log.info(f"{len(names):,} classes: {', '.join(names[:_SHOWN_CLASSES])}{more}")
-    vocab_size = tokenizer.vocab_size if tokenizer else config.data.expected_vocab_size()
-    # Tokenising can take hours, so a model that cannot be built is refused before it.
-    require_mesh_fit(config, model := abstract_model(config, vocab_size, tasks), mesh)
-    if not config[LoRAConfig].rank:  # Under LoRA the frozen weights may stay in bfloat16.
-        require_memory("the parameters", layout(model, mesh))
-    if not stored:
-        require_dense(config, model)
-    record = Record(
-        problem=problem,
-        data=str(absolute(data)) if data else None,
-        fingerprint={},
-        tasks=[task.to_dict() for task in tasks],
-        config=config.to_dict(),
-        history=[],
-        origin=stored.origin if stored else {},
-        kernels=stored.kernels if stored else {},
-    )
-    parts, request = list(part_names(source)), contextlib.ExitStack()
-    if not (stored and stored.config == record.config and stored.tasks == record.tasks):
-        probes = {}
-    if stored and not has_trained:
-        _require_same_weights(run_dir, model)
-        probes = probes or plug_ins.model_probes(record, vocab_size)
-        asked = _with_history(run_dir, stored, plug_ins.described(record, probes, parts), mesh)
-        request.enter_context(_recorded_unless_refused(run_dir, asked, parts))
-    with request:
-        tokenizer = tokenizer or inherited_tokenizer(config, model)
-        dataset = _started(source.prepare(tokenizer, tasks), config)
-        is_judged = config.train.keep_best or config.train.patience
-        if is_judged and "validation" not in dataset.splits:
+
+    def _prepare(self) -> tuple[Trainer, Dataset]:
+        config, model = self.config, self.model
+        tokenizer = self.tokenizer or inherited_tokenizer(config, model)
+        dataset = _started(self.source.prepare(tokenizer, self.tasks), config)
+        if (config.train.keep_best or config.train.patience) and "validation" not in dataset.splits:
             raise UserError(
-                f"train.keep_best and train.patience need a validation split in {problem}."
+                f"train.keep_best and train.patience need a validation split in {self.problem}."
             )
-        if dataset.tokenizer.vocab_size != vocab_size:  # A small corpus gives fewer subwords.
-            model = abstract_model(config, vocab_size := dataset.tokenizer.vocab_size, tasks)
-        narrow = narrow_paths(config, run_dir)
-        trainer = Trainer(
-            config, vocab_size, mesh, will_run=True, model=model, narrow=narrow, run_dir=run_dir
-        )
+        if dataset.tokenizer.vocab_size != self.vocab_size:  # A small corpus gives fewer subwords.
+            model = abstract_model(config, dataset.tokenizer.vocab_size, self.tasks)
+        trainer = _trainer(self.run_dir, config, dataset, self.mesh, model)
         trainer.pure.objective.require_fit(dataset.tokenizer, trainer.tasks)
-    record = record.model_copy(update={"fingerprint": dataset.fingerprint(), "size": trainer.size})
-    if not exists:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        lock.enter_context(_locked(run_dir))
-        _require_unused(run_dir)
-    probes = probes or plug_ins.model_probes(record, vocab_size)
-    probes = {**probes, **training_probes(run_dir, record, dataset)}
-    if stored and has_trained:
-        _compare_data(run_dir, stored.fingerprint, record.fingerprint, steps[-1])
-        stored_probes = probes
-        if stored.config != record.config:
-            stored_probes = training_probes(run_dir, stored, dataset)
-        stored = plug_ins.require_same_code(run_dir, stored, stored_probes, parts)
-    record = _with_history(run_dir, stored, plug_ins.described(record, probes, parts), mesh)
-    plug_ins.write_copy(run_dir, record, parts)
-    if not stored:
-        dataset.tokenizer.save(run_dir / TOKENIZER_FOLDER)
-        record.write(run_dir)
-    trainer.pure.objective.store()
-    for unfinished in run_dir.glob(_UNFINISHED):
-        unfinished.unlink()
-    return trainer, dataset, record
+        return trainer, dataset
+
+
+def _trainer(
+    run_dir: Path, config: Experiment, dataset: Dataset, mesh: Mesh, model: Model
+) -> Trainer:
+    return Trainer(
+        config,
+        dataset.tokenizer.vocab_size,
+        mesh,
+        will_run=True,
+        model=model,
+        bfloat16_paths=bfloat16_paths(config, run_dir),
+        run_dir=run_dir,
+    )
 
 
 @contextlib.contextmanager
@@ -214,17 +292,6 @@ def _recorded_unless_refused(run_dir: Path, asked: Record, parts: list[str]) -> 
     except UserError:
         write_atomically(run_dir / RECORD_FILE, [before])
         raise
-
-
-def _require_same_weights(run_dir: Path, model: Model) -> None:
-    """Refuses settings that the weights of step 0 do not fit."""
-    stored, shapes = Stored(run_dir, 0, "weights", checked=False), placeholders(model)
-    if dropped_adapters(stored.forms, shapes):
-        raise UserError(
-            f"{run_dir} has trained adapters that these lora settings have no place for. Give "
-            "the settings to moe fork, which merges them."
-        )
-    require_forms(stored.forms, shapes, (), stored.name)
 
 
 def _follow(run_dir: Path, config: Experiment, record: Record, data: Path | None) -> Dataset:
@@ -261,60 +328,3 @@ def _require_unused(run_dir: Path) -> None:
         paths -= {run_dir / TOKENIZER_FOLDER, run_dir / PLUG_INS_FOLDER, *run_dir.glob(_UNFINISHED)}
     if run_dir.is_file() or paths:
         raise UserError(f"{run_dir} holds files that are not this run's. Use a new --run-dir.")
-
-
-def _compare_settings(
-    run_dir: Path, stored: Record, config: Experiment, problem: str, has_trained: bool
-) -> None:
-    """Before its first step, a run is bound only by its tokenizer and the shapes of its weights."""
-    changes = Experiment(stored.config).differences(config)
-    fixed = {key: changes[key] for key in affecting(Affects.TOKENIZER, changes)}
-    if has_trained:
-        fixed = {
-            key: pair for key, pair in changes.items() if not affects(key).may_change_on_resume
-        }
-        if problem != stored.problem:
-            fixed["problem"] = (stored.problem, problem)
-    _refuse(run_dir, "settings", fixed)
-    if any(key.startswith("rules.warm_start") and now for key, (_, now) in changes.items()):
-        raise UserError(
-            f"rules.warm_start has no effect on {run_dir}, which has weights of its own. "
-            "Use a new --run-dir."
-        )
-    for key, (before, now) in changes.items():
-        if has_trained or not key.startswith("train."):
-            _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
-
-
-def _compare_data(
-    run_dir: Path, stored: Mapping[str, str], now: Mapping[str, str], done: int
-) -> None:
-    """A blend's weights may change for the steps that are still to come."""
-    pairs = {
-        split: [own.get(split) and weights_until(own[split], done) for own in (stored, now)]
-        for split in ("train", "validation")
-    }
-    _refuse(run_dir, "data", {split: (a, b) for split, (a, b) in pairs.items() if a != b})
-
-
-def _refuse(run_dir: Path, what: str, changes: Mapping[str, tuple[Any, Any]]) -> None:
-    if changes:
-        lines = "".join(f"  {key}: stored {a}, given {b}\n" for key, (a, b) in changes.items())
-        raise UserError(
-            f"{run_dir} was started with other {what}:\n{lines}"
-            f"Resume it with the stored {what}, or use a new --run-dir."
-        )
-
-
-def _with_history(run_dir: Path, stored: Record | None, record: Record, mesh: Mesh) -> Record:
-    """The record with the stored history, and a further entry if anything in one has changed."""
-    now = environment() | {"devices": f"{mesh.size} x {mesh.devices.flat[0].device_kind}"}
-    if record.plug_ins:
-        now["plug_ins"] = record.plug_ins.folder
-    history: list[dict[str, Any]] = [{"step": 0, **now, "changed": {}}]
-    if stored:
-        changed = Experiment(stored.config).differences(Experiment(record.config))
-        entry = {"step": saved_steps(run_dir)[-1], **now, "changed": changed}
-        is_news = changed or stored.history[-1] | now != stored.history[-1]
-        history = [*stored.history, entry] if is_news else stored.history
-    return record.model_copy(update={"history": history})

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,8 +18,9 @@ from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.size import FlopCount
-from moe_transformer.optim.param_groups import Factors, ParamGroups
+from moe_transformer.optim.param_groups import Factors, ParamGroups, frozen_buffers, frozen_paths
 from moe_transformer.optim.qk_clip import QKClip
+from moe_transformer.optim.update import Updater
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import Objective
 
@@ -56,58 +57,78 @@ class Hyper(NamedTuple):
     learning_rate: Any
     factors: Factors
     loss_weights: Mapping[str, Mapping[str, Any]]
-    given: Any = None
-    """What the objective loaded."""
+    objective_arrays: Any = None
+    """What the objective's `load` gave."""
 
 
-class Step(NamedTuple):
-    """What a step's program is made from. `model` is abstract, with its repeats stacked."""
+class TrainStep:
+    """What a step's program is made from. `model` is abstract."""
 
-    config: Experiment
-    model: Model
-    optimizer: optax.GradientTransformationExtraArgs
-    groups: ParamGroups
-    norms: LayerNorms
-    qk_clip: QKClip
-    objective: Objective
-    flops: FlopCount
-    frozen_buffers: Collection[str]
+    def __init__(self, config: Experiment, model: Model, objective: Objective) -> None:
+        self.config, self.model, self.objective = config, model, objective
+        self.groups = ParamGroups(config, model)
+        self.updater = Updater(config, model, self.groups)
+        self.norms, self.qk_clip, self.flops = LayerNorms(model), QKClip(model), FlopCount(model)
+        self._frozen = frozen_paths(config, model)
+        self._frozen_buffers = frozen_buffers(config, model, self._frozen)
+
+    def start(self, weights: Arrays) -> TrainState:
+        """Returns the state of these weights before any step."""
+        params, frozen, buffers = self.divided(weights)
+        skipped = {"total": jnp.int32(0), "in_a_row": jnp.int32(0)}
+        optimizer = self.updater.init(params) | {"skipped": skipped}
+        ema = optax.tree.cast(params, jnp.float32) if self.config.train.ema_decay else {}
+        return TrainState(params, frozen, buffers, optimizer, ema)
+
+    def divided(self, weights: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        """Returns the trainable parameters, the frozen ones and the buffers."""
+        all_params = arrays(self.model, nnx.Param)
+        params = {path: weights[path] for path in all_params if path not in self._frozen}
+        frozen = {path: weights[path] for path in all_params if path in self._frozen}
+        return params, frozen, {path: a for path, a in weights.items() if path not in all_params}
 
     def train_step(self, state: TrainState, batch: Batch, hyper: Hyper) -> tuple[TrainState, Stats]:
         """`batch` holds stacked micro-batches. Skips the update if the gradients are not finite."""
         grads, buffers, stats = self.gradients(state, batch, hyper)
-        norms = self.norms(grads)
-        norm = jnp.linalg.norm(norms)
-        is_bad = ~jnp.isfinite(norm + stats.means["loss"] + sum(stats.losses.values()))
+        layer_norms = self.norms(grads)
+        grad_norm = jnp.linalg.norm(layer_norms)
+        is_bad = ~jnp.isfinite(grad_norm + stats.means["loss"] + sum(stats.losses.values()))
 
         def update(state: TrainState, grads: Arrays) -> TrainState:
-            wide_grads, wide = optax.tree.cast((grads, state.params), jnp.float32)
-            direction, stages = self.optimizer.update(
-                wide_grads, state.optimizer, wide, grad_norm=norm
-            )
             key = jax.random.fold_in(hyper.key, hyper.done)
-            params = self.groups.stepped(
-                state.params, direction, hyper.learning_rate, hyper.factors, key
+            params, optimizer = self.updater(
+                state.params,
+                grads,
+                state.optimizer,
+                grad_norm,
+                hyper.learning_rate,
+                hyper.factors,
+                key,
             )
             params = self.qk_clip(params, stats.maxima)
-            ema = self._averaged(state.ema, params, hyper.done)
-            return TrainState(params, {}, buffers, state.optimizer | dict(stages), ema)
+            return TrainState(
+                params, {}, buffers, optimizer, self._averaged(state.ema, params, hyper.done)
+            )
 
         new = _unless(is_bad, update, state._replace(frozen={}), grads)
         before = state.optimizer["skipped"]
-        counts = {"total": before["total"] + is_bad, "in_a_row": (before["in_a_row"] + 1) * is_bad}
-        more = {"grad_norm": norm, LAYER_GRAD_NORMS: norms, "learning_rate": hyper.learning_rate}
-        more[FLOPS_CHANGE] = jnp.float32(
-            self.flops.change(*row_sizes(self.model, batch), stats.means)
-        )
-        more |= {"skipped_steps": counts["total"], "skipped_in_a_row": counts["in_a_row"]}
-        new = new._replace(frozen=state.frozen, optimizer=new.optimizer | {"skipped": counts})
-        return new, stats | Stats(means=more)
+        skipped = {"total": before["total"] + is_bad, "in_a_row": (before["in_a_row"] + 1) * is_bad}
+        flops_change = self.flops.change(*row_sizes(self.model, batch), stats.means)
+        step_means = {
+            "grad_norm": grad_norm,
+            LAYER_GRAD_NORMS: layer_norms,
+            "learning_rate": hyper.learning_rate,
+            FLOPS_CHANGE: jnp.float32(flops_change),
+            "skipped_steps": skipped["total"],
+            "skipped_in_a_row": skipped["in_a_row"],
+        }
+        new = new._replace(frozen=state.frozen, optimizer=new.optimizer | {"skipped": skipped})
+        return new, stats | Stats(means=step_means)
 
     def gradients(
         self, state: TrainState, batch: Batch, hyper: Hyper, *, probe: bool = False
     ) -> tuple[Arrays, Arrays, Stats]:
-        """Gradient accumulation over the micro-batches. Also gives the buffers and statistics.
+        """Accumulates the gradients of the micro-batches. Also gives the buffers and statistics.
 
         A micro-batch counts by its share of the real targets, in its auxiliary losses too.
         `probe` adds the size of each layer's output to the statistics.
@@ -117,29 +138,30 @@ class Step(NamedTuple):
         options["gradient_limit"] = train.clip_activation_gradients
         if train.dropout_anneal_steps:
             options["dropout_scale"] = jnp.maximum(1 - hyper.done / train.dropout_anneal_steps, 0)
+        objective = copy.copy(self.objective)
+        objective.given = hyper.objective_arrays
 
-        own = copy.copy(self.objective)
-        own.given = hyper.given
-
-        def objective(params: Arrays, buffers: Arrays, batch: Batch, key: Array, last: Any) -> Any:
+        def loss_of(params: Arrays, buffers: Arrays, batch: Batch, key: Array, last: Any) -> Any:
             params = params | state.frozen
             weights = self.groups.with_noise(params, hyper.factors, key) | buffers
             model = with_arrays(self.model, weights).with_options(**options, ends_step=last)
-            loss, stats = own(model, batch, key)
+            loss, stats = objective(model, batch, key)
             losses = stats.losses | self.groups.penalties(params, hyper.factors)
             share = batch["weights"].sum() / total
             losses, means = jax.tree.map(
                 lambda a: a * share, (losses, stats.means | {"loss": loss})
             )
             stats = Stats(losses, means, stats.counts, maxima=stats.maxima)
-            held = {path: a for path, a in buffers.items() if path in self.frozen_buffers}
-            results = arrays(model, nnx.Not(nnx.Param)) | held, stats
-            return means["loss"] + sum(losses.values()), results
+            unchanged = {path: a for path, a in buffers.items() if path in self._frozen_buffers}
+            new_buffers = arrays(model, nnx.Not(nnx.Param)) | unchanged
+            return means["loss"] + sum(losses.values()), (new_buffers, stats)
 
         def accumulate(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Stats]:
-            gradient = jax.grad(objective, has_aux=True)
-            grads, (buffers, stats) = gradient(state.params, carry[1], *inputs)
-            return (jax.tree.map(jnp.add, carry[0], grads), buffers), stats
+            summed, buffers = carry
+            grads, (buffers, stats) = jax.grad(loss_of, has_aux=True)(
+                state.params, buffers, *inputs
+            )
+            return (jax.tree.map(jnp.add, summed, grads), buffers), stats
 
         keys = jax.random.split(jax.random.fold_in(hyper.key, hyper.done), train.accumulate)
         inputs = batch, keys, jnp.arange(len(keys)) == len(keys) - 1

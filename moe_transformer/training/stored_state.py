@@ -6,22 +6,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from moe_transformer.core.allocator import release_freed_memory
 from moe_transformer.core.config import Experiment
-from moe_transformer.core.parameters import Arrays
 from moe_transformer.distributed import cluster
-from moe_transformer.models.layer_paths import unstack_layout
+from moe_transformer.models.by_layer import Keys, by_keys
 from moe_transformer.models.lora import LoRAConfig
+from moe_transformer.runs.checkpoint_writer import CheckpointWriter, LayerOf
 from moe_transformer.runs.checkpoints import (
     TRAINED,
-    CheckpointWriter,
     DamagedCheckpoint,
+    Stored,
     base_step,
     has_item,
-    restore,
+    require_forms,
     saved_steps,
     stored_form,
 )
@@ -36,11 +35,11 @@ class Saver:
     """Under LoRA, the frozen weights stay in the one checkpoint that has them, which is kept."""
 
     def __init__(self, trainer: Trainer, run_dir: Path, step: int) -> None:
-        self._trainer = trainer
+        self._paths = trainer.paths
         self._base: int | None = None
-        self._omitted = (
-            set(stored_layout(trainer).frozen) if trainer.config[LoRAConfig].rank else set()
-        )
+        self._omitted: set[str] = set()
+        if trainer.config[LoRAConfig].rank:
+            self._omitted = set(trainer.paths.shapes(trainer.layout.frozen))
         if self._omitted and step in saved_steps(run_dir):
             self._base = base_step(run_dir, step)
             if self._base != step:  # What has trained since is no longer as it is there.
@@ -49,24 +48,22 @@ class Saver:
 
     def save(
         self, writer: CheckpointWriter, step: int, state: TrainState, best: int | None
-    ) -> TrainState:
-        """It consumes `state` and gives it back, so that no array is held twice."""
-        paths, omitted = self._trainer.paths, self._omitted if self._base is not None else set()
-        resting = {p: a for p, a in state.frozen.items() if omitted >= {*paths.repeats.get(p, [p])}}
-        state = paths.unstack(
-            state._replace(frozen={p: a for p, a in state.frozen.items() if p not in resting})
-        )
-        items = {TRAINED if resting else "weights": state.weights, "optimizer": state.optimizer}
-        self._base = step if self._base is None and self._omitted else self._base
-        writer.save(
-            step, items | {"average": state.ema and state.weights | state.ema}, best, self._base
-        )
-        state = paths.stack(state)
-        return state._replace(frozen=state.frozen | resting)
+    ) -> None:
+        state = self._paths.unstack(state, lambda a: [LayerOf(a, i) for i in range(len(a))])
+        omitted = set() if self._base is None else self._omitted
+        weights = {path: array for path, array in state.weights.items() if path not in omitted}
+        items = {
+            TRAINED if omitted else "weights": weights,
+            "optimizer": state.optimizer,
+            "average": state.ema and weights | state.ema,
+        }
+        if self._base is None and self._omitted:
+            self._base = step
+        writer.save(step, items, best, self._base)
 
 
-def narrow_paths(config: Experiment, run_dir: Path) -> set[str]:
-    """Under LoRA, those of the matrices that are stored in bfloat16, and stay so if frozen."""
+def bfloat16_paths(config: Experiment, run_dir: Path) -> set[str]:
+    """Under LoRA, returns the matrices that are stored in bfloat16, and stay so if frozen."""
     steps = saved_steps(run_dir) if config[LoRAConfig].rank else []
     for step in reversed([step for step in steps if has_item(run_dir, step, "weights")]):
         with contextlib.suppress(DamagedCheckpoint):  # Reading it will say so.
@@ -75,12 +72,8 @@ def narrow_paths(config: Experiment, run_dir: Path) -> set[str]:
     return set()
 
 
-def stored_layout(trainer: Trainer) -> TrainState:
-    return trainer.paths.unstack(trainer.layout, unstack_layout)
-
-
 def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
-    """That of the newest checkpoint that can be read, or else a new one. With its step."""
+    """Returns that of the newest checkpoint that can be read, or else a new one, after its step."""
     newest = max(saved_steps(run_dir), default=None)
     cluster.require_same({"the newest checkpoint": newest})
     if newest is None:
@@ -96,26 +89,34 @@ def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
 
 
 def _read(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
-    """What the checkpoint lacks starts afresh: an EMA, or the moments of a thawed parameter."""
-    layout, paths = stored_layout(trainer), trainer.paths
-    weights: Arrays = restore(run_dir, step, "weights", layout.weights)
-    if absent := [path for path, array in weights.items() if _is_absent(array)]:
-        weights |= trainer.initial(absent)
+    """What the checkpoint lacks starts afresh: an adapter, an EMA, or a thawed weight's moments."""
+    paths, by_layer = trainer.paths, trainer.paths.shapes(trainer.layout)
+    stored = Stored(run_dir, step, "weights")
+    require_forms(stored.forms, by_layer.weights, (), stored.name)
+
+    def read(shapes: dict[Keys, Any]) -> dict[Keys, Any]:
+        absent = {keys: like for keys, like in shapes.items() if keys not in stored.forms}
+        return stored.restore(shapes) | trainer.initial_values(absent)
+
+    weights = paths.fill(trainer.layout.weights, read)
     release_freed_memory()
-    weights = paths.stack(weights)
-    if not step:
-        return trainer.start_from(weights)
-    optimizer = restore(run_dir, step, "optimizer", layout.optimizer, optional=layout.weights)
-    ema: Any = layout.ema
-    if ema and has_item(run_dir, step, "average"):
-        ema = restore(run_dir, step, "average", ema, optional=layout.weights)
-    if not any(map(_is_absent, jax.tree.leaves(found := (optimizer, ema)))):
-        return TrainState(*trainer.divided(weights), *paths.stack(found))
-    state = trainer.start_from(weights)
-    fresh = paths.unstack((state.optimizer, state.ema))
-    found = jax.tree.map(lambda old, new: new if _is_absent(old) else old, found, fresh)
-    return TrainState(*state[:3], *paths.stack(found))
-
-
-def _is_absent(leaf: Any) -> bool:
-    return isinstance(leaf, jax.ShapeDtypeStruct)
+    items = {"optimizer": Stored(run_dir, step, "optimizer")} if step else {}
+    if step and by_layer.ema and has_item(run_dir, step, "average"):
+        items["ema"] = Stored(run_dir, step, "average")
+    for field, item in items.items():
+        require_forms(item.forms, getattr(by_layer, field), by_layer.weights, item.name)
+    is_whole = all(
+        by_keys(getattr(by_layer, field)).keys()
+        <= (items[field].forms.keys() if field in items else set())
+        for field in ("optimizer", "ema")
+    )
+    if is_whole:
+        state = TrainState(
+            *trainer.pure.divided(weights), trainer.layout.optimizer, trainer.layout.ema
+        )
+    else:
+        state = trainer.start_from(weights)
+    filled = {
+        field: paths.fill(getattr(state, field), item.restore) for field, item in items.items()
+    }
+    return state._replace(**filled)

@@ -3,23 +3,22 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
-from flax import nnx
-from jax.sharding import Mesh
 
 from moe_transformer.core.config import Affects, Experiment, affecting
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import variables
-from moe_transformer.core.sharding import mesh_text
+from moe_transformer.core.parameters import Arrays
 from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.models import Model
+from moe_transformer.models.by_layer import Keys, LayerPaths, layer_variables
 from moe_transformer.models.rules import RulesConfig
-from moe_transformer.runs import Run
 from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import TOKENIZER_FOLDER, read_record
-from moe_transformer.runs.run import load_unstacked
+from moe_transformer.runs.source import Source, read_source
+from moe_transformer.runs.weights import WeightReader
 from moe_transformer.storage.paths import run_path
 
 _log = logging.getLogger(__name__)
@@ -48,50 +47,86 @@ def inherited_tokenizer(config: Experiment, model: Model) -> Tokenizer | None:
     return found
 
 
-def warm_start(config: Experiment, model: Model, mesh: Mesh) -> None:
-    """Changes `model` in place, and says what came from where. An adapter not taken is merged."""
-    ours, loaded = variables(model), set[str]()
-    renames = config[RulesConfig].patterns("rename", ours)
-    for source, paths in _sources(config, model).items():
-        folder, step = run_and_step(source)
-        run = load_unstacked(folder, step, None, mesh_text(mesh.shape))
-        theirs, taken, faults = variables(run.model), {}, []
-        for path in paths:
-            name = _renamed(config, path, renames.get(path))
-            if name not in theirs:
-                faults.append(f"{path} (there is no {name})")
-            elif theirs[name].shape != ours[path].shape:
-                faults.append(f"{path} (it is {ours[path].shape}, and there {theirs[name].shape})")
-            else:
-                taken[path] = name
-        if not taken:
-            raise UserError(f"rules.warm_start can load nothing from {source}:{_listed(faults)}")
-        used = set(taken.values())
-        for path, name in taken.items():
-            value, adapter = theirs[name][...], {f"{name}/lora_a", f"{name}/lora_b"}
-            if adapter <= theirs.keys() - used:
-                value += theirs[f"{name}/lora_a"][...] @ theirs[f"{name}/lora_b"][...]
-                used |= adapter
-            _store(value, ours[path])
+def warm_start(config: Experiment, model: Model, weights: Arrays) -> Arrays:
+    """Consumes an abstract model's first weights, and returns them with the other runs' in place.
+
+    It says what came from where. An adapter that is not taken is merged into its matrix.
+    """
+    loaded: set[str] = set()
+    for text, paths in _sources(config, model).items():
+        folder, step = run_and_step(text)
+        source = read_source(run_path(folder), step)
+        theirs = source.abstract_model(source.config)
+        names, faults = _match(config, layer_variables(model), layer_variables(theirs), paths)
+        if not names:
+            raise UserError(f"rules.warm_start can load nothing from {text}:{_listed(faults)}")
+        adapters = {f"{name}/lora_{half}" for name in names.values() for half in "ab"}
+        reader = source.weights(theirs, merge=adapters - set(names.values()))
+        weights = LayerPaths(model).fill(weights, _taker(reader, model, theirs, names))
         if cluster.is_leader():
-            _report(run, taken, used, faults)
-        loaded |= taken.keys()
-    if loaded and (fresh := sorted(ours.keys() - loaded)) and cluster.is_leader():
+            unused = layer_variables(theirs).keys() - names.values() - adapters
+            _report(source, names, unused, faults)
+        loaded |= names.keys()
+    if loaded and (fresh := sorted(layer_variables(model).keys() - loaded)) and cluster.is_leader():
         _log.info(f"started afresh:{_listed(fresh)}")
+    return weights
 
 
-def _report(run: Run, taken: Mapping[str, str], used: set[str], faults: list[str]) -> None:
-    shown = (path if path == name else f"{path} (from {name})" for path, name in taken.items())
-    _log.info(f"loaded from step {run.step} of {run.directory}:{_listed(shown)}")
+def _match(
+    config: Experiment, ours: Mapping[str, Any], theirs: Mapping[str, Any], paths: Iterable[str]
+) -> tuple[dict[str, str], list[str]]:
+    """Returns the source's name for each path that fits, and a reason for each that does not."""
+    renames, names, faults = config[RulesConfig].patterns("rename", ours), {}, []
+    for path in paths:
+        name = _renamed(config, path, renames.get(path))
+        if name not in theirs:
+            faults.append(f"{path} (there is no {name})")
+        elif theirs[name].shape != ours[path].shape:
+            faults.append(f"{path} (it is {ours[path].shape}, and there {theirs[name].shape})")
+        else:
+            names[path] = name
+    return names, faults
+
+
+def _taker(reader: WeightReader, model: Model, theirs: Model, names: Mapping[str, str]) -> Any:
+    """Returns a reader for `LayerPaths.fill`. What a layer reads is the same as in the source,
+    whichever way each run stores it."""
+    our_multipliers, their_multipliers = _multipliers(model), _multipliers(theirs)
+
+    def take(shapes: dict[Keys, Any]) -> dict[Keys, jax.Array]:
+        wanted = {path: like for (path,), like in shapes.items() if path in names}
+        stored = reader.restore(
+            {(names[p],): like.update(dtype=reader.dtypes[names[p]]) for p, like in wanted.items()}
+        )
+        taken: dict[Keys, jax.Array] = {}
+        for path, like in wanted.items():
+            array = stored[(names[path],)]
+            if (ratio := their_multipliers[names[path]] / our_multipliers[path]) != 1:
+                array = array.astype(float) * ratio
+            taken[(path,)] = jax.device_put(
+                array.astype(like.dtype), like.sharding, may_alias=False
+            )
+        return taken
+
+    return take
+
+
+def _multipliers(model: Model) -> dict[str, float]:
+    return {p: v.get_metadata().get("multiplier", 1) for p, v in layer_variables(model).items()}
+
+
+def _report(source: Source, names: Mapping[str, str], unused: set[str], faults: list[str]) -> None:
+    shown = (path if path == name else f"{path} (from {name})" for path, name in names.items())
+    _log.info(f"loaded from step {source.step} of {source.directory}:{_listed(shown)}")
     if faults:
-        _log.warning(f"not loaded from {run.directory}:{_listed(faults)}")
-    if unused := sorted(variables(run.model).keys() - used):
-        _log.info(f"left unused in {run.directory}:{_listed(unused)}")
+        _log.warning(f"not loaded from {source.directory}:{_listed(faults)}")
+    if unused:
+        _log.info(f"left unused in {source.directory}:{_listed(sorted(unused))}")
 
 
 def _sources(config: Experiment, model: Model) -> dict[str, list[str]]:
     sources: dict[str, list[str]] = {}
-    for path, source in config[RulesConfig].values("warm_start", variables(model)).items():
+    for path, source in config[RulesConfig].values("warm_start", layer_variables(model)).items():
         if source.lower() != "none":
             sources.setdefault(source, []).append(path)
     return sources
@@ -107,13 +142,6 @@ def _renamed(config: Experiment, path: str, pattern: str | None) -> str:
         return re.sub(pattern, config[RulesConfig].rename[pattern], path) if pattern else path
     except (re.error, IndexError) as error:
         raise UserError(f"rules.rename.{pattern} has a replacement that fails: {error}.") from None
-
-
-def _store(value: jax.Array, target: nnx.Variable) -> None:
-    """What the layer reads is the same, whichever way each run stores it."""
-    old, multiplier = target.get_raw_value(), target.get_metadata().get("multiplier", 1)
-    value = value if multiplier == 1 else value / multiplier
-    target.set_value(jax.device_put(value.astype(old.dtype).copy(), old.sharding))
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from moe_transformer.experiments import report_numbers
 from moe_transformer.experiments.reports import experts, routing_analysis
 from moe_transformer.layers.attention.base import Attention
 from moe_transformer.models import Stack, abstract_model, build_model
-from moe_transformer.models.stack import in_model_order
+from moe_transformer.models.by_layer import in_model_order
 from tests.experiments import nesting
 from tests.tiny import pack, tiny
 

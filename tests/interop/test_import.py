@@ -11,7 +11,7 @@ import moe_transformer as moe
 from moe_transformer.interop.hf_config import experiment
 from moe_transformer.interop.shape import read_shape
 from moe_transformer.runs import read_metrics
-from moe_transformer.runs.checkpoints import CheckpointWriter
+from moe_transformer.runs.checkpoint_writer import CheckpointWriter
 from moe_transformer.runs.record import read_record
 from tests.interop import stored
 from tests.interop.stored import MODELS, NEW_TOKENS, PROMPT, STORED, TEXT, contents, copy_of

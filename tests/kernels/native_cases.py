@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_transformer.kernels import ClampedSwiGLU, expert_ffn, rows, slices
+from moe_transformer.core.weights import Slice, Weight
+from moe_transformer.kernels import ClampedSwiGLU, expert_ffn, rows
 from moe_transformer.kernels.attention import Scoring, Span
 from moe_transformer.kernels.attention.spans import fastest_span_attention
 from moe_transformer.kernels.delta_rule import chunked_delta_rule, delta_rule
-from moe_transformer.kernels.linear import grouped_linear, linear
+from moe_transformer.kernels.linear import project, project_grouped
 from tests.kernels.oracle import random_arrays, random_ids
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -79,8 +80,9 @@ def attention(start, stop, slots, heads=4, kv_heads=2, sizes=(6, 5), dtype=F32):
 
 def from_stacked_caches(case):
     def native(q, k, v):
-        with slices.at_layer(jnp.int32(1)):
-            return case.native(q, *(slices.take(jnp.stack([-a, a, 2 * a], 1), 1) for a in (k, v)))
+        return case.native(
+            q, *(Slice(jnp.stack([-a, a, 2 * a], 1), jnp.int32(1), 1) for a in (k, v))
+        )
 
     return case._replace(native=native)
 
@@ -101,8 +103,7 @@ def documents(*lengths, window=10**6):
 
 
 def one_of_stacked(x, stacked):
-    with slices.at_layer(jnp.int32(2)):
-        return linear(x, slices.take(stacked, 0))
+    return project(x, Weight(Slice(stacked, jnp.int32(2))))
 
 
 def projection(shape, outputs, transposed=False, dtypes=(F32, F32)):
@@ -110,7 +111,7 @@ def projection(shape, outputs, transposed=False, dtypes=(F32, F32)):
         return x.astype(F32) @ (w.T if transposed else w).astype(x.dtype).astype(F32)
 
     matrix = (outputs, shape[-1]) if transposed else (shape[-1], outputs)
-    native = partial(linear, transposed=transposed, dtype=F32)
+    native = partial(project, transposed=transposed, dtype=F32)
     return Case(native, oracle, normal(shape, matrix, dtypes=dtypes))
 
 
@@ -170,7 +171,7 @@ def biased_experts():
 def grouped():
     ids = np.arange(2 * 37, dtype=np.int32).reshape(2, 37) ** 2 % 5 - 1
     return Case(
-        lambda x, w: grouped_linear(x, ids, w),
+        lambda x, w: project_grouped(x, w, ids),
         lambda x, w: jnp.einsum("bli,blio->blo", x, w[ids]) * (ids >= 0)[..., None],
         normal((2, 37, 19), (4, 19, 7), dtypes=(F32, F32)),
     )

@@ -176,11 +176,11 @@ def test_cudnn_keeps_apart_as_many_documents_as_tokens_in_bfloat16():
     ],
 )
 def test_cudnn_takes_a_mask_only_if_asked_and_heads_are_full(kind, size, name, monkeypatch):
-    spec, gpu = fused.Spec(jnp.dtype("bfloat16"), size, size, 4096, BANDS[0]), Device("gpu", kind)
-    assert fused.available(spec, gpu) is None  # It needs the driver.
+    spec, gpu = fused.Heads(jnp.dtype("bfloat16"), size, size, 4096, BANDS[0]), Device("gpu", kind)
+    assert not fused.available(spec, gpu)  # It needs the driver.
     monkeypatch.setattr(Device, "is_attached", True)
-    assert fused.available(spec, gpu, allow_mask=True).__name__ == name
-    assert fused.available(spec, gpu) is (fused.cudnn if name == "cudnn" else None)
+    assert fused.available(spec, gpu, allow_mask=True)[0] == name
+    assert fused.available(spec, gpu) == (["cudnn"] if name == "cudnn" else [])
 
 
 @pytest.mark.parametrize(("halo", "tile"), [((S - 1, 0), 4), ((S - 1, S - 1), 5), ((5, 2), 2)])

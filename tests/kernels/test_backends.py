@@ -4,14 +4,16 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.core.sharding import Device
-from moe_transformer.kernels import expert_ffn, self_test
-from moe_transformer.kernels.moe import backends, selection, tpu
-from moe_transformer.kernels.moe.backends import Backend, choose_backend
+from moe_transformer.kernels import choice, expert_ffn
+from moe_transformer.kernels.moe import backends, tpu
+from moe_transformer.kernels.moe.backends import Backend
+from moe_transformer.kernels.moe.operands import ExpertWeights, Shapes
 from moe_transformer.kernels.moe.portable import portable_ffn
-from moe_transformer.kernels.moe.spec import Shapes, Spec
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.selection import ExpertsSpec
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.tiny import tiny
+
+CPU = Device("cpu", "cpu")
 
 
 def shapes(width=256, deep=False, dtype="bfloat16"):
@@ -20,25 +22,30 @@ def shapes(width=256, deep=False, dtype="bfloat16"):
 
     hidden = (array(4, 128, 128),) if deep else ()
     return Shapes(
-        array(64, width), Weights(array(4, width, 128), None, hidden, array(4, 128, width))
+        array(64, width), ExpertWeights(array(4, width, 128), None, hidden, array(4, 128, width))
     )
+
+
+def chosen(device, backend="auto", **options):
+    return choice.choose(ExpertsSpec("silu", shapes(**options), 2, backend), device).kernel
 
 
 def test_auto_follows_the_device_and_the_shape(monkeypatch):
-    spec, chip, v5e = Spec(jax.nn.silu), tpu.plan._chip(), Device("tpu", "TPU v5 lite")
-    assert (
-        choose_backend("auto", Spec(jax.nn.silu, True), shapes(), Device("cpu", "cpu")) == "native"
-    )
-    assert (
-        choose_backend("auto", spec, shapes(), Device("gpu", "NVIDIA A100-SXM4-80GB")) == "static"
-    )
+    chip, v5e = tpu.plan._chip(), Device("tpu", "TPU v5 lite")
+    assert chosen(CPU) == "native"
+    assert chosen(Device("gpu", "NVIDIA A100-SXM4-80GB")) == "static"
     monkeypatch.setattr(tpu.pltpu, "is_tpu_device", lambda: True)
     monkeypatch.setattr(tpu.pltpu, "get_tpu_info", lambda: chip)
-    assert choose_backend("auto", spec, shapes(), v5e) == "tpu"
-    assert choose_backend("auto", spec, shapes(deep=True), v5e) == "static"
-    assert choose_backend("auto", spec, shapes(width=2**17), v5e) == "static"
+    assert chosen(v5e) == "tpu"
+    assert chosen(v5e, deep=True) == chosen(v5e, width=2**17) == "static"
     with pytest.raises(moe.UserError, match="width of 131072 does not fit"):
-        choose_backend("tpu", spec, shapes(width=2**17), v5e)
+        chosen(v5e, "tpu", width=2**17)
+
+
+def test_a_kernel_that_is_known_to_be_faulty_is_passed_over_only_by_who_knows():
+    spec = ExpertsSpec("silu", shapes(), 2)
+    assert choice.Kernels(faulty=frozenset({"native"})).of(spec) == "cpu"
+    assert choice.Kernels().of(spec) == "native"
 
 
 @pytest.mark.parametrize("name", ["tpu", "gpu"])
@@ -74,21 +81,21 @@ def accelerator(monkeypatch):
     yield lambda run: monkeypatch.setitem(
         backends.BACKENDS, "tpu", Backend(run, needs_self_test=True)
     )
-    self_test._run_once.cache_clear()
-    self_test.warn_once.cache_clear()
+    choice._fault.cache_clear()
+    choice._warn_once.cache_clear()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_right_kernel_passes_its_self_test(accelerator, dtype):
     accelerator(portable_ffn)
-    assert selection.tested_backend("auto", "relu", shapes(32, dtype=dtype)) == "tpu"
+    assert chosen(CPU, width=32, dtype=dtype) == "tpu"
 
 
 @pytest.mark.parametrize("kernel", [wrong_gradient, returns_nan, loses_a_row, cannot_decode])
 def test_a_wrong_kernel_fails_it_even_inside_a_trace(accelerator, kernel):
     accelerator(kernel)
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
-        jax.eval_shape(lambda: selection.tested_backend("tpu", "silu", shapes(32, dtype="float32")))
+        jax.eval_shape(lambda: chosen(CPU, "tpu", width=32, dtype="float32"))
 
 
 def test_training_falls_back_loudly_unless_the_kernel_was_named(
@@ -103,6 +110,6 @@ def test_training_falls_back_loudly_unless_the_kernel_was_named(
 
     moe.train(tiny(), run, problem="text_file", data=corpus, steps=1, mesh="data=1")
     assert caplog.text.count("FAILED ITS SELF-TEST") == 1
-    assert "cpu expert kernel" in caplog.text
-    assert moe.load(run).model.decoder.moe_0.choose_kernel("float32") == "cpu expert kernel"
+    assert "native expert kernel" in caplog.text
+    assert moe.load(run).model.decoder.moe_0.choose_kernel("float32") == "native expert kernel"
     assert moe.train(tiny({"moe.backend": "cpu"}), run, steps=1, mesh="data=1").step == 1

@@ -10,13 +10,12 @@ from jax.sharding import Mesh, PartitionSpec
 
 from moe_transformer.core.sharding import Device
 from moe_transformer.kernels import ACTIVATIONS
-from moe_transformer.kernels.moe.gpu import gpu_ffn, obstacle
+from moe_transformer.kernels.moe.gpu import gpu_ffn, unsupported_reason
 from moe_transformer.kernels.moe.gpu.dispatch import TILE, plan_tiles
 from moe_transformer.kernels.moe.gpu.rewrite import call_rewritten
 from moe_transformer.kernels.moe.layout import to_tiles, to_tokens
+from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.reference import reference_ffn
-from moe_transformer.kernels.moe.spec import Shapes, Spec
-from moe_transformer.kernels.moe.weights import Weights
 from tests.kernels.oracle import random_arrays, random_ids
 
 pytestmark = pytest.mark.skipif(
@@ -39,7 +38,7 @@ def inputs(tokens=T, experts=E, width=24, hidden=40, gated=True, dtype="bfloat16
     return (
         a["x"].astype(jnp.dtype(dtype)),
         a["gates"],
-        Weights(a["w_in"], a["w_gate"], (), a["w_out"]),
+        ExpertWeights(a["w_in"], a["w_gate"], (), a["w_out"]),
     )
 
 
@@ -140,7 +139,7 @@ MIXTRAL, OLMOE, DEEPSEEK = (4096, 14336, 8, 2), (2048, 1024, 64, 8), (7168, 2048
 )
 def test_lowers_for_cuda(sizes, tokens, dtype, gated, activation, monkeypatch):
     (d, f, e, k), array = sizes, partial(jax.ShapeDtypeStruct, dtype="float32")
-    w = Weights(array((e, d, f)), array((e, d, f)) if gated else None, (), array((e, f, d)))
+    w = ExpertWeights(array((e, d, f)), array((e, d, f)) if gated else None, (), array((e, f, d)))
     args = array((tokens, k), dtype="int32"), array((tokens, d), dtype=dtype), array((tokens, k)), w
     traced = both_passes.trace(gpu_ffn, *args, activation=activation, interpret=False)
     # Two blocks share an SM's 228 KiB, and CUDA takes 1 KiB for each. Lowering fails above this.
@@ -169,7 +168,9 @@ def test_what_is_unsupported_is_named(monkeypatch):
     x, _, w = inputs()
 
     def on(kind, w=w, interpret=False):
-        return obstacle(Spec(jax.nn.silu, interpret), Shapes.of(x, w), Device("gpu", kind))
+        return unsupported_reason(
+            Options(jax.nn.silu, interpret), Shapes.of(x, w), Device("gpu", kind)
+        )
 
     assert on("cpu", interpret=True) is on("NVIDIA H100 PCIe") is on("NVIDIA GH200 480GB") is None
     assert "Hopper" in on("NVIDIA A100-SXM4-80GB") and "Hopper" in on("NVIDIA B200")

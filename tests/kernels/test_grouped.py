@@ -6,7 +6,7 @@ import pytest
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.moe import static
 from moe_transformer.kernels.moe.grouped import ragged_ffn
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.operands import ExpertWeights
 from tests.accelerators import LAYERS, traced_layer
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.kernels.test_experts import assert_close, both_passes, with_gradients
@@ -31,7 +31,7 @@ def test_any_routing_matches_the_reference(ffn, monkeypatch):
     @jax.jit
     def ours(ids, arrays):
         def f(a):
-            w = Weights(a["w_in"], a["w_gate"], (), a["w_out"])
+            w = ExpertWeights(a["w_in"], a["w_gate"], (), a["w_out"])
             return run(a["x"], ids, a["gates"], w, ACTIVATIONS["silu"], False)
 
         return with_gradients(f, arrays)

@@ -16,7 +16,7 @@ from moe_transformer.core import sharding
 from moe_transformer.kernels import ACTIVATIONS, expert_ffn, rows
 from moe_transformer.kernels.attention import Scoring, Span, span_attention
 from moe_transformer.kernels.attention.spans import fastest_span_attention
-from moe_transformer.kernels.linear import linear
+from moe_transformer.kernels.linear import project
 from moe_transformer.kernels.native import ffi
 from tests.kernels import native_cases as cases
 from tests.kernels.native_cases import BF16, CASES, F32, both_passes
@@ -95,7 +95,7 @@ def test_a_rows_bits_do_not_depend_on_its_companions(dtype):
     x, gates = arrays.pop("x").astype(dtype), arrays.pop("gates")
 
     def first(n):
-        return expert_ffn(x[:n], ids[:n], gates[:n], **arrays), linear(x[:n], arrays["w_in"][0])
+        return expert_ffn(x[:n], ids[:n], gates[:n], **arrays), project(x[:n], arrays["w_in"][0])
 
     for n in (1, 5, 40):
         for few, all_rows in zip(first(n), first(300), strict=True):
@@ -146,7 +146,7 @@ def test_a_users_own_shard_map_may_project():
         "in_specs": (PartitionSpec("data"), PartitionSpec()),
         "out_specs": PartitionSpec("data"),
     }
-    mapped = jax.shard_map(linear, mesh=sharding.make_mesh("data=1"), **specs)
+    mapped = jax.shard_map(project, mesh=sharding.make_mesh("data=1"), **specs)
     assert_close(both_passes(mapped, [x, w]), both_passes(jnp.matmul, [x, w]))
 
 
@@ -176,7 +176,7 @@ def test_keys_and_values_may_broadcast(k, v):
 
 def test_a_projection_has_a_transpose():
     x, w, dy = cases.normal((3, 4), (4, 5), (3, 5))()
-    assert_close(jax.linear_transpose(lambda x: linear(x, w), x)(dy), [dy @ w.T])
+    assert_close(jax.linear_transpose(lambda x: project(x, w), x)(dy), [dy @ w.T])
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -216,7 +216,7 @@ def test_a_gradient_penalty_has_a_gradient():
         return (jax.grad(lambda x: jnp.sin(f(x, w)).sum())(x) ** 2).sum()
 
     arrays = cases.normal((3, 4), (4, 5))()
-    assert_close(*(jax.grad(partial(penalty, f), (0, 1))(*arrays) for f in (linear, jnp.matmul)))
+    assert_close(*(jax.grad(partial(penalty, f), (0, 1))(*arrays) for f in (project, jnp.matmul)))
 
 
 @pytest.mark.parametrize("name", SMALL)

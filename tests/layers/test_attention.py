@@ -9,9 +9,9 @@ from flax import nnx
 import moe_transformer as moe
 from moe_transformer import Experiment, register
 from moe_transformer.core.parameters import arrays, with_arrays
-from moe_transformer.kernels import self_test
+from moe_transformer.kernels import choice
 from moe_transformer.kernels.attention import fused
-from moe_transformer.kernels.linear import grouped_linear
+from moe_transformer.kernels.linear import project_grouped
 from moe_transformer.models import Stack
 from moe_transformer.routing import LinearRouter, Routing
 from tests.reference.vectors import whole
@@ -146,7 +146,7 @@ def test_only_the_classic_truncation_goes_silent():
 def test_grouped_linear_uses_each_row_s_matrix():
     rng = np.random.default_rng(0)
     x, w = rng.standard_normal((37, 4), np.float32), rng.standard_normal((3, 4, 5), np.float32)
-    linear = jax.jit(grouped_linear)
+    linear = jax.jit(lambda x, ids, w: project_grouped(x, w, ids))
     for ids in (rng.integers(-1, 3, 37), np.full(37, 2), np.full(37, -1)):
         close(
             linear(x[None], ids[None], w)[0],
@@ -222,14 +222,15 @@ def test_a_fused_kernel_is_used_only_if_it_passes_its_self_test(monkeypatch, cap
     x, local = inputs(9), "local[window=3]"
     right, right_nearby = run(build("global"), x), run(build(local), x)
     for kernel, name in ((sound, "sound attention"), (ignores_documents, None)):
-        monkeypatch.setattr(fused, "available", lambda *_, kernel=kernel, **__: kernel)
+        monkeypatch.setitem(fused.KERNELS, kernel.__name__, kernel)
+        monkeypatch.setattr(fused, "available", lambda *_, kernel=kernel, **__: [kernel.__name__])
         layer = build("global")
         assert layer.choose_kernel("float32") == name
         close(run(layer, x), right)
         assert build(local).choose_kernel("float32") == name
         close(run(build(local), x), right_nearby)
     assert "FAILED ITS SELF-TEST" in caplog.text
-    self_test.warn_once.cache_clear()
+    choice._warn_once.cache_clear()
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
         build("global[mode=fused]").choose_kernel("float32")
 

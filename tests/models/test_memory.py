@@ -32,7 +32,11 @@ def test_chunks(key, hidden_size, vocab_size):
     settings = {"model.layers": "ffn", "ffn.hidden_size": hidden_size, "train.z_loss": 0.1}
     trainer, plain, before = compiled(settings, vocab_size)
     _, chunked, after = compiled(settings | {key: 8}, vocab_size)
-    arguments = trainer.init(), trainer.spread(BATCH) | {"task": trainer.tasks[0]}, trainer.hyper(0)
+    arguments = (
+        trainer.init(),
+        trainer.shard_batch(BATCH) | {"task": trainer.tasks[0]},
+        trainer.hyper(0),
+    )
     jax.tree.map(close, chunked(*arguments), plain(*arguments))
     assert after < before / 4
 

@@ -16,12 +16,13 @@ from moe_transformer.core.tasks import Task
 from moe_transformer.decoding import cached
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.models import abstract_model, build_model
-from moe_transformer.models.layer_paths import LayerPaths
-from moe_transformer.models.repeats import find_repeats
-from moe_transformer.models.stack import stack_repeats
+from moe_transformer.models import by_layer as by_layer_module
+from moe_transformer.models.by_layer import LayerPaths
+from moe_transformer.models.stacking import find_repeats
+from moe_transformer.runs import checkpoint_writer
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import orders
-from tests.tiny import by_layer, pack, tiny
+from tests.tiny import by_layer, curve, pack, tiny
 
 BATCH = pack(*([range(1, 1 + n), range(3, 8)] for n in range(1, 9)), length=16)
 
@@ -95,7 +96,7 @@ def test_decoding_stacked_layers_gives_the_full_pass_of_unstacked_ones(monkeypat
         "model.layers": "(global,moe,local[window=3],lstm)*2,widens*2",
         "moe.capacity_factor": 1,
     }
-    model = stack_repeats(build_model(tiny(settings | {"model.scan_repeats": 2}), 11))
+    model = build_model(tiny(settings | {"model.scan_repeats": 2}), 11)
     batch = pack([range(1, 9)], [range(3, 11)], length=8)
 
     @jax.jit
@@ -114,7 +115,7 @@ def test_decoding_neither_grows_with_depth_nor_copies_a_layers_weights_or_kv_cac
     def text(depth):
         config = tiny({"model.layers": f"(global,moe)*{depth}", "moe.hidden_sizes": 24})
         prompts = pack([[1]], length=4) | {"task": Task()}
-        model = stack_repeats(abstract_model(config, 11))
+        model = abstract_model(config, 11)
         slots = cached.prefill.eval_shape(model, prompts, max_length=40)
         return cached.step.lower(model, Task(), slots, orders(1)).compile().as_text()
 
@@ -125,34 +126,65 @@ def test_decoding_neither_grows_with_depth_nor_copies_a_layers_weights_or_kv_cac
         assert f"f32[{one_layer}]" not in shallow and f"f32[1,{one_layer}]" not in shallow
 
 
-def test_only_a_built_in_layers_inner_stack_is_stacked(monkeypatch):
+def test_the_stack_inside_a_wrapper_is_stacked_too(monkeypatch):
     monkeypatch.setitem(
         register.layer.plug_ins,
         "mine",
         type("Mine", (Layer,), {"wraps": True, "__module__": "mine"}),
     )
     config = tiny({"model.layers": "mine(ffn*5),reversible(ffn*5)"})
-    found = LayerPaths(stack_repeats(abstract_model(config, 11))).repeats
-    assert {path.split("/")[1] for path in found} == {"reversible_0"}
+    found = LayerPaths(abstract_model(config, 11)).repeats
+    assert {path.split("/")[1] for path in found} == {"mine_0", "reversible_0"}
 
 
 def test_repeats_of_another_dtype_are_stacked_apart():
     config = tiny({"model.layers": "ffn*7", "rules.dtype.ffn_[01]/": "bfloat16"})
-    found = LayerPaths(stack_repeats(abstract_model(config, 11))).repeats
+    found = LayerPaths(abstract_model(config, 11)).repeats
     assert found["decoder/ffn_2/w_in"] == [f"decoder/ffn_{i}/w_in" for i in range(2, 7)]
 
 
-def test_a_loaded_run_is_stacked_until_its_model_is_read_and_then_takes_edits(tmp_path, corpus):
-    config = tiny({"model.layers": "ffn*2", "model.scan_repeats": 2})
-    moe.train(config, tmp_path, problem="text_file", data=corpus, steps=1, mesh="data=1")
-    run = moe.load(tmp_path, mesh="data=1")
-    before = moe.evaluate(run)["loss"]
-    assert LayerPaths(run._model).repeats
-    assert {"ffn_0", "ffn_1"} <= nnx.state(run.model)["decoder"].keys()
-    assert moe.evaluate(run)["loss"] == pytest.approx(before)
-    run.model.decoder.ffn_1.w_out = nnx.Param(jnp.zeros((16, 16)))
-    run.model.decoder.ffn_0.w_out = nnx.Param(jnp.zeros((16, 16)))
-    assert moe.evaluate(run)["loss"] != pytest.approx(before)
+def test_a_layer_of_a_loaded_run_is_a_view_that_takes_edits(tmp_path, corpus):
+    config = tiny({"model.layers": "ffn*3", "model.scan_repeats": 2})
+    moe.train(config, tmp_path / "run", problem="text_file", data=corpus, steps=1, mesh="data=1")
+    stacked = moe.load(tmp_path / "run", mesh="data=1")
+    apart = moe.load(tmp_path / "run", settings={"model.scan_repeats": 9}, mesh="data=1")
+    before = moe.evaluate(stacked)["loss"]
+    for run in (stacked, apart):
+        decoder = run.model.decoder
+        nnx.clone(decoder.ffn_0).w_out[...] = jnp.zeros((16, 16))
+        decoder.ffn_1.w_out = nnx.Param(jnp.ones((16, 16)))
+        decoder.ffn_2.w_in[3] = 7.0
+        decoder.ffn_2_pre.norm.scale[...] *= 2
+    assert LayerPaths(stacked.model).repeats and not LayerPaths(apart.model).repeats
+    after = moe.evaluate(stacked)["loss"]
+    assert after == pytest.approx(moe.evaluate(apart)["loss"]) and after != pytest.approx(before)
+    moe.fork(stacked, tmp_path / "fork")
+    assert moe.evaluate(moe.load(tmp_path / "fork", mesh="data=1"))["loss"] == pytest.approx(after)
+
+
+def test_what_stacked_layers_share_cannot_be_changed_in_one_of_them():
+    decoder = abstract_model(tiny({"model.layers": "moe*5"}), 11).decoder
+    assert decoder.moe_3.w_in.shape == (4, 16, 16) and not hasattr(decoder, "moe_5")
+    for module, name in ((decoder, "moe_3"), (decoder.moe_3.router, "masked")):
+        with pytest.raises(moe.UserError, match=r"model\.scan_repeats"):
+            setattr(module, name, (0,))
+
+
+def test_checkpoints_pass_between_stacked_layers_and_others_a_few_arrays_at_a_time(
+    tmp_path, corpus, monkeypatch
+):
+    for module in (by_layer_module, checkpoint_writer):
+        monkeypatch.setattr(module, "BATCH_BYTES", 4000)
+
+    def train(folder, scan_repeats, steps):
+        config = tiny({"model.layers": "ffn*3", "train.ema_decay": 0.5, "train.eval_batches": 1})
+        config = config.override({"model.scan_repeats": scan_repeats})
+        moe.train(config, folder, problem="text_file", data=corpus, steps=steps, mesh="fsdp=2")
+        return [curve(folder)[-1][key] for key in ("train/loss", "train/grad_norm", "eval/loss")]
+
+    for steps, scan_repeats in enumerate((2, 9, 2), 1):
+        last = train(tmp_path / "mixed", scan_repeats, steps)
+    assert last == pytest.approx(train(tmp_path / "apart", 9, 3), rel=1e-4)
 
 
 class Widens(Layer):

@@ -90,13 +90,13 @@ def test_without_a_compiler_auto_says_so_once_and_native_is_refused(
 def test_a_cache_that_cannot_be_written_is_named(unloaded, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MOE_CACHE_DIR", str(tmp_path / "file"))
-    assert "MOE_CACHE_DIR" in ffi.obstacle()
+    assert "MOE_CACHE_DIR" in ffi.unsupported_reason()
 
 
 def test_a_library_that_fails_its_self_test_is_not_used(sources, unloaded):
     visible = 'extern "C" __attribute__((visibility("default")))'
     (sources / "one.cc").write_text(visible + " bool moe_self_test() { return false; }")
-    assert "computes wrongly" in ffi.obstacle()
+    assert "computes wrongly" in ffi.unsupported_reason()
 
 
 def test_both_paths_give_one_loss_curve(tmp_path, corpus, monkeypatch, caplog):

@@ -6,8 +6,8 @@ import pytest
 
 from moe_transformer import hparams, register
 from moe_transformer.models import abstract_model, model_size
+from moe_transformer.models.layer_kinds import layer_kinds
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.stack import layer_kinds
 from tests.reference.vectors import FOLDER
 
 SETS = json.loads((FOLDER / "hparams.json").read_text())["sets"]

@@ -14,7 +14,7 @@ import moe_transformer as moe
 from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.models import build_model
-from moe_transformer.runs import checkpoints, read_metrics
+from moe_transformer.runs import checkpoint_writer, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps, stored_form
 from moe_transformer.runs.record import read_record
 from moe_transformer.training import loop, run_setup
@@ -249,8 +249,10 @@ def test_adapters_that_lose_their_place_are_merged(tuned, tmp_path, change):
 
 def test_keeping_many_lora_checkpoints_looks_at_each_once(tmp_path, monkeypatch):
     looks = []
-    monkeypatch.setattr(checkpoints, "has_item", lambda _, s, item: looks.append(s) or s % 50 > 0)
-    policy = checkpoints._Kept(tmp_path, newest=30)
+    monkeypatch.setattr(
+        checkpoint_writer, "has_item", lambda _, s, item: looks.append(s) or s % 50 > 0
+    )
+    policy = checkpoint_writer._Kept(tmp_path, newest=30)
     for count in range(1, 121):
         saved = [types.SimpleNamespace(step=step) for step in range(count)]
         keeps = policy.should_preserve(saved, context=None)

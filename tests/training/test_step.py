@@ -2,12 +2,12 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 import scipy.linalg
 
 from moe_transformer import Experiment, register
 from moe_transformer.core.sharding import make_mesh
-from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.training.trainer import Trainer
 from tests.tiny import gradients as first_gradients
 from tests.tiny import pack, tiny
@@ -46,7 +46,7 @@ def test_an_optimizer_gives_a_direction_of_the_size_of_one(optimizer):
     params = {"w": np.ones((2, 2), np.float32), "scale": np.ones(2, np.float32)}
     params["decoder/w"] = hadamard = np.float32(scipy.linalg.hadamard(4))
     config = Experiment({"train": {"optimizer": optimizer, "clip_norm": 0}})
-    transform = build_optimizer(config, params)
+    transform = register.optimizer[optimizer](config)
     direction, _ = transform.update(params, transform.init(params), params)
     if optimizer == "muon":  # Equal singular values, of 1/2 once normalised, and an RMS of 0.2.
         value = 0.5
@@ -57,10 +57,12 @@ def test_an_optimizer_gives_a_direction_of_the_size_of_one(optimizer):
 
 
 def test_gradients_are_clipped_before_the_optimizer_sees_them():
-    transform = build_optimizer(Experiment({"train.clip_norm": 2}), {})
-    params = {"scale": np.array([30, 40], np.float32)}
-    _, state = transform.update(params, transform.init(params), params)
-    close(state["direction"].mu["scale"], [0.12, 0.16])
+    trainer = Trainer(
+        tiny({"model.layers": "ffn", "train.clip_norm": 1e-3}), 11, make_mesh("data=1")
+    )
+    state, stats = trainer.step(trainer.init(), pack(*[[range(1, 9)]] * 8, length=16), 0)
+    assert stats.means["grad_norm"] > 0.01
+    close(1e4 * optax.tree.norm(state.optimizer["direction"].mu), 1)
 
 
 @pytest.mark.parametrize(

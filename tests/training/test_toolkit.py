@@ -15,7 +15,6 @@ from moe_transformer import Experiment, register
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.layers import Layer, Stats
 from moe_transformer.models import Stack
-from moe_transformer.optim.optimizers import build_optimizer
 from moe_transformer.training.diagnosis import first_fault
 from moe_transformer.training.trainer import Trainer
 from tests.bodies import body_config
@@ -178,7 +177,7 @@ def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adam():
     experts = rng.normal(size=(2, 25, 4)) * np.array([1e-3, 1])[:, None, None]
     grads = {"decoder/moe_0/w_in": experts, "decoder/moe_0/router/w_logits": experts[1]}
     grads = jax.tree.map(jnp.float32, grads | {"symbols/embedding": experts[1]})
-    optimizer = build_optimizer(Experiment({"train.optimizer": "muon"}), grads)
+    optimizer = register.optimizer["muon"](Experiment())
     found, _ = optimizer.update(grads, optimizer.init(grads), grads)
     u, _, vt = np.linalg.svd(experts, full_matrices=False)
     inner = u.mT @ found.pop("decoder/moe_0/w_in") @ vt.mT  # Its scale is 0.2 · √25.
@@ -189,7 +188,7 @@ def test_muon_orthogonalises_each_expert_alone_and_leaves_the_rest_to_adam():
 
 
 def test_sgd_has_momentum():
-    optimizer = build_optimizer(Experiment({"train": {"optimizer": "sgd", "beta1": 0.5}}), {})
+    optimizer = register.optimizer["sgd"](Experiment({"train.beta1": 0.5}))
     grads = {"w": jnp.array([0.2])}
     _, state = optimizer.update(grads, optimizer.init(grads), grads)
     close(optimizer.update(grads, state, grads)[0]["w"], 0.3)

@@ -9,7 +9,6 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer.distributed.gpu_flags import compiler_options
-from moe_transformer.kernels import choices
 from moe_transformer.kernels.moe import all_to_all, backends
 from moe_transformer.kernels.moe.backends import Backend
 from moe_transformer.kernels.moe.portable import portable_ffn
@@ -45,26 +44,26 @@ def hungry(x, ids, *rest):
 @pytest.fixture
 def train(tmp_path, corpus, monkeypatch, caplog):
     monkeypatch.setattr(run_setup, "_measures_kernels", lambda _: True)
-    monkeypatch.setattr(choices, "_faults", {})
     caplog.set_level("INFO", "moe_transformer")
 
     def run(steps, settings=None, mesh="data=1"):
         config = tiny({"model.layers": "moe"} | (settings or {}))
         moe.train(config, tmp_path, problem="text_file", data=corpus, steps=steps, mesh=mesh)
-        kernels = read_record(tmp_path).kernels.items()
-        return {case.partition(":")[0]: name for case, name in kernels if ":" in case}
+        return {w.operation: w.kernel for w in read_record(tmp_path).kernels.winners}
 
     return run
 
 
-def test_the_fastest_right_kernel_wins_and_a_resumed_run_keeps_it(train, monkeypatch, caplog):
+def test_the_fastest_right_kernel_wins_and_a_resumed_run_keeps_it(
+    train, monkeypatch, caplog, tmp_path
+):
     calls = []
     field = {"tpu": wrong_at_the_real_shape, "gpu": delayed(0, calls), "tokamax": hungry}
     for name, run in (field | {"native": delayed(0.1, []), "cpu": delayed(0.1, [])}).items():
         monkeypatch.setitem(backends.BACKENDS, name, Backend(run))
     assert train(1) == {"experts": "gpu"}
     assert "tpu loses: it disagrees with the reference by 100" in caplog.text
-    assert "disagrees" in choices.known_fault("tpu") and not choices.known_fault("tokamax")
+    assert moe.load(tmp_path, mesh="data=1").model._kernels.faulty == {"tpu"}
     assert "tokamax loses: it needs" in caplog.text and "cpu loses: it takes 1" in caplog.text
 
     monkeypatch.setitem(backends.BACKENDS, "native", Backend(portable_ffn))
@@ -91,7 +90,7 @@ def test_a_refused_collective_gives_way_to_the_padded_one(train, monkeypatch, ca
 
 
 def test_prefetching_changes_no_step(trained, tmp_path, corpus, monkeypatch):
-    monkeypatch.setattr(loop, "_prefetch_depth", lambda _: 2)
+    monkeypatch.setattr(loop, "_prefetch_depth", lambda *_: 2)
     moe.train(tiny(), tmp_path, problem="text_file", data=corpus, mesh="data=1")
     assert curve(tmp_path) == curve(trained.directory)
 

@@ -1,4 +1,4 @@
-"""Runs the contests, the training steps and the decoding of `moe bench`, on random data."""
+"""Runs the kernels' benchmarks, the training steps and the decoding of `moe bench`."""
 
 import logging
 import math
@@ -18,18 +18,24 @@ from moe_transformer.core.tasks import Task
 from moe_transformer.data import Tokenizer
 from moe_transformer.decoding import generate
 from moe_transformer.distributed import cluster
-from moe_transformer.experiments.bench.contests import collective_contests, native_contests
+from moe_transformer.experiments.bench.benchmarks import collective_benchmarks, native_benchmarks
 from moe_transformer.experiments.bench.report import BenchReport, KernelResult
-from moe_transformer.kernels import choices
-from moe_transformer.kernels.contest import Contest, cause, median_seconds, winner
+from moe_transformer.kernels.autotuning import (
+    Benchmark,
+    cause,
+    median_seconds,
+    run_everywhere,
+)
+from moe_transformer.kernels.choice import Kernels, Spec
 from moe_transformer.kernels.native import ffi
 from moe_transformer.models import Batch
+from moe_transformer.models.building import use_kernels
 from moe_transformer.models.model import body, resolve
 from moe_transformer.runs import Run
 from moe_transformer.runs.record import environment
+from moe_transformer.training.autotuning import specs_in, step_specs
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.trainer import Trainer
-from moe_transformer.training.tuning import HANG_HINT, hold_everywhere
 
 _log = logging.getLogger(__name__)
 DECODE_BATCHES, PROMPT_TOKENS, NEW_TOKENS = (1, 16), 16, 48
@@ -75,31 +81,47 @@ def bench(config: Experiment | None = None, mesh: str | None = None) -> BenchRep
 
 
 def _kernel_results(trainer: Trainer) -> Iterator[KernelResult]:
-    """It also gives the trainer the winners."""
-    contests = trainer.contests() | _decoding_contests(trainer)
-    contests |= {} if ffi.obstacle(trainer.device) else native_contests()
-    contests |= collective_contests(trainer.mesh) if trainer.mesh.size > 1 else {}
-    for case, contest in contests.items():
-        _log.info(f"checking {case}{HANG_HINT * case.startswith('exchange')}")
-        outcomes, dense = hold_everywhere(contest, trainer.mesh, trainer.compiler_options), None
-        if contest.yardstick:
-            [twin] = hold_everywhere(
-                contest.yardstick, trainer.mesh, trainer.compiler_options
-            ).values()
-            dense = twin.seconds or None
-        if best := winner(outcomes):
-            trainer.choices = {**trainer.choices, case: best}
-        for name, (fault, is_wrong, temporary_bytes, seconds) in outcomes.items():
-            yield KernelResult(case, name, fault, is_wrong, seconds, temporary_bytes, dense)
+    """It also gives the trainer's model the winners."""
+    device, winners = trainer.device, []
+    for spec, is_for_training in _specs(trainer).items():
+        benchmark = spec.benchmark(spec.candidates(device))
+        if not is_for_training:
+            benchmark = benchmark._replace(is_differentiated=False, baseline=None)
+        hint = f". If it hangs: {spec.remedy}" * benchmark.on_mesh
+        results = _measure(trainer, str(spec), benchmark, hint)
+        if right := [result for result in results if not result.fault]:
+            winners.append((spec, min(right, key=lambda result: result.seconds).kernel))
+        yield from results
+    use_kernels(trainer.abstract_model, Kernels(tuple(winners)))
+    others = {} if ffi.unsupported_reason(device) else native_benchmarks()
+    others |= collective_benchmarks(trainer.mesh) if trainer.mesh.size > 1 else {}
+    for case, benchmark in others.items():
+        yield from _measure(trainer, case, benchmark)
 
 
-def _decoding_contests(trainer: Trainer) -> dict[str, Contest]:
-    """The experts for one token on each device, which takes other tiles than training does."""
+def _specs(trainer: Trainer) -> dict[Spec, bool]:
+    """Returns a step's, and those of the experts for one token on each device, which takes other
+    tiles. Each has whether it is a step's."""
     batch = _random_batch(trainer, trainer.mesh.size, 1)
-    with jax.sharding.use_abstract_mesh(trainer.mesh.abstract_mesh):
-        found = choices.contests_in(lambda: jax.eval_shape(lambda m: m(batch), trainer.pure.model))
-    forward: Any = {"is_differentiated": False, "yardstick": None}
-    return {case: c._replace(**forward) for case, c in found.items() if case.startswith("experts")}
+    one_token = specs_in(
+        lambda: jax.eval_shape(lambda m: m(batch), trainer.abstract_model), trainer
+    )
+    decoding = [spec for spec in one_token if spec.operation == "experts"]
+    return dict.fromkeys(step_specs(trainer), True) | dict.fromkeys(decoding, False)
+
+
+def _measure(
+    trainer: Trainer, case: str, benchmark: Benchmark, hint: str = ""
+) -> list[KernelResult]:
+    _log.info(f"checking {case}{hint}")
+    outcomes, dense = run_everywhere(benchmark, trainer.mesh, trainer.compiler_options), None
+    if benchmark.baseline:
+        [twin] = run_everywhere(benchmark.baseline, trainer.mesh, trainer.compiler_options).values()
+        dense = twin.seconds or None
+    return [
+        KernelResult(case, name, fault, is_wrong, seconds, temporary_bytes, dense)
+        for name, (fault, is_wrong, temporary_bytes, seconds) in outcomes.items()
+    ]
 
 
 def _random_batch(trainer: Trainer, rows: int, length: int) -> Batch:
@@ -116,11 +138,13 @@ def _random_batch(trainer: Trainer, rows: int, length: int) -> Batch:
 
 def _time_training(trainer: Trainer) -> tuple[TrainState, dict[str, Any]]:
     train, state, losses = trainer.train, trainer.init(), list[Any]()
-    batch = trainer.spread(_random_batch(trainer, sum(map(len, trainer.local_rows)), train.seq_len))
+    batch = trainer.shard_batch(
+        _random_batch(trainer, sum(map(len, trainer.local_rows)), train.seq_len)
+    )
 
     def step() -> TrainState:
         nonlocal state
-        state, stats = trainer.spread_step(state, batch, len(losses))
+        state, stats = trainer.sharded_step(state, batch, len(losses))
         losses.append(stats.means["loss"])
         return state
 

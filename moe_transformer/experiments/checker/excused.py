@@ -7,7 +7,8 @@ from jax import Array
 
 from moe_transformer.core.context import Context
 from moe_transformer.layers import Layer, State, Stats
-from moe_transformer.models.stack import Stack, declared_breaks
+from moe_transformer.models.layer_kinds import declared_breaks
+from moe_transformer.models.stack import Stack
 
 
 class _Bypass(Layer):
@@ -35,9 +36,11 @@ def has_unexcused(module: nnx.Module, promise: str) -> bool:
     return not all(_declares(getattr(*place), promise) for place in _layers(module))
 
 
-def _layers(module: nnx.Module) -> list[tuple[Stack, str]]:
+def _layers(module: nnx.Module) -> list[tuple[nnx.Module, str]]:
+    """Returns each layer's name after the module that holds it, the inner ones first."""
     stacks = [stack for _, stack in nnx.iter_graph(module) if isinstance(stack, Stack)]
-    return [(stack, name) for stack in stacks for names in stack.blocks for name in names]
+    groups = [group for stack in stacks for group in stack._groups()]
+    return [(owner, name) for owner, blocks in groups for block in blocks for name in block]
 
 
 def _declares(layer: Layer, promise: str) -> bool:

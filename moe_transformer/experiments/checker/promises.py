@@ -19,7 +19,7 @@ from moe_transformer.experiments.checker.padding import padding_blind
 from moe_transformer.experiments.checker.placement import any_length, batch_blind, packing_blind
 from moe_transformer.experiments.checker.report import CheckReport, Finding
 from moe_transformer.experiments.checker.subject import Mode, Subject
-from moe_transformer.models.stack import declared_breaks
+from moe_transformer.models.layer_kinds import declared_breaks
 
 
 class Promise(NamedTuple):

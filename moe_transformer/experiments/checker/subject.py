@@ -18,7 +18,7 @@ from moe_transformer.experiments.checker.compiling import quick_jit
 from moe_transformer.experiments.checker.documents import VOCAB_SIZE, Documents, Inputs
 from moe_transformer.experiments.checker.failures import Broken
 from moe_transformer.layers import Layer, State, Stats
-from moe_transformer.models.model import choose_kernels
+from moe_transformer.models.building import try_kernels
 
 _TASKS, _GRID_WIDTH = 2, 3
 
@@ -60,7 +60,7 @@ class Subject:
             "bfloat16": jax.eval_shape(lambda: make("bfloat16")),
         }
         for dtype, module in self._modules.items():
-            choose_kernels(module, dtype)
+            try_kernels(module, dtype)
         self.weights = jax.device_put(random_weights(self.module, seed=0))
         layers = [m for _, m in nnx.iter_graph(self.module) if isinstance(m, Layer)]
         self._tasks = min((m.task_limit for m in layers if m.task_limit), default=_TASKS)

@@ -52,7 +52,7 @@ class Curve:
         """With what else decides its result."""
         record = self.record
         known = [name for name in record.config if name in register.section]
-        # A run of an earlier release has the default of each setting that came later.
+        # A setting that a run does not spell out has its default.
         defaults = flatten(Experiment().including(known).to_dict())
         spelled = defaults | flatten(record.config)
         settings = {k: v for k, v in spelled.items() if _has_effect(k)}
@@ -197,12 +197,8 @@ def _code(curves: Sequence[Curve]) -> Iterator[dict[str, str]]:
     for stored in (curve.record.plug_ins for curve in curves):
         entries = stored.entries.items() if stored else ()
         code = {f"{key}.source": entry.source[:8] for key, entry in entries}
-        is_traced = stored and stored.results.get("training step")
-        yield (
-            by_results.setdefault(repr((stored.results, [*code])), code)
-            if stored and is_traced
-            else code
-        )
+        step = stored and stored.results.get("training step")
+        yield by_results.setdefault(repr((step, [*code])), code) if step else code
 
 
 def by_settings(

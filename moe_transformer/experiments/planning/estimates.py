@@ -14,10 +14,12 @@ import numpy as np
 from flax import nnx
 
 from moe_transformer.core import sharding
-from moe_transformer.core.parameters import logical_axes, matmul_flops, path_of, variables
+from moe_transformer.core.parameters import logical_axes, matmul_flops
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.layers import Layer
+from moe_transformer.models.by_layer import layer_modules, layer_variables
 from moe_transformer.models.stack import Stack
+from moe_transformer.optim.state_axes import state_axes
 from moe_transformer.training.trainer import Trainer
 
 _BLOCK_WIDTHS = 6  # What a block keeps for its norm and its residual, in vectors of the width.
@@ -66,20 +68,20 @@ class _Matrix(NamedTuple):
 class Estimator:
     def __init__(self, trainer: Trainer, topology: Topology) -> None:
         """The trainer's own mesh, accumulation and remat are not used."""
-        self._topology, self._config, model = topology, trainer.config, trainer.unstacked
+        self._topology, self._config, model = topology, trainer.config, trainer.abstract_model
         self._bytes = np.dtype(self._config.model.dtype).itemsize
         self._width, self._vocab_size = self._config.model.hidden_size, trainer.vocab_size
         self.tokens = trainer.abstract_arguments()[1]["tokens"].size
         self.forward_flops = trainer.size["flops_per_token"]
 
-        state, axes = trainer.layout, logical_axes(trainer.pure.model)
+        state, axes = trainer.layout, logical_axes(model)
+        weights = state.weights
 
         def by_axes(tree: Any, itemsize: int | None = None) -> Mapping[Any, int]:
             totals: collections.Counter[Any] = collections.Counter()
             for path, leaf in jax.tree.leaves_with_path(tree):
-                twin = state.weights.get(name := getattr(path[-1], "key", ""))
-                own = axes[name] if twin is not None and twin.shape == leaf.shape else ()
-                totals[own] += leaf.size * (itemsize or leaf.dtype.itemsize)
+                leaf_axes = state_axes(path, leaf.shape, weights, axes)
+                totals[leaf_axes] += leaf.size * (itemsize or leaf.dtype.itemsize)
             return totals
 
         self._weights, self._optimizer = (
@@ -88,12 +90,12 @@ class Estimator:
         )
         self._gradients, self._sums = by_axes(state.params), by_axes(state.params, 4)
 
-        nodes = list(nnx.iter_graph(model))
+        nodes = layer_modules(model).items()
         self._blocks = sum(len(node.blocks) for _, node in nodes if isinstance(node, Stack))
-        layers = {path_of(keys) for keys, node in nodes if isinstance(node, Layer)}
+        layers = {path for path, node in nodes if isinstance(node, Layer)}
         owned: dict[str, list[_Matrix]] = collections.defaultdict(list)
         self._dense_flops = 0.0
-        for path, param in variables(model, nnx.Param).items():
+        for path, param in layer_variables(model, nnx.Param).items():
             if len(shape := param.get_raw_value().shape) > 1:
                 facts, owner = param.get_metadata(), path
                 while owner and owner not in layers:

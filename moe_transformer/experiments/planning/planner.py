@@ -78,7 +78,7 @@ def plan(
     estimator = Estimator(trainer, cluster)
     if mesh:
         sizes = sharding.mesh_sizes(mesh, cluster.devices, whole=True)
-        require_mesh_fit(config, trainer.unstacked, sharding.abstract_mesh(sizes, device))  # type: ignore[arg-type]
+        require_mesh_fit(config, trainer.abstract_model, sharding.abstract_mesh(sizes, device))  # type: ignore[arg-type]
         setups = [Setup(sizes, config.train.accumulate, config.model.remat)]
     else:
         setups = proposals(trainer, cluster, estimator, capacity, keep)

@@ -47,7 +47,7 @@ def proposals(
 
 def _meshes(trainer: Trainer, devices: int) -> Iterator[dict[str, int]]:
     """Those that divide the weights and the length."""
-    needs = {(size, axis) for _, size, axis in demands(trainer.unstacked) if axis}
+    needs = {(size, axis) for _, size, axis in demands(trainer.abstract_model) if axis}
     needs.add((trainer.train.seq_len, "length"))
     limits = {"data": devices}
     for name in sharding.MESH_AXES[1:]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer.experiments.reports import pictures
-from moe_transformer.models.stack import in_model_order
+from moe_transformer.models.by_layer import in_model_order
 from moe_transformer.runs import Run, read_metrics
 
 MAX_POINTS = 1000

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from moe_transformer.core import sharding
-from moe_transformer.core.parameters import layout, with_arrays
 from moe_transformer.data import Dataset
 from moe_transformer.decoding import Routes
 from moe_transformer.decoding.routes import routes_of, slots, traces
@@ -21,7 +20,7 @@ from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import DamagedCheckpoint, saved_steps
-from moe_transformer.runs.run import source_of
+from moe_transformer.runs.run import read_model, source_of
 
 _log = logging.getLogger(__name__)
 TOKENS = 2**15
@@ -120,15 +119,14 @@ def _layer(run: Run, routes: Routes, count: int) -> dict[str, Any]:
 def _changes(run: Run, batches: Sequence[Batch], last: dict[str, Routes]) -> tuple[Any, Any, Any]:
     """The steps and, by layer, the change in choices since the step before and until the last."""
     earlier = [step for step in saved_steps(run.directory) if step < run.step and last]
-    places, found = layout(run.model, run.mesh), {}
+    abstract, found = source_of(run).abstract_model(run.config), {}
     for step in earlier[:: max(-(-len(earlier) // (MAX_CHECKPOINTS - 1)), 1)]:
         try:
             source = dataclasses.replace(source_of(run), step=step, model=None)
-            weights = source.weights(places).restore(places)
+            model = read_model(source, abstract, run.mesh)
         except DamagedCheckpoint as error:  # Or a live run has deleted it.
             _log.warning("%s, and is left out.", error.fault)
         else:
-            model = with_arrays(run.model, weights)
             found[step] = routes_of(dataclasses.replace(run, model=model), iter(batches))
     steps, each = [*found, run.step], [*found.values(), last]
     pairs = list(itertools.pairwise(each))

@@ -13,8 +13,8 @@ from moe_transformer.data import Tokenizer
 from moe_transformer.experiments.comparisons.groups import Curve, read_curves, require_comparable
 from moe_transformer.experiments.figures import panels
 from moe_transformer.experiments.scaling_laws.law import Law, Points, fit, require_determined
+from moe_transformer.models.layer_kinds import layer_kinds
 from moe_transformer.models.layer_string import parse
-from moe_transformer.models.stack import layer_kinds
 from moe_transformer.runs.creation import counted_size
 from moe_transformer.runs.record import TOKENIZER_FOLDER
 

@@ -25,7 +25,8 @@ def require_same_data(out: Path, trials: Iterable[Trial], wanted: Recipe | None 
     """Reads the data of `wanted`, or else of every trial so far, once for each source."""
     first: dict[Any, Record] = {}
     for record in records(out, trials):
-        first.setdefault(_source(_recipe(record)), record)
+        if not record.reads_anew:  # Its fingerprint is of another reading.
+            first.setdefault(_source(_recipe(record)), record)
     for source, record in first.items():
         if wanted and source != _source(wanted):
             continue

@@ -14,7 +14,8 @@ from moe_transformer.data import Dataset
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.parameter import Parameter
 from moe_transformer.experiments.sweeps.recipe import Recipe, as_given, recipe
-from moe_transformer.models.model import abstract_model, require_fit, resolve
+from moe_transformer.models.building import abstract_model
+from moe_transformer.models.model import require_fit, resolve
 from moe_transformer.models.switches import idle_settings, require_dense, without_switch
 
 _log = logging.getLogger(__name__)

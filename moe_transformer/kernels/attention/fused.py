@@ -27,7 +27,7 @@ class Band(NamedTuple):
     """In a causal band, the most tokens, its own among them."""
 
 
-class Spec(NamedTuple):
+class Heads(NamedTuple):
     dtype: np.dtype
     key_size: int
     value_size: int
@@ -108,17 +108,22 @@ def _rounded(size: int, multiple: int = 8) -> int:
     return size + -size % multiple
 
 
-def available(spec: Spec, device: sharding.Device, *, allow_mask: bool = False) -> Kernel | None:
-    """The kernel for such heads on this device, if there is one."""
+KERNELS: dict[str, Kernel] = {"splash": splash, "cudnn": cudnn, "cudnn_masked": cudnn_masked}
+
+
+def available(heads: Heads, device: sharding.Device, *, allow_mask: bool = False) -> list[str]:
+    """Returns the kernels for such heads on this device, best first."""
     if device.platform == "tpu":
-        return splash
+        return ["splash"]
     # cuDNN builds its kernels through the driver, so a GPU that is only compiled for has none.
-    if not (device.kind.startswith("NVIDIA") and device.is_attached and spec.dtype == jnp.bfloat16):
-        return None
+    is_nvidia = device.kind.startswith("NVIDIA") and device.is_attached
+    if not (is_nvidia and heads.dtype == jnp.bfloat16):
+        return []
     most = 256 if re.search(r"NVIDIA G?H\d", device.kind) else 128
-    if max(spec.key_size + _channels(_rounded(spec.length, LANES)), spec.value_size) <= most:
-        return cudnn
-    return cudnn_masked if allow_mask and max(spec.key_size, spec.value_size) <= most else None
+    key_sizes = {"cudnn": heads.key_size + _channels(_rounded(heads.length, LANES))}
+    if allow_mask:
+        key_sizes["cudnn_masked"] = heads.key_size
+    return [name for name, size in key_sizes.items() if max(size, heads.value_size) <= most]
 
 
 def fused_attention(

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.core import sharding
-from moe_transformer.kernels import slices
+from moe_transformer.core.weights import Slice, sliced
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import Kernel
 
@@ -22,17 +23,25 @@ def takes_heads(q: Array, k: Array, v: Array) -> bool:
 
 
 def native_attention(
-    plain: Callable[..., Sequence[Array]], q: Array, k: Array, v: Array, start: Array, stop: Array
+    plain: Callable[..., Sequence[Array]],
+    q: Array,
+    k: Array | Slice,
+    v: Array | Slice,
+    start: Array,
+    stop: Array,
 ) -> Sequence[Array]:
     """`plain(q, k, v, start, stop)`: the values [B, L, H, C], and their log-sum-exps."""
+    stacked = ffi.in_place(k, v) if jax.sharding.get_abstract_mesh().size <= 1 else []
 
     def on_a_device(k: Array, v: Array, q: Array, start: Array, stop: Array) -> Sequence[Array]:
         kernel = Kernel(lambda *inputs: plain(*inputs[:5]), _forward, _backward)
-        return kernel(q, k, v, start[..., 0], stop[..., 0], *slices.operands(k, v, axis=1))
+        return kernel(q, k, v, start[..., 0], stop[..., 0], *stacked)
 
     shape = *q.shape[:2], k.shape[2]  # With an axis of heads, the bounds shard as the rest does.
     bounds = (jnp.broadcast_to(a[..., None], shape).astype(jnp.int32) for a in (start, stop))
-    return sharding.per_shard(on_a_device, ("batch", None, "heads"), k, v, q, *bounds)
+    return sharding.per_shard(
+        on_a_device, ("batch", None, "heads"), sliced(k), sliced(v), q, *bounds
+    )
 
 
 def _forward(*inputs: Array, save: bool) -> tuple[Sequence[Array], Sequence[Array]]:

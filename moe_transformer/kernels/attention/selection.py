@@ -1,7 +1,9 @@
-"""Whether a layer's attention runs on a fused kernel: if that won, or else passed its self-test."""
+"""The fused attention kernels, as `choose` sees them."""
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,70 +12,72 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from moe_transformer.core import sharding
-from moe_transformer.core.errors import TrainingError, UserError
-from moe_transformer.kernels import choices
+from moe_transformer.core.errors import UserError
 from moe_transformer.kernels.attention import fused
-from moe_transformer.kernels.attention.fused import Band, Kernel, Spec
+from moe_transformer.kernels.attention.fused import Band, Heads
 from moe_transformer.kernels.attention.softmax import Scoring
 from moe_transformer.kernels.attention.spans import Span, fastest_span_attention
-from moe_transformer.kernels.contest import Contest, hold
-from moe_transformer.kernels.self_test import self_test, warn_once
+from moe_transformer.kernels.autotuning import Benchmark
+from moe_transformer.kernels.choice import Spec
 
 PLAIN = "spans"
 """The candidate that is not fused."""
 _CHECKED_QUERIES = 256
 
 
-def selected_kernel(q: Array, k: Array, v: Array, band: Band, *, insist: bool) -> Kernel | None:
-    """For these heads `[B, L, ...]` on the current mesh."""
-    spec, device = Spec(q.dtype, q.shape[3], v.shape[3], q.shape[1], band), sharding.target_device()
-    mesh, shape = jax.sharding.get_abstract_mesh(), k.shape[:3]
-    if mesh.size > 1 and not mesh.are_all_axes_manual:
-        shape = NamedSharding(mesh, sharding.spec(fused.AXES, shape, mesh)).shard_shape(shape)
-    rows, length, kv_heads = shape
-    heads, kernel = (
-        kv_heads * q.shape[2] // k.shape[2],
-        fused.available(spec, device, allow_mask=insist),
-    )
-    case = (
-        f"attention: {q.dtype} {[rows, length, heads, spec.key_size]}, values "
-        f"{[kv_heads, spec.value_size]}, {'causal' if band.causal else 'unmasked'}"
-        f"{f' window {band.window}' * bool(band.window)}, on {device.kind}"
-    )
-    contest = functools.partial(attention_contest, kernel, spec, rows, heads, kv_heads)
-    if (measured := choices.chosen(case, contest)) and not insist:
-        return None if measured == PLAIN else kernel
-    return tested_kernel(spec, insist=insist)
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec(Spec):
+    operation = "attention"
+    remedy = "Set attention.mode=auto."
+
+    heads: Heads
+    must_fuse: bool
+    rows: int = 1
+    query_heads: int = 2
+    kv_heads: int = 1
+
+    @classmethod
+    def of(cls, q: Array, k: Array, v: Array, band: Band, *, must_fuse: bool) -> Self:
+        """For one device's share of these heads `[B, L, ...]` on the current mesh."""
+        mesh, shape = jax.sharding.get_abstract_mesh(), k.shape[:3]
+        if mesh.size > 1 and not mesh.are_all_axes_manual:
+            shape = NamedSharding(mesh, sharding.spec(fused.AXES, shape, mesh)).shard_shape(shape)
+        rows, length, kv_heads = shape
+        heads = Heads(q.dtype, q.shape[3], v.shape[3], length, band)
+        return cls(heads, must_fuse, rows, kv_heads * q.shape[2] // k.shape[2], kv_heads)
+
+    def candidates(self, device: sharding.Device) -> list[str]:
+        names = fused.available(self.heads, device, allow_mask=self.must_fuse)
+        if self.must_fuse and not names:
+            raise UserError(
+                "attention.mode=fused needs a TPU, or an NVIDIA GPU with model.dtype=bfloat16 and "
+                "heads of up to 128 channels, or 256 on Hopper. Use auto."
+            )
+        return names if self.must_fuse else [*names, PLAIN]
+
+    def benchmark(self, names: Sequence[str]) -> Benchmark:
+        return attention_benchmark(names, self.heads, self.rows, self.query_heads, self.kv_heads)
+
+    def fields(self) -> dict[str, Any]:
+        dtype, key_size, value_size, length, band = self.heads
+        return {
+            "q": f"{dtype}{[self.rows, length, self.query_heads, key_size]}",
+            "values": [self.kv_heads, value_size],
+            **band._asdict(),
+        }
+
+    def test_cases(self, name: str) -> Iterator[Spec]:
+        if name != PLAIN:
+            causal, window = self.heads.band
+            band = Band(causal, window and min(window, fused.LANES))
+            yield AttentionSpec(self.heads._replace(length=2 * fused.LANES, band=band), True)
 
 
-def tested_kernel(spec: Spec, *, insist: bool) -> Kernel | None:
-    """The target device's, if it suits these heads and passes its self-test."""
-    kernel = fused.available(spec, sharding.target_device(), allow_mask=insist)
-    if not kernel and insist:
-        raise UserError(
-            "attention.mode=fused needs a TPU, or an NVIDIA GPU with model.dtype=bfloat16 and "
-            "heads of up to 128 channels, or 256 on Hopper. Use auto."
-        )
-    band = spec.band._replace(window=spec.band.window and min(spec.band.window, fused.LANES))
-    small = spec._replace(length=2 * fused.LANES, band=band)
-    if not kernel:
-        return None
-    known = choices.known_fault(kernel.__name__) * (not insist)
-    if not (fault := known or self_test(_fault, kernel, small)):
-        return kernel
-    if insist and kernel is fused.cudnn and not self_test(_fault, fused.cudnn_masked, small):
-        return fused.cudnn_masked
-    if insist:
-        raise TrainingError(f"the fused attention kernel {fault}. Set attention.mode=auto.")
-    warn_once(f"THE FUSED ATTENTION KERNEL FAILED ITS SELF-TEST, and is not used: it {fault}.")
-    return None
-
-
-def attention_contest(
-    kernel: Kernel | None, spec: Spec, rows: int, heads: int, kv_heads: int
-) -> Contest:
+def attention_benchmark(
+    names: Sequence[str], sizes: Heads, rows: int, heads: int, kv_heads: int
+) -> Benchmark:
     """Each row has two documents. The reference runs a sample of the queries."""
-    dtype, key_size, value_size, length, band = spec
+    dtype, key_size, value_size, length, band = sizes
     sample, slots_L = slice(None, None, -(-length // _CHECKED_QUERIES)), np.arange(length)
     behind, ahead = (band.window or length) - 1, 0 if band.causal else length - 1
 
@@ -99,13 +103,10 @@ def attention_contest(
         span = span._replace(halo=(behind, ahead))
         return fastest_span_attention(q, k, v, span, Scoring(), None, dense=False)[0].astype(dtype)
 
-    runs: dict[str, Any] = {PLAIN: plain}
-    if kernel:
-        runs = {kernel.__name__: functools.partial(fused.fused_attention, kernel, band=band)} | runs
-    return Contest(runs, reference, inputs, (slots_L % sample.step == 0)[:, None, None])
+    def candidate(name: str) -> Any:
+        if name == PLAIN:
+            return plain
+        return functools.partial(fused.fused_attention, fused.KERNELS[name], band=band)
 
-
-def _fault(kernel: Kernel, spec: Spec) -> str:
-    contest = attention_contest(kernel, spec, 1, 2, 1)
-    alone = {"": contest.candidates[kernel.__name__]}
-    return hold(contest._replace(candidates=alone))[""].fault
+    checked_Lx1x1 = (slots_L % sample.step == 0)[:, None, None]
+    return Benchmark({name: candidate(name) for name in names}, reference, inputs, checked_Lx1x1)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.core import sharding
+from moe_transformer.core.weights import Slice, sliced
 from moe_transformer.kernels.attention.native import native_attention, takes_heads
 from moe_transformer.kernels.attention.softmax import (
     Attended,
@@ -55,7 +56,14 @@ def span_attention(
 
 
 def fastest_span_attention(
-    q: Array, k: Array, v: Array, span: Span, scoring: Scoring, key: Array | None, *, dense: bool
+    q: Array,
+    k: Array | Slice,
+    v: Array | Slice,
+    span: Span,
+    scoring: Scoring,
+    key: Array | None,
+    *,
+    dense: bool,
 ) -> Attended:
     """`span_attention`, on the native kernel where that can run."""
 
@@ -64,8 +72,8 @@ def fastest_span_attention(
 
     # The kernel takes whole rows, so on the context axis each device would do all the work.
     is_sharded = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
-    if scoring.dropout or scoring.softcap or is_sharded or not takes_heads(q, k, v):
-        return span_attention(q, k, v, span, scoring, key, dense=dense)
+    if scoring.dropout or scoring.softcap or is_sharded or not takes_heads(q, sliced(k), sliced(v)):
+        return span_attention(q, sliced(k), sliced(v), span, scoring, key, dense=dense)
     return Attended(*native_attention(plain, q, k, v, span.start, span.stop))
 
 

@@ -1,4 +1,4 @@
-"""The table of back ends, and the choice among them."""
+"""The table of back ends of `expert_ffn`."""
 
 import functools
 import importlib
@@ -14,18 +14,17 @@ from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe import native
 from moe_transformer.kernels.moe.grouped import ragged_ffn, tokamax_ragged_dot
+from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.reference import reference_ffn
-from moe_transformer.kernels.moe.spec import Shapes, Spec
 from moe_transformer.kernels.moe.static import static_ffn
-from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.native import ffi
 
 
 class Backend(NamedTuple):
-    run: Callable[[Array, Array, Array, Weights, Activation, bool], Array]
+    run: Callable[[Array, Array, Array, ExpertWeights, Activation, bool], Array]
     """(x_TxD, ids_TxK, gates_TxK, weights, activation, interpret) -> y_TxD"""
-    obstacle: Callable[[Spec, Shapes, Device], str | None] = lambda *_: None
+    unsupported_reason: Callable[[Options, Shapes, Device], str | None] = lambda *_: None
     """Why it cannot run, as a clause. Plain JAX runs anywhere."""
     needs_self_test: bool = False
     """Whether a layer first compares it with the reference, on the device."""
@@ -35,30 +34,36 @@ class Backend(NamedTuple):
     is_dependable: bool = True
     """Whether `auto` may take it without having measured it."""
 
-    def supports(self, spec: Spec, shapes: Shapes, device: Device) -> bool:
-        return self.obstacle(spec, shapes, device) is None
+    def supports(self, options: Options, shapes: Shapes, device: Device) -> bool:
+        return self.unsupported_reason(options, shapes, device) is None
 
 
 def _pallas(platform: str, hardware: str) -> Backend:
     """Its package, which is named for its platform, loads only there: Pallas is slow to import."""
     load = functools.partial(importlib.import_module, f"{__package__}.{platform}")
 
-    def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
-        is_there = spec.interpret or device.platform == platform
-        return load().obstacle(spec, shapes, device) if is_there else f"it needs {hardware}"
+    def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str | None:
+        is_there = options.interpret or device.platform == platform
+        return (
+            load().unsupported_reason(options, shapes, device)
+            if is_there
+            else f"it needs {hardware}"
+        )
 
-    return Backend(lambda *a: getattr(load(), f"{platform}_ffn")(*a), obstacle, True)
+    return Backend(lambda *a: getattr(load(), f"{platform}_ffn")(*a), unsupported_reason, True)
 
 
 def _ragged(ragged_dot: Callable[..., Array], package: str) -> Backend:
     """Where no library serves the device and the shape, it runs every expert on every row."""
 
-    def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
+    def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str | None:
         if device.platform == "cpu":
             return "it needs an accelerator"
         return None if importlib.util.find_spec(package) else f"it needs pip install {package}"
 
-    return Backend(functools.partial(ragged_ffn, ragged_dot), obstacle, True, is_dependable=False)
+    return Backend(
+        functools.partial(ragged_ffn, ragged_dot), unsupported_reason, True, is_dependable=False
+    )
 
 
 BACKENDS = {  # In the order that `auto` prefers them, unless it has measured them.
@@ -66,7 +71,7 @@ BACKENDS = {  # In the order that `auto` prefers them, unless it has measured th
     "gpu": _pallas("gpu", "a Hopper GPU"),
     "ragged_dot": _ragged(lax.ragged_dot, "jax"),
     "tokamax": _ragged(tokamax_ragged_dot, "tokamax"),
-    "native": Backend(native.native_ffn, native.obstacle, reads_in_place=lambda *_: True),
+    "native": Backend(native.native_ffn, native.unsupported_reason, reads_in_place=lambda *_: True),
     "static": Backend(static_ffn, reads_in_place=operator.le),
     "cpu": Backend(portable_ffn, reads_in_place=lambda *_: True),
     "reference": Backend(reference_ffn),
@@ -78,11 +83,12 @@ def portable_backend(device: Device) -> str:
     return "cpu" if device.platform == "cpu" else "static"
 
 
-def candidates(spec: Spec, shapes: Shapes, device: Device) -> list[str]:
+def candidates(options: Options, shapes: Shapes, device: Device) -> list[str]:
     """Those that `auto` chooses among. The last is the portable one, and none is interpreted."""
-    spec = spec._replace(interpret=False)
+    ffi.report_failed_build()
+    options = options._replace(interpret=False)
     kernels = (name for name in BACKENDS if name not in ("static", "cpu", "reference"))
-    supported = [name for name in kernels if BACKENDS[name].supports(spec, shapes, device)]
+    supported = [name for name in kernels if BACKENDS[name].supports(options, shapes, device)]
     return [*supported, portable_backend(device)]
 
 
@@ -92,14 +98,9 @@ def known_backend(name: str) -> str:
     return name
 
 
-def choose_backend(name: str, spec: Spec, shapes: Shapes, device: Device) -> str:
-    """The back end that `name` means, without a measurement."""
-    if known_backend(name) == "auto":
-        ffi.report_failed_build()
-        return next(n for n in candidates(spec, shapes, device) if BACKENDS[n].is_dependable)
-    if reason := BACKENDS[name].obstacle(spec, shapes, device):
+def require_supported(name: str, options: Options, shapes: Shapes, device: Device) -> None:
+    if reason := BACKENDS[known_backend(name)].unsupported_reason(options, shapes, device):
         raise UserError(
             f"the {name} expert back end cannot run: {reason}. "
             f"Use auto or {portable_backend(device)}."
         )
-    return name

@@ -1,29 +1,33 @@
 """`expert_ffn`: its contract and its input checks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import as_weight
 from moe_transformer.core.sharding import target_device
-from moe_transformer.kernels import slices
+from moe_transformer.core.weights import Weight, is_weight
 from moe_transformer.kernels.activations import Units, activation_of
-from moe_transformer.kernels.moe.backends import BACKENDS, choose_backend
-from moe_transformer.kernels.moe.spec import Shapes, Spec
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.choice import choose
+from moe_transformer.kernels.moe.backends import BACKENDS, require_supported
+from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes, among_all_layers
+from moe_transformer.kernels.moe.selection import ExpertsSpec
+from moe_transformer.kernels.moe.unfused import unfused_ffn
 
 
 def expert_ffn(
     x: Array,
     expert_ids: Array,
     gates: Array,
-    w_in: Array,
-    w_out: Array,
+    w_in: Array | Weight,
+    w_out: Array | Weight,
     *,
-    w_gate: Array | None = None,
-    w_hidden: Sequence[Array] = (),
+    w_gate: Array | Weight | None = None,
+    w_hidden: Sequence[Array | Weight] = (),
     b_in: Array | None = None,
     b_gate: Array | None = None,
     b_out: Array | None = None,
@@ -37,7 +41,7 @@ def expert_ffn(
         x: [T, D], float32 or bfloat16. Matmuls take operands of this dtype and add in float32.
         expert_ids: [T, K] integers. An id outside [0, E), such as -1, adds exactly zero.
         gates: [T, K].
-        w_in: [E, D, F].
+        w_in: [E, D, F]. Like the other matrices, it is an array or what `weight` declared.
         w_out: [E, F, D].
         w_gate: [E, D, F]. If given, hidden = act(x @ w_gate) * (x @ w_in), else act(x @ w_in).
         w_hidden: further layers [E, F_i, F_i+1] before `w_out`, each followed by the activation.
@@ -49,29 +53,45 @@ def expert_ffn(
     Returns:
         [T, D] in x's dtype, differentiable in reverse mode in x, the gates and the weights.
     """
-    spec = Spec(activation_of(activation), interpret)
+    options, device = Options(activation_of(activation), interpret), target_device()
     x, expert_ids, gates = jnp.asarray(x), jnp.asarray(expert_ids), jnp.asarray(gates)
-    w = Weights(
-        jnp.asarray(w_in),
-        None if w_gate is None else jnp.asarray(w_gate),
-        tuple(map(jnp.asarray, w_hidden)),
-        jnp.asarray(w_out),
-        tuple(jnp.asarray(b) for b in (b_in, b_gate) if b is not None),
-    )
+    w = expert_weights(w_in, w_out, w_gate, w_hidden, b_in, b_gate)
     _check_arrays(x, expert_ids, gates, w)
     if b_out is not None:
         _check_shape("b_out", b_out, E=w.num_experts, D=x.shape[1])
-    ids = expert_ids.astype(jnp.int32)
-    chosen = BACKENDS[choose_backend(backend, spec, Shapes.of(x, w), target_device())]
+    ids, shapes = expert_ids.astype(jnp.int32), Shapes.of(x, w)
+    if backend == "auto":
+        backend = choose(ExpertsSpec(activation, shapes, ids.shape[1]), device).kernel
+    require_supported(backend, options, shapes, device)
     if ids.size == 0:
         return jnp.zeros_like(x)
-    matrices, tree = jax.tree.flatten(w)
-    if chosen.reads_in_place(ids.size, w.num_experts) and (found := slices.origin(*matrices)):
-        stacked, layer = found
-        ids = jnp.where((ids >= 0) & (ids < w.num_experts), ids + layer * w.num_experts, -1)
-        w = jax.tree.unflatten(tree, [jax.lax.collapse(a, 0, 2) for a in stacked])
-    y = chosen.run(x, ids, gates, w, spec.activation, interpret)
+    if any(weight.adapter for weight in jax.tree.leaves(w, is_leaf=is_weight)):
+        ids = jnp.where((ids >= 0) & (ids < w.num_experts), ids, -1)
+        y = unfused_ffn(x, ids, gates, w, options.activation)
+    else:
+        if BACKENDS[backend].reads_in_place(ids.size, w.num_experts):
+            ids, w = among_all_layers(ids, w)
+        matrices = jax.tree.map(Weight.base, w, is_leaf=is_weight)
+        y = BACKENDS[backend].run(x, ids, gates, matrices, *options)
     return y if b_out is None else add_output_bias(y, expert_ids, gates, b_out)
+
+
+def expert_weights(
+    w_in: Any,
+    w_out: Any,
+    w_gate: Any = None,
+    w_hidden: Sequence[Any] = (),
+    b_in: Any = None,
+    b_gate: Any = None,
+) -> ExpertWeights:
+    """Gathers the arguments of `expert_ffn`, each as a `Weight`."""
+    return ExpertWeights(
+        as_weight(w_in),
+        None if w_gate is None else as_weight(w_gate),
+        tuple(map(as_weight, w_hidden)),
+        as_weight(w_out),
+        tuple(as_weight(b) for b in (b_in, b_gate) if b is not None),
+    )
 
 
 def add_output_bias(y: Array, ids: Array, gates: Array, b_ExD: Array) -> Array:
@@ -81,7 +101,7 @@ def add_output_bias(y: Array, ids: Array, gates: Array, b_ExD: Array) -> Array:
     return (y + jnp.matmul(gates_E, b_ExD, precision="highest")).astype(y.dtype)
 
 
-def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:
+def _check_arrays(x: Array, ids: Array, gates: Array, w: ExpertWeights) -> None:
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise UserError(f"expert_ffn: expert_ids must be integers, not {ids.dtype}.")
     _check_shape("x", x, T=None, D=None)
@@ -92,7 +112,7 @@ def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:
     if experts == 0:
         raise UserError(f"expert_ffn: w_in has shape {w.in_ExDxF.shape}, so there are no experts.")
 
-    floats = {"x": x, "gates": gates, "w_in": w.in_ExDxF, "w_out": w.out_ExFxD}
+    floats: dict[str, Any] = {"x": x, "gates": gates, "w_in": w.in_ExDxF, "w_out": w.out_ExFxD}
     if w.gate_ExDxF is not None:
         _check_shape("w_gate", w.gate_ExDxF, E=experts, D=width, F=hidden)
         floats["w_gate"] = w.gate_ExDxF
@@ -111,7 +131,7 @@ def _check_arrays(x: Array, ids: Array, gates: Array, w: Weights) -> None:
             raise UserError(f"expert_ffn: {name} must be float32 or bfloat16, not {array.dtype}.")
 
 
-def _check_shape(name: str, array: Array, **axes: int | None) -> None:
+def _check_shape(name: str, array: Any, **axes: int | None) -> None:
     """An axis given as None may have any size."""
     if array.ndim != len(axes) or any(
         want not in (None, size) for want, size in zip(axes.values(), array.shape, strict=True)

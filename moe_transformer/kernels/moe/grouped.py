@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.moe.layout import Layout, lay_out, to_tiles, to_tokens
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.operands import ExpertWeights
 
 _PRODUCTS = "expert_products"
 _KEEP_PRODUCTS = jax.checkpoint_policies.save_only_these_names(_PRODUCTS)
@@ -39,7 +39,7 @@ def grouped_ffn(
     x_TxD: Array,
     ids_TxK: Array,
     gates_TxK: Array,
-    w: Weights,
+    w: ExpertWeights,
     act: Activation,
 ) -> Array:
     """Each expert's group is padded to a multiple of `rows`."""
@@ -48,7 +48,9 @@ def grouped_ffn(
 
     # The backward pass keeps only the pre-activations, and gathers x again.
     @partial(jax.checkpoint, policy=_KEEP_PRODUCTS)
-    def run(x_TxD: Array, gates_P: Array, w: Weights, layout: Layout, groups: Groups) -> Array:
+    def run(
+        x_TxD: Array, gates_P: Array, w: ExpertWeights, layout: Layout, groups: Groups
+    ) -> Array:
         h_PxF = _permute(layout, x_TxD)
         for depth, layer in enumerate((w.first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF))):
             products = checkpoint_name([matmul(h_PxF, m, groups) for m in layer], _PRODUCTS)
@@ -75,7 +77,7 @@ def ragged_ffn(
     x_TxD: Array,
     ids_TxK: Array,
     gates_TxK: Array,
-    w: Weights,
+    w: ExpertWeights,
     act: Activation,
     interpret: bool,
 ) -> Array:

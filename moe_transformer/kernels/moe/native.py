@@ -10,9 +10,8 @@ from jax import Array
 
 from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import ACTIVATIONS, Activation, ClampedSwiGLU
+from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.portable import portable_ffn
-from moe_transformer.kernels.moe.spec import Shapes, Spec
-from moe_transformer.kernels.moe.weights import Weights
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import run_kernel
 
@@ -20,15 +19,22 @@ NATIVE_ACTIVATIONS = [ACTIVATIONS[name] for name in ("relu", "gelu", "gelu_tanh"
 """In the order of `Activation` in src/activations.h."""
 
 
-def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
-    if not (spec.activation in NATIVE_ACTIVATIONS or isinstance(spec.activation, ClampedSwiGLU)):
+def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str | None:
+    if not (
+        options.activation in NATIVE_ACTIVATIONS or isinstance(options.activation, ClampedSwiGLU)
+    ):
         return "it has only the built-in activations"
-    return ffi.obstacle(device)
+    return ffi.unsupported_reason(device)
 
 
 @partial(jax.jit, static_argnums=(4, 5))
 def native_ffn(
-    x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
+    x_TxD: Array,
+    ids_TxK: Array,
+    gates_TxK: Array,
+    w: ExpertWeights,
+    act: Activation,
+    interpret: bool,
 ) -> Array:
     matrices, tree = jax.tree.flatten(w)
     if isinstance(act, ClampedSwiGLU):

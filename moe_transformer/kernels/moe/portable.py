@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moe_transformer.kernels.activations import Activation, activate
+from moe_transformer.kernels.moe.operands import ExpertWeights
 from moe_transformer.kernels.moe.tiles import (
     Groups,
     Step,
@@ -21,7 +22,6 @@ from moe_transformer.kernels.moe.tiles import (
     max_rows,
     plan_steps,
 )
-from moe_transformer.kernels.moe.weights import Weights
 
 # For each layer before w_out, its matrices or their products: two if it is gated, else one.
 Layers = list[list[Array]]
@@ -39,7 +39,12 @@ class Inputs(NamedTuple):
 
 @partial(jax.jit, static_argnums=(4, 5))
 def portable_ffn(
-    x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
+    x_TxD: Array,
+    ids_TxK: Array,
+    gates_TxK: Array,
+    w: ExpertWeights,
+    act: Activation,
+    interpret: bool,
 ) -> Array:
     layers = [w.first, *([w_ExFxF] for w_ExFxF in w.hidden_ExFxF)]
     inputs = Inputs(x_TxD, gates_TxK.ravel(), layers, w.out_ExFxD, w.biases_ExF)

@@ -4,11 +4,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.kernels.activations import Activation, activate
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.operands import ExpertWeights
 
 
 def reference_ffn(
-    x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
+    x_TxD: Array,
+    ids_TxK: Array,
+    gates_TxK: Array,
+    w: ExpertWeights,
+    act: Activation,
+    interpret: bool,
 ) -> Array:
     def matmul(a_ExTxI: Array, w_ExIxO: Array) -> Array:
         a_ExTxI, w_ExIxO = a_ExTxI.astype(x_TxD.dtype), w_ExIxO.astype(x_TxD.dtype)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe.grouped import Groups, grouped_ffn
 from moe_transformer.kernels.moe.layout import count_tiles
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.operands import ExpertWeights
 
 OVERHEAD_ROWS = 96  # Copying a tile's weights takes about as long as multiplying this many rows.
 STEP_WEIGHTS = 2**25  # The most weights that a step copies, unless one matrix has more.
@@ -23,7 +23,12 @@ STEP_WEIGHTS = 2**25  # The most weights that a step copies, unless one matrix h
 
 @partial(jax.jit, static_argnums=(4, 5))
 def static_ffn(
-    x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
+    x_TxD: Array,
+    ids_TxK: Array,
+    gates_TxK: Array,
+    w: ExpertWeights,
+    act: Activation,
+    interpret: bool,
 ) -> Array:
     rows = tile_rows(ids_TxK.size, w.num_experts)
     return grouped_ffn(_matmul, rows, x_TxD, ids_TxK, gates_TxK, w, act)

@@ -14,13 +14,14 @@ from jax import Array
 
 from moe_transformer.core import native_build as build
 from moe_transformer.core import sharding
+from moe_transformer.core.weights import FORMATS, Slice
 
 _log = logging.getLogger(__name__)
 TARGET = "moe_native"
-DTYPES = (jnp.float32, jnp.bfloat16)
+DTYPES = tuple(row.dtype for row in FORMATS.values())
 
 
-def obstacle(device: sharding.Device | None = None) -> str | None:
+def unsupported_reason(device: sharding.Device | None = None) -> str | None:
     """Why a program for `device`, by default the one being traced, cannot call the kernels."""
     return _not_wanted(device) or _load()
 
@@ -31,16 +32,16 @@ def report_failed_build() -> None:
         _warn_once(fault)
 
 
-def takes(*arrays: Array) -> bool:
+def takes(*arrays: Any) -> bool:
     """Whether to hand these operands to a kernel, outside any `shard_map` of the caller's."""
     is_manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    if is_manual or not all(a.dtype in DTYPES and a.size for a in arrays):
+    if is_manual or not all(a.dtype in DTYPES and all(a.shape) for a in arrays):
         return False
     report_failed_build()
-    return not obstacle()
+    return not unsupported_reason()
 
 
-def takes_whole(*arrays: Array) -> bool:
+def takes_whole(*arrays: Any) -> bool:
     """As `takes`, on one device only: the compiler cannot divide a foreign call over a mesh."""
     return jax.sharding.get_abstract_mesh().size <= 1 and takes(*arrays)
 
@@ -57,6 +58,17 @@ def call(
     with jax.named_scope(kernel):  # For profiles.
         run = jax.ffi.ffi_call(TARGET, outputs)
         return run(*inputs, kernel=kernel, options=np.array(options, np.float64))
+
+
+def in_place(*arrays: Array | Slice) -> list[Array]:
+    """Returns the stacked arrays and the layer, if these are slices of one layer, or else nothing.
+
+    A forward kernel reads those. Gradients still go through the slices.
+    """
+    slices = [array for array in arrays if isinstance(array, Slice)]
+    if len(slices) < len(arrays):
+        return []
+    return jax.lax.stop_gradient([*(part.stacked for part in slices), slices[0].layer])
 
 
 def _not_wanted(device: sharding.Device | None = None) -> str | None:

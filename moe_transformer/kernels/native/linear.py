@@ -6,13 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from moe_transformer.kernels import slices
+from moe_transformer.core.weights import Slice, sliced
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import run_kernel
 
 
 def native_linear(
-    plain: Callable[..., Array], x: Array, w: Array, transposed: bool, dtype: Any
+    plain: Callable[..., Array], x: Array, w: Array | Slice, transposed: bool, dtype: Any
 ) -> Array:
     """`plain(x, w)`, which is `x @ w` or `x @ w.T` in `dtype`. `w` is read as it is stored."""
     in_bfloat16, y_shape = x.dtype == jnp.bfloat16, (*x.shape[:-1], w.shape[not transposed])
@@ -30,15 +30,15 @@ def native_linear(
             product((dy, x) if transposed else (x, dy), w.shape, True, False),
         ]
 
-    inputs = x, w, *slices.operands(w)
+    inputs = x, sliced(w), *ffi.in_place(w)
     return run_kernel(lambda x, w, *_: plain(x, w), forward, backward, *inputs, is_matmul=True)
 
 
 def native_grouped_linear(
-    plain: Callable[..., Array], x: Array, ids: Array, w_ExIxO: Array
+    plain: Callable[..., Array], x: Array, ids: Array, w_ExIxO: Array | Slice
 ) -> Array:
     """`plain(x, ids, w)`. Each gradient is a call of its own, so a frozen matrix costs none."""
-    in_bfloat16, experts = x.dtype == jnp.bfloat16, len(w_ExIxO)
+    in_bfloat16, experts = x.dtype == jnp.bfloat16, w_ExIxO.shape[0]
 
     def product(a: Array, ids: Array, w: Array, transposed: bool) -> Array:
         shape = *a.shape[:-1], w.shape[1 if transposed else 2]
@@ -56,5 +56,5 @@ def native_grouped_linear(
         (dw,) = ffi.call("grouped_outer", [x, ids.reshape(-1, 1), dy], [w.shape], in_bfloat16)
         return [product(dy, ids, w, True), None, dw]
 
-    inputs = x, ids.astype(jnp.int32), w_ExIxO, *slices.operands(w_ExIxO)
+    inputs = x, ids.astype(jnp.int32), sliced(w_ExIxO), *ffi.in_place(w_ExIxO)
     return run_kernel(lambda x, ids, w, *_: plain(x, ids, w), forward, backward, *inputs)

@@ -17,6 +17,4 @@ from moe_transformer.layers.attention.base import Attention
 from moe_transformer.layers.attention.by_group import GroupAttention
 from moe_transformer.layers.attention.kv_cache import update_kv_cache
 
-__all__ = ["Attended", "Attention", "GroupAttention", "Span", "remember", "update_kv_cache"]
-
-remember = update_kv_cache  # Its name in release 1.
+__all__ = ["Attended", "Attention", "GroupAttention", "Span", "update_kv_cache"]

@@ -12,14 +12,15 @@ from moe_transformer.core.config import Experiment, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
+from moe_transformer.core.weights import Slice, sliced
 from moe_transformer.kernels.attention import Attended, Scoring, Span, span_attention
 from moe_transformer.kernels.attention.spans import fastest_span_attention
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.attention.heads import Encode, Heads, Project
 from moe_transformer.layers.attention.rope import RoPE
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import Layer, State, Stats
-from moe_transformer.linear import project
 
 MAX_LOGIT = "max_logit"
 _USUAL_KEY_SIZE = 32
@@ -68,11 +69,19 @@ class Attention(Layer):
         raise NotImplementedError
 
     def attend_over(
-        self, q: Array, k: Array, v: Array, span: Span, context: Context, *, dense: bool = False
+        self,
+        q: Array,
+        k: Array | Slice,
+        v: Array | Slice,
+        span: Span,
+        context: Context,
+        *,
+        dense: bool = False,
     ) -> Attended:
         """Each query attends to its span of the keys, at a cost that follows the span's length."""
-        run = fastest_span_attention if self.config.mode == "auto" else span_attention
-        return run(q, k, v, span, *self._scoring(context), dense=dense)
+        if self.config.mode == "auto":
+            return fastest_span_attention(q, k, v, span, *self._scoring(context), dense=dense)
+        return span_attention(q, sliced(k), sliced(v), span, *self._scoring(context), dense=dense)
 
     def queries(self, x_BxLxD: Array, positions: Array, by: Project = project) -> Array:
         return self._projection.queries(self, x_BxLxD, self._encode(positions), by)

@@ -13,7 +13,7 @@ from moe_transformer.core.context import Context
 from moe_transformer.kernels.attention import Attended, Groups, Limit, group_attention, merge
 from moe_transformer.kernels.attention.groups import earlier_in_group
 from moe_transformer.layers.attention.base import Attention
-from moe_transformer.layers.attention.kv_cache import update_kv_cache
+from moe_transformer.layers.attention.kv_cache import KVCache, update_kv_cache
 from moe_transformer.layers.layer import State
 
 
@@ -79,7 +79,7 @@ class GroupAttention(Attention):
         k, v = super().init_state(context, max_length, dtype)
         key_ids = jnp.zeros((*k.shape[:3], self.memberships), jnp.int32)
         ids = jnp.zeros((*k.shape[:2], self.heads * self.rounds), jnp.int32)
-        return k, v, key_ids, ids if self.query_capacity else None
+        return KVCache((k, v, key_ids, ids if self.query_capacity else None))
 
     def _limit_to(self, limits: CapacityConfig, *, shared_first: bool) -> None:
         latest = limits.keep == "latest"

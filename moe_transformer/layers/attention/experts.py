@@ -13,6 +13,7 @@ from moe_transformer.core.config import Count, Experiment, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
+from moe_transformer.kernels.linear import project, project_grouped
 from moe_transformer.layers.attention.by_group import GroupAttention
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
@@ -24,7 +25,6 @@ from moe_transformer.layers.moe.routed import (
     routing_traces,
     usage,
 )
-from moe_transformer.linear import project, project_grouped
 
 
 @register.section("expert_attention")

@@ -11,12 +11,13 @@ from moe_transformer.core import sharding
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import Context
 from moe_transformer.kernels.attention import Attended, fused
-from moe_transformer.kernels.attention.selection import selected_kernel, tested_kernel
+from moe_transformer.kernels.attention.selection import PLAIN, AttentionSpec
+from moe_transformer.kernels.choice import Kernels
 from moe_transformer.layers.attention.base import Attention
 
 
 class Fusing(Attention):
-    insists = False
+    must_fuse = False
     """Whether it is an error that no fused kernel can run."""
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
@@ -36,15 +37,16 @@ class Fusing(Attention):
         is_sharded = sharding.shards("length", jax.sharding.get_abstract_mesh()) > 1
         if is_sharded or context.trace == "attention" or not (self.can_fuse and band):
             return None
-        if not (kernel := selected_kernel(q, k, v, band, insist=self.insists)):
+        spec = AttentionSpec.of(q, k, v, band, must_fuse=self.must_fuse)
+        if (name := (context.kernels or Kernels()).of(spec)) == PLAIN:
             return None
-        y_BxLxHxC = fused.fused_attention(kernel, q, k, v, context.segments, band)
+        y_BxLxHxC = fused.fused_attention(fused.KERNELS[name], q, k, v, context.segments, band)
         # Only a sink reads the log-sum-exp, which these kernels do not differentiate.
         return Attended(y_BxLxHxC, jnp.full(y_BxLxHxC.shape[:-1], jnp.nan))
 
     def choose_kernel(self, dtype: Any) -> str | None:
         if not (self.can_fuse and (band := self.fused_band(True))):
             return None
-        spec = fused.Spec(jnp.dtype(dtype), self.key_size, self.value_size, self._length, band)
-        kernel = tested_kernel(spec, insist=self.insists)
-        return f"{kernel.__name__} attention" if kernel else None
+        heads = fused.Heads(jnp.dtype(dtype), self.key_size, self.value_size, self._length, band)
+        name = Kernels().of(AttentionSpec(heads, self.must_fuse))
+        return None if name == PLAIN else f"{name} attention"

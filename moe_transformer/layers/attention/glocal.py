@@ -40,7 +40,7 @@ class Glocal(Banded, Global):
         return both, state and (cache, ring)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        cache = tuple(a[:, :, ::2] for a in super().init_state(context, max_length, dtype))
+        cache = tuple(a[:, :, ::2] for a in super().init_state(context, max_length, dtype).arrays)
         return cache, tuple(a[:, : self.local.reach] for a in cache)
 
     def keys_seen(self, length: int) -> float:

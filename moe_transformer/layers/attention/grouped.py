@@ -16,13 +16,13 @@ from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Span
 from moe_transformer.kernels.attention.softmax import FLOOR
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAttention
 from moe_transformer.layers.attention.kv_cache import document_span, read
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.loss_weights import LossWeights
-from moe_transformer.linear import project
 from moe_transformer.routing.balance import token_mean
 
 _SMOOTHING = 1e-3

@@ -1,15 +1,29 @@
 """The KV cache: where a token's keys are kept, and which of them it may see."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.core.context import Context
-from moe_transformer.kernels import slices
+from moe_transformer.core.weights import Slice, sliced
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.layer import State
+
+
+class KVCache(NamedTuple):
+    """A layer's state that a loop over stacked layers hands over whole, to be updated in place."""
+
+    arrays: Any
+    layer: Array | None = None
+    """In such a loop, this layer's number. The arrays are then `[B, layers, S, ...]`."""
+
+    def in_place(self) -> Any:
+        """Returns this layer's arrays, each as a `Slice` if it is stacked."""
+        if (layer := self.layer) is None:
+            return self.arrays
+        return jax.tree.map(lambda stacked: Slice(stacked, layer, axis=1), self.arrays)
 
 
 def update_kv_cache(arrays: Any, context: Context, state: State) -> tuple[Any, Span, State]:
@@ -22,16 +36,14 @@ def update_kv_cache(arrays: Any, context: Context, state: State) -> tuple[Any, S
         halo = behind, 0 if context.causal else behind
         return arrays, document_span(context)._replace(halo=halo), None
     positions = context.positions
-
-    def written(cache: Array, new: Array) -> Array:
-        if not (found := slices.origin(cache, axis=1)):
-            return write(cache, new, positions, context.valid)
-        (stacked,), layer = found
-        return slices.update(cache, write(stacked, new, positions, context.valid, layer))
-
-    state = jax.tree.map(written, state, arrays)
     stop = jnp.where(context.valid, positions + 1, 0)
-    return state, Span(jnp.zeros_like(stop), stop, positions), state
+    span = Span(jnp.zeros_like(stop), stop, positions)
+    if not isinstance(state, KVCache):
+        state = write(state, arrays, positions, context.valid)
+        return state, span, state
+    layer = () if state.layer is None else (state.layer,)
+    state = state._replace(arrays=write(state.arrays, arrays, positions, context.valid, *layer))
+    return jax.tree.map(lambda _, cache: sliced(cache), arrays, state.in_place()), span, state
 
 
 def document_span(context: Context) -> Span:

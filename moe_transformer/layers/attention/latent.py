@@ -13,13 +13,13 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
 from moe_transformer.kernels.attention import Attended
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.attention.full import Global, is_dense
 from moe_transformer.layers.attention.heads import Encode, Heads, Matrix, Project, affine, biases
 from moe_transformer.layers.attention.kv_cache import update_kv_cache
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.norms import NormConfig
-from moe_transformer.linear import matrix_of, project
 
 
 @register.section("mla")
@@ -123,8 +123,7 @@ class MLA(Global):
             return super()._mix(x_BxLxD, context, state)
         own, rank, dtype = self._projection, self._projection.own.kv_rank, x_BxLxD.dtype
         w_k_RxHxC, w_v_RxHxC = (
-            matrix_of(w).astype(dtype).reshape(rank, self.heads, -1)
-            for w in (self.w_k_up, self.w_v_up)
+            w[...].astype(dtype).reshape(rank, self.heads, -1) for w in (self.w_k_up, self.w_v_up)
         )
         new = own.latents(self, x_BxLxD, self._encode(context.positions), project)
         cache, span, state = update_kv_cache(jnp.concatenate(new, -1), context, state)
@@ -133,6 +132,8 @@ class MLA(Global):
         q *= (q.shape[-1] / self.key_size) ** 0.5
         # As the values too it is read in place, which a slice of it would not be.
         dense = is_dense(self.config, cache.shape[1])
-        attended = self.attend_over(q, cache, cache, span, context, dense=dense)
+        attended = self.attend_over(
+            q, state.in_place(), state.in_place(), span, context, dense=dense
+        )
         y = jnp.einsum("blhr,rhc->blhc", attended.values[..., :rank].astype(dtype), w_v_RxHxC)
         return attended._replace(values=y.astype(float)), state, Stats()

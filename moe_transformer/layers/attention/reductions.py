@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from moe_transformer.core.parameters import weight
-from moe_transformer.linear import project
+from moe_transformer.kernels.linear import project
 
 
 class Reduction(nnx.Module):

@@ -14,10 +14,10 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.kernels.convolution import convolve
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
-from moe_transformer.linear import project
 
 Kernel = Annotated[int, pydantic.Field(ge=1, le=2**12)]
 

@@ -14,11 +14,11 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.kernels.convolution import convolve
+from moe_transformer.layers.affine import Affine
 from moe_transformer.layers.conv.convolution import Kernel
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
-from moe_transformer.linear import Affine
 
 _SHARED = "in training, batch norm takes its statistics over the whole micro-batch"
 

@@ -10,14 +10,21 @@ from jax import Array
 
 from moe_transformer.core.config import Experiment, Section
 from moe_transformer.core.context import Context
-from moe_transformer.core.parameters import Adapted, is_param, matmul_flops, variables, weight
+from moe_transformer.core.parameters import (
+    KernelParam,
+    is_param,
+    matmul_flops,
+    variables,
+    weight,
+)
 from moe_transformer.core.registry import register
+from moe_transformer.kernels.choice import Kernels
+from moe_transformer.kernels.linear import project
 from moe_transformer.kernels.moe.ffn import add_output_bias
 from moe_transformer.layers.ffn import FFN, UnitsConfig
 from moe_transformer.layers.layer import Layer
 from moe_transformer.layers.moe.expert_parallel import run_experts
-from moe_transformer.layers.moe.experts import Expert, FFNExpert, MoEConfig
-from moe_transformer.linear import project
+from moe_transformer.layers.moe.experts import Expert, MoEConfig
 
 
 class WithExperts(Layer):
@@ -37,7 +44,7 @@ class WithExperts(Layer):
 
         def bias(size: int, axis: str | None) -> nnx.Param:
             zeros = jnp.zeros((moe.num_experts, size))
-            return nnx.Param(zeros, axes=("experts", axis), active=active, lookup=True)
+            return KernelParam(zeros, axes=("experts", axis), active=active, lookup=True)
 
         weights = self.expert.weights(width, matrix)
         if moe.bias:
@@ -67,14 +74,14 @@ class WithExperts(Layer):
         """Makes what chooses the experts, and returns how many of them run for each token."""
         raise NotImplementedError
 
-    def experts(self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array) -> Array:
-        slack, exchange = self.config.exchange_slack, self.config.exchange
-        run = functools.partial(run_experts, self.expert, slack=slack, exchange=exchange)
-        weights = self._weights()
-        for name, w in weights.items() if type(self.expert) is FFNExpert else ():
-            weights[name] = (w.base, w.lora_a, w.lora_b) if isinstance(w, Adapted) else w
-        inputs = x_BxLxD, ids_BxLxK, gates_BxLxK, weights
-        y_BxLxD = (jax.checkpoint(run) if self.config.diet else run)(*inputs)
+    def experts(
+        self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array, context: Context
+    ) -> Array:
+        """Returns the sum of the chosen experts' outputs, each times its gate."""
+        run: Any = functools.partial(run_experts, self.expert, context.kernels or Kernels())
+        if self.config.diet:
+            run = jax.checkpoint(run)
+        y_BxLxD = run(x_BxLxD, ids_BxLxK, gates_BxLxK, self._weights())
         if not self.config.bias:
             return y_BxLxD
         return add_output_bias(y_BxLxD, ids_BxLxK, gates_BxLxK, self.b_out[...])

@@ -13,9 +13,9 @@ from moe_transformer.core.config import Experiment, Needs, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.moe.compaction import init_chosen, run_chosen
-from moe_transformer.linear import project
 from moe_transformer.routing import token_mean
 from moe_transformer.routing.documents import document_length, document_rank
 

@@ -1,7 +1,8 @@
-"""Runs the expert kernel on each device's share of the tokens and the experts."""
+"""Runs the experts on each device's share of the tokens and of the experts."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,59 +11,77 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from moe_transformer.core import sharding
-from moe_transformer.core.parameters import is_param
+from moe_transformer.core.parameters import Adapted, as_weight, is_param
+from moe_transformer.core.weights import Weight, sliced
+from moe_transformer.kernels.choice import Kernels
 from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
-from moe_transformer.kernels.moe.exchange import selected_peers
+from moe_transformer.kernels.moe.exchange import ExchangeSpec
+from moe_transformer.layers.moe.experts import Expert
 
 
 def run_experts(
-    kernel: Callable[..., Array],
+    expert: Expert,
+    kernels: Kernels,
     x_BxLxD: Array,
     ids_BxLxK: Array,
     gates_BxLxK: Array,
     params: dict[str, Any],
-    *,
-    slack: float,
-    exchange: str,
 ) -> Array:
-    """`kernel(x, ids, gates, **params)` on the current mesh. Experts stay on their devices."""
-
-    def each(f: Callable[..., Any], *more: Any) -> Any:
-        return jax.tree.map(f, params, *more, is_leaf=is_param)
-
-    def local(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
-        return kernel(x, ids, gates, **weights)
-
-    def flat(run: Callable[..., Array], x: Array, ids: Array, gates: Array, weights: Any) -> Array:
-        x_TxD, ids_TxK, gates_TxK = (a.reshape(-1, a.shape[-1]) for a in (x, ids, gates))
-        return run(x_TxD, ids_TxK, gates_TxK, weights).reshape(x.shape)
-
-    arguments = (x_BxLxD, ids_BxLxK, gates_BxLxK, each(lambda p: p[...]))
+    """Calls `expert.run` on the current mesh. Experts stay on their devices, and tokens move."""
+    run = functools.partial(expert.run, kernels=kernels)
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
-        return flat(local, *arguments)
+        weights = jax.tree.map(as_weight, params, is_leaf=is_param)
+        return _on_rows(run, x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
 
-    def spec(p: nnx.Param) -> PartitionSpec:
-        return sharding.spec(p.axes, p.shape, mesh)
+    def spec(param: nnx.Param) -> PartitionSpec:
+        return sharding.spec(param.axes, param.shape, mesh)
 
-    def gather_width(p: nnx.Param, w: Array) -> Array:
+    def gather_width(param: nnx.Param, shard: Array) -> Array:
         """Cast first, as that halves what is sent. The transpose is a reduce-scatter."""
-        if "width" not in p.axes or not (over := spec(p)[axis := p.axes.index("width")]):
-            return w
-        return jax.lax.all_gather(w.astype(x_BxLxD.dtype), over, axis=axis, tiled=True)
+        axis = param.axes.index("width") if "width" in param.axes else None
+        if axis is None or not spec(param)[axis]:
+            return shard
+        return jax.lax.all_gather(
+            shard.astype(x_BxLxD.dtype), spec(param)[axis], axis=axis, tiled=True
+        )
 
-    leaves = jax.tree.leaves(params, is_leaf=is_param)
+    # Each matrix and each adapter's half has its own axes.
+    declared = jax.tree.map(_of_params, params, is_leaf=is_param)
+    weights = jax.tree.map(_whole, params, is_leaf=is_param)
+    leaves = jax.tree.leaves(declared, is_leaf=is_param)
     mesh_axes = {axis: over for p in leaves for axis, over in zip(p.axes, spec(p), strict=True)}
-    experts, hidden = mesh_axes["experts"], mesh_axes.get("hidden")
-    tokens, run = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh), local
-    if experts:
-        peers = Peers(experts, leaves[0].shape[0] // sharding.shards("experts", mesh), slack)
-        peers = selected_peers(exchange, peers, tokens, x_BxLxD, ids_BxLxK.shape[-1])
-        run = partial(expert_parallel, local, peers)
+    tokens = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh)
+    if mesh_axes["experts"]:
+        experts_each = leaves[0].shape[0] // sharding.shards("experts", mesh)
+        peers = Peers(mesh_axes["experts"], experts_each, expert.config.exchange_slack)
+        x_shape, k = jax.ShapeDtypeStruct(x_BxLxD.shape, x_BxLxD.dtype), ids_BxLxK.shape[-1]
+        exchange = kernels.of(ExchangeSpec(x_shape, tokens, k, peers, mesh, expert.config.exchange))
+        run = functools.partial(expert_parallel, run, peers._replace(ragged=exchange == "ragged"))
 
-    def shard(x: Array, ids: Array, gates: Array, weights: dict[str, Any]) -> Array:
-        y = flat(run, x, ids, gates, each(gather_width, weights))
-        return jax.lax.psum(y, hidden) if hidden else y
+    def on_a_device(x: Array, ids: Array, gates: Array, shards: dict[str, Any]) -> Array:
+        weights = jax.tree.map(gather_width, declared, shards, is_leaf=is_param)
+        y = _on_rows(run, x, ids, gates, weights)
+        return jax.lax.psum(y, mesh_axes["hidden"]) if mesh_axes.get("hidden") else y
 
-    in_specs = (tokens, tokens, tokens, each(spec))
-    return jax.shard_map(shard, in_specs=in_specs, out_specs=tokens, check_vma=False)(*arguments)
+    in_specs = tokens, tokens, tokens, jax.tree.map(spec, declared, is_leaf=is_param)
+    on_mesh = jax.shard_map(on_a_device, in_specs=in_specs, out_specs=tokens, check_vma=False)
+    return on_mesh(x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
+
+
+def _on_rows(run: Callable[..., Array], x: Array, ids: Array, gates: Array, weights: Any) -> Array:
+    x_TxD, ids_TxK, gates_TxK = (a.reshape(-1, a.shape[-1]) for a in (x, ids, gates))
+    return run(x_TxD, ids_TxK, gates_TxK, weights).reshape(x.shape)
+
+
+def _whole(param: Any) -> Weight:
+    """Returns its `Weight`, with an array in place of any `Slice`."""
+    weight = as_weight(param)
+    return dataclasses.replace(weight, stored=sliced(weight.stored))
+
+
+def _of_params(param: Any) -> Weight:
+    """Returns the same tree as `_whole`, with the parameters in place of their arrays."""
+    if isinstance(param, Adapted):
+        return Weight(param.base, (param.lora_a, param.lora_b), as_weight(param).format)
+    return Weight(param, None, as_weight(param).format)

@@ -12,15 +12,17 @@ from jax import Array
 
 from moe_transformer.core.config import Affects, Count, Experiment, Needs, Section, name_in
 from moe_transformer.core.registry import register
+from moe_transformer.core.weights import Weight, is_weight
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.activations import activate, activation_of
+from moe_transformer.kernels.choice import Kernels
+from moe_transformer.kernels.linear import project_grouped
 from moe_transformer.kernels.moe.backends import known_backend
-from moe_transformer.kernels.moe.selection import TOKENS, selected_backend, tested_backend
-from moe_transformer.kernels.moe.spec import Shapes
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.ffn import expert_weights
+from moe_transformer.kernels.moe.operands import Shapes, among_all_layers
+from moe_transformer.kernels.moe.selection import TOKENS, ExpertsSpec
+from moe_transformer.kernels.moe.unfused import gated_sum
 from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.routed import RoutedConfig
-from moe_transformer.linear import project_grouped
 
 Matrix = Callable[..., nnx.Param]
 """`matrix(fan_in, fan_out, in_axis, out_axis)` declares a matrix that each expert has one of."""
@@ -102,7 +104,16 @@ class Expert(nnx.Module):
         """The gated sum, as from `expert_ffn`. A type with a kernel of its own replaces this."""
         linear = functools.partial(project_grouped, ids=ids_TxK.ravel())
         y_NxD = self.apply(x_TxD.repeat(ids_TxK.shape[1], 0), linear, weights)
-        return _gated_sum(y_NxD, ids_TxK, gates_TxK).astype(x_TxD.dtype)
+        return gated_sum(y_NxD, ids_TxK, gates_TxK).astype(x_TxD.dtype)
+
+    def run(
+        self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, weights: Any, *, kernels: Kernels
+    ) -> Array:
+        """What the layer calls, with a `Weight` for each matrix. It gives `__call__` arrays."""
+        if type(self).__call__ is Expert.__call__:  # Only `linear` sees the ids.
+            ids_TxK, weights = among_all_layers(ids_TxK, weights)
+        arrays = jax.tree.map(Weight.merged, weights, is_leaf=is_weight)
+        return self(x_TxD, ids_TxK, gates_TxK, **arrays)
 
     def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str | None:
         """As a layer's, given its weights' shapes."""
@@ -124,41 +135,19 @@ class FFNExpert(Expert):
             "w_hidden": [matrix(*pair, "width", None) for pair in itertools.pairwise(sizes)],
         }
 
-    def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
-        if any(isinstance(w, tuple) for w in weights.values()):
-            return self._adapted(x_TxD, ids_TxK, gates_TxK, weights)
-        activation, shapes = self.config.units(), _shapes(x_TxD, weights)
-        backend = selected_backend(self.config.backend, activation, shapes, ids_TxK.shape[1])
+    def run(
+        self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, weights: Any, *, kernels: Kernels
+    ) -> Array:
+        backend = kernels.of(self._spec(x_TxD, weights, ids_TxK.shape[1]))
         return expert_ffn(
-            x_TxD, ids_TxK, gates_TxK, **weights, activation=activation, backend=backend
+            x_TxD, ids_TxK, gates_TxK, **weights, activation=self.config.units(), backend=backend
         )
-
-    def _adapted(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: dict[str, Any]) -> Array:
-        """An adapter adds to a product before the activation, so each product is a call."""
-        act, ids_N = activation_of(self.config.units()), ids_TxK.ravel()
-        times, x_NxD = (
-            functools.partial(project_grouped, ids=ids_N),
-            x_TxD.repeat(ids_TxK.shape[1], 0),
-        )
-        products = [
-            times(x_NxD, w[f"w_{name}"]) + (w[f"b_{name}"][ids_N] if self.config.bias else 0)
-            for name in ("in", "gate")[: 1 + self.config.gated]
-        ]
-        h_NxF = activate(act, products).astype(x_TxD.dtype)
-        for w_ExFxF in w["w_hidden"]:
-            h_NxF = act(times(h_NxF, w_ExFxF))
-        return _gated_sum(times(h_NxF, w["w_out"]), ids_TxK, gates_TxK).astype(x_TxD.dtype)
 
     def choose_kernel(self, dtype: Any, shapes: dict[str, Any]) -> str:
-        own, x_TxD = self.config, jax.ShapeDtypeStruct((TOKENS, shapes["w_in"].shape[1]), dtype)
-        return f"{tested_backend(own.backend, own.units(), _shapes(x_TxD, shapes))} expert kernel"
+        x_TxD = jax.ShapeDtypeStruct((TOKENS, shapes["w_in"].shape[1]), dtype)
+        weights = jax.tree.map(Weight, shapes)
+        return f"{Kernels().of(self._spec(x_TxD, weights, self.config.k))} expert kernel"
 
-
-def _gated_sum(y_NxD: Array, ids_TxK: Array, gates_TxK: Array) -> Array:
-    y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
-    return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0)
-
-
-def _shapes(x_TxD: Any, w: dict[str, Any]) -> Shapes:
-    hidden, biases = tuple(w.get("w_hidden", ())), tuple(w[n] for n in ("b_in", "b_gate") if n in w)
-    return Shapes.of(x_TxD, Weights(w["w_in"], w.get("w_gate"), hidden, w["w_out"], biases))
+    def _spec(self, x_TxD: Any, weights: dict[str, Any], k: int) -> ExpertsSpec:
+        shapes = Shapes.of(x_TxD, expert_weights(**weights))
+        return ExpertsSpec(self.config.units(), shapes, k, self.config.backend)

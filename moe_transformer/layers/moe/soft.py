@@ -11,10 +11,10 @@ from moe_transformer.core.config import Count, Experiment, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.layer import State, Stats
 from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.layers.moe.experts import MoEConfig
-from moe_transformer.linear import project
 from moe_transformer.routing.documents import document_numbers
 
 
@@ -68,7 +68,9 @@ class SoftMoE(WithExperts):
         slots_BxMxSxD, ids_BxMxS = jax.vmap(gather)(x_BxLxD, logits_BxLxS, groups_BxL)
         ids = ids_BxMxS.reshape(batch, -1, 1)
         slots = slots_BxMxSxD.reshape(batch, -1, width).astype(x_BxLxD.dtype)
-        out_BxMxSxD = self.experts(slots, ids, jnp.ones(ids.shape)).reshape(slots_BxMxSxD.shape)
+        out_BxMxSxD = self.experts(slots, ids, jnp.ones(ids.shape), context).reshape(
+            slots_BxMxSxD.shape
+        )
         own_BxLxSxD = out_BxMxSxD[jnp.arange(batch)[:, None], groups_BxL.clip(max=count - 1)]
         y_BxLxD = (jax.nn.softmax(logits_BxLxS)[..., None] * own_BxLxSxD).sum(2)
         return self.plus_shared(y_BxLxD.astype(x_BxLxD.dtype), x_BxLxD, context), state, Stats()

@@ -60,21 +60,24 @@ class MoE(WithExperts):
         stats |= routing_traces(ids_BxLxK, gates_BxLxK, routing.logits, context)
         is_zero_BxLxK = ids_BxLxK >= self.config.num_experts
         ids_BxLxK = jnp.where(is_zero_BxLxK, -1, ids_BxLxK)
-        y_BxLxD = self.experts(x_BxLxD, ids_BxLxK, gates_BxLxK)
+        y_BxLxD = self.experts(x_BxLxD, ids_BxLxK, gates_BxLxK, context)
         if routing.logits.shape[-1] > self.config.num_experts:
             passed_BxLx1 = gates_BxLxK.sum(-1, where=is_zero_BxLxK, keepdims=True)
             y_BxLxD += (passed_BxLx1 * x_BxLxD).astype(y_BxLxD.dtype)
         if context.trace == "routing":
             stats |= Stats(traces={EXPERTS_PER_TOKEN: (ids_BxLxK >= 0).sum(-1, dtype=jnp.float32)})
         if context.trace == "saliency":
-            stats |= self._saliency(x_BxLxD, ids_BxLxK, gates_BxLxK)
+            stats |= self._saliency(x_BxLxD, ids_BxLxK, gates_BxLxK, context)
         return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats | usage(ids_BxLxK, context)
 
-    def _saliency(self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array) -> Stats:
+    def _saliency(
+        self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array, context: Context
+    ) -> Stats:
         """The norm of each choice's gated output."""
 
         def norms(choice: Any) -> Array:
-            y_BxLxD = self.experts(x_BxLxD, *(a_BxL[..., None] for a_BxL in choice))
+            ids_BxL, gates_BxL = choice
+            y_BxLxD = self.experts(x_BxLxD, ids_BxL[..., None], gates_BxL[..., None], context)
             return jnp.linalg.norm(y_BxLxD.astype(jnp.float32), axis=-1)
 
         norms_KxBxL = jax.lax.map(norms, [jnp.moveaxis(a, -1, 0) for a in (ids_BxLxK, gates_BxLxK)])

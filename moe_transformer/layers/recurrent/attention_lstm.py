@@ -13,9 +13,10 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.core.sharding import constrain
+from moe_transformer.kernels.linear import project
+from moe_transformer.layers.affine import Affine
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.recurrent.cells import LSTMCell, LSTMConfig, looped, recur
-from moe_transformer.linear import Affine, project
 
 _OUT = "width", "hidden"
 

@@ -12,8 +12,9 @@ from moe_transformer.core.config import Affects, Count, Rate, Section
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.core.sharding import constrain
+from moe_transformer.kernels.linear import project
+from moe_transformer.layers.affine import Affine
 from moe_transformer.layers.layer import State
-from moe_transformer.linear import Affine, project
 
 
 @register.section("rnn")

@@ -17,11 +17,11 @@ from moe_transformer.core.registry import register
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.convolution import convolve
 from moe_transformer.kernels.delta_rule import delta_rule
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.conv.windows import Window
 from moe_transformer.layers.ffn import Activation
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.norms import NormConfig
-from moe_transformer.linear import project
 
 
 @register.section("gated_delta")

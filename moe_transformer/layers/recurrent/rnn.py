@@ -10,6 +10,7 @@ from moe_transformer.core.config import Experiment, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
+from moe_transformer.kernels.linear import project
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.recurrent.cells import (
     LSTMCell,
@@ -19,7 +20,6 @@ from moe_transformer.layers.recurrent.cells import (
     looped,
     recur,
 )
-from moe_transformer.linear import project
 
 
 @register.layer("rnn")

@@ -3,9 +3,8 @@
 import logging
 
 import jax
-from flax import nnx
 
-from moe_transformer.core.parameters import path_of
+from moe_transformer.models.by_layer import layer_modules
 from moe_transformer.routing.top_k import TopK
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.trainer import Trainer
@@ -19,7 +18,7 @@ _BFLOAT16_GIVES = {
 
 def announce(trainer: Trainer, state: TrainState, step: int, stop: int) -> None:
     size, train, (platform, kind) = trainer.size, trainer.train, trainer.device
-    kernels = [] if trainer.choices else trainer.kernels  # Tuning has named its own.
+    kernels = trainer.kernel_names if platform == "cpu" else []  # Autotuning has named the others.
     _log.info(
         f"{size['params_total']:,} parameters, {size['params_active']:,} active, "
         f"on {trainer.mesh.size} x {kind}" + "".join(f", {kernel}" for kernel in kernels)
@@ -48,7 +47,6 @@ def _routers_without_gradient(trainer: Trainer, state: TrainState) -> list[str]:
     stored = trainer.paths.unstack(jax.device_get(ks), list)
     return [
         path
-        for keys, router in nnx.iter_graph(trainer.unstacked)
-        if isinstance(router, TopK)
-        and router.has_constant_gates(stored[(path := path_of(keys)) + "/trained_k"])
+        for path, router in layer_modules(trainer.abstract_model).items()
+        if isinstance(router, TopK) and router.has_constant_gates(stored[f"{path}/trained_k"])
     ]

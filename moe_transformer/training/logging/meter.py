@@ -57,7 +57,7 @@ class Meter:
         self._unpaid_steps += 1
 
     def count_routing(self, stats: Stats) -> None:
-        """Of a step that has ended."""
+        """Records what the routing of a finished step added to its expected FLOPs."""
         change = np.nan_to_num(stats.means[FLOPS_CHANGE], posinf=0, neginf=0)  # A skipped step's.
         self._changes.append(3 * self._rows * float(change))
 

@@ -16,7 +16,7 @@ from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.moe.gpu.dispatch import TILE, Plan, plan_tiles
 from moe_transformer.kernels.moe.gpu.matmul import grouped_matmul
 from moe_transformer.kernels.moe.layout import pad_to, to_tiles, to_tokens
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.operands import ExpertWeights
 
 
 class Inputs(NamedTuple):
@@ -33,7 +33,12 @@ Residuals = tuple[Plan, Inputs, list[Array]]
 
 @partial(jax.jit, static_argnums=(4, 5))
 def gpu_ffn(
-    x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
+    x_TxD: Array,
+    ids_TxK: Array,
+    gates_TxK: Array,
+    w: ExpertWeights,
+    act: Activation,
+    interpret: bool,
 ) -> Array:
     width, hidden = (max(TILE, size + -size % TILE) for size in w.in_ExDxF.shape[1:])
     plan, gates_P = plan_tiles(ids_TxK, gates_TxK, w.num_experts)

@@ -5,10 +5,10 @@ import re
 import jax
 
 from moe_transformer.core.sharding import Device
-from moe_transformer.kernels.moe.spec import Shapes, Spec
+from moe_transformer.kernels.moe.operands import Options, Shapes
 
 
-def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
+def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str | None:
     if jax.__version_info__ < (0, 11):
         return "it needs JAX 0.11 or later"
     if shapes.w.hidden_ExFxF:
@@ -16,6 +16,6 @@ def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
     if shapes.w.biases_ExF:
         return "it has no experts with biases"
     # wgmma exists on no other generation, earlier or later. These are H100, H20, GH200 and so on.
-    if not (spec.interpret or re.search(r"NVIDIA G?H\d", device.kind)):
+    if not (options.interpret or re.search(r"NVIDIA G?H\d", device.kind)):
         return "it needs a Hopper GPU"
     return None

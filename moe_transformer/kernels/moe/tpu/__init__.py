@@ -10,31 +10,35 @@ from jax.experimental.pallas import tpu as pltpu
 from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe.layout import Layout, lay_out, pad_to
-from moe_transformer.kernels.moe.spec import Shapes, Spec
+from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.tpu.passes import backward, forward
 from moe_transformer.kernels.moe.tpu.plan import Plan, make_plan
-from moe_transformer.kernels.moe.weights import Weights
 
 
-def obstacle(spec: Spec, shapes: Shapes, device: Device) -> str | None:
+def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str | None:
     x_TxD, w = shapes
-    if not (spec.interpret or pltpu.is_tpu_device()):
+    if not (options.interpret or pltpu.is_tpu_device()):
         return "it needs a TPU"
     if w.hidden_ExFxF:
         return "it has no experts with several hidden layers"
     if w.biases_ExF:
         return "it has no experts with biases"
-    if not make_plan(x_TxD, 1, w, spec.activation, spec.interpret):
+    if not make_plan(x_TxD, 1, w, options.activation, options.interpret):
         return f"a width of {x_TxD.shape[1]} does not fit the chip's vector memory"
     return None
 
 
 @partial(jax.jit, static_argnums=(4, 5))
 def tpu_ffn(
-    x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: Weights, act: Activation, interpret: bool
+    x_TxD: Array,
+    ids_TxK: Array,
+    gates_TxK: Array,
+    w: ExpertWeights,
+    act: Activation,
+    interpret: bool,
 ) -> Array:
     plan = make_plan(x_TxD, ids_TxK.size, w, act, interpret)
-    assert plan, "`obstacle` has checked this width"
+    assert plan, "`unsupported_reason` has checked this width"
     layout, gates_MxR = lay_out(ids_TxK, gates_TxK, w.num_experts, plan.rows)
     # Zero columns give zero hidden units, which meet zero rows of w_out.
     weights = [pad_to(w_ExDxF, None, plan.width, plan.hidden) for w_ExDxF in w.first]

@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer.kernels.activations import Activation
-from moe_transformer.kernels.moe.weights import Weights
+from moe_transformer.kernels.moe.operands import ExpertWeights
 
 LANES = 128
 MIN_ROWS = 16  # The rows of a bfloat16 register.
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    x_TxD: Array, assignments: int, w: Weights, act: Activation, interpret: bool
+    x_TxD: Array, assignments: int, w: ExpertWeights, act: Activation, interpret: bool
 ) -> Plan | None:
     """None if not even the smallest tile fits."""
     chip = _chip()

@@ -25,7 +25,7 @@ struct Attention {
         v(call.inputs[2]),
         starts(call.inputs[3].ints()),
         stops(call.inputs[4].ints()),
-        matmul{nullptr, q.is_bfloat16} {}
+        matmul{nullptr, q.format == Format::kBFloat16} {}
 
   Range span(Int b, Int query) const {
     return {std::max<Int>(starts[b * length + query], 0),

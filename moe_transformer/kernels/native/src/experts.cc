@@ -26,7 +26,7 @@ struct Experts {
         gated(call.options[3]),
         layers(weights.size() - 1 - gated),
         dispatch(call.inputs[1], weights[0].shape[0], threads),
-        matmul{&threads, x.is_bfloat16} {
+        matmul{&threads, x.format == Format::kBFloat16} {
     for (Int w = 0; w < first_matrix(layers); ++w) offsets.push_back(offsets.back() + width(w));
   }
 

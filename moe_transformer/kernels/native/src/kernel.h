@@ -10,10 +10,10 @@
 
 namespace moe {
 
-// A row-major array of float32, bfloat16 or int32.
+// A row-major array of numbers in some format, or of int32.
 struct Array {
   void* data;
-  bool is_bfloat16;
+  Format format;
   std::vector<Int> shape;
 
   float* floats() const { return static_cast<float*>(data); }
@@ -23,7 +23,7 @@ struct Array {
   Matrix matrix() const {
     Int rows = 1;
     for (size_t axis = 0; axis + 1 < shape.size(); ++axis) rows *= shape[axis];
-    return {data, is_bfloat16, rows, shape.back(), shape.back()};
+    return {data, format, rows, shape.back(), shape.back()};
   }
 
   // [i] of an array [N, rows, cols].
@@ -35,7 +35,7 @@ struct Array {
   // [b, :, h] of an array [..., L, H, C], where b counts through the leading axes.
   Matrix head(Int b, Int h) const {
     Int length = size(-3), width = size(-2) * size(-1);
-    Matrix all{data, is_bfloat16, (b + 1) * length, width, width};
+    Matrix all{data, format, (b + 1) * length, width, width};
     return all.block(b * length, h * size(-1), length, size(-1));
   }
 };

@@ -17,7 +17,7 @@ bool streams(const Matrix& c, const Matrix& b) { return c.rows <= kFewRows && !b
 
 template <Word W>
 void pack(const Matrix& b, float* out, Int stride) {
-  (b.is_bfloat16 ? pack_columns<W, BFloat16> : pack_columns<W, float>)(b, out, stride);
+  with_stored_type(b.format, [&](auto number) { pack_columns<W, decltype(number)>(b, out, stride); });
 }
 
 // Points the tile at a block of a, which is packed unless it can be read as it is.
@@ -26,9 +26,9 @@ void place_left(const Matrix& a, Int words, Scratch& scratch, Tile& tile) {
   // The rows of a transposed block would crowd into a few of the cache's sets.
   bool aliases = a.transposed && a.stride % 128 == 0;
   Matrix placed = a;
-  if (W != kFloat32 || a.is_bfloat16 || aliases) {
+  if (W != kFloat32 || a.format != Format::kFloat32 || aliases) {
     placed = a.transposed ? scratch.matrix(words, a.rows).t() : scratch.matrix(a.rows, words);
-    auto pack_left = a.is_bfloat16 ? pack_rows<W, BFloat16> : pack_rows<W, float>;
+    auto pack_left = with_stored_type(a.format, [](auto number) { return pack_rows<W, decltype(number)>; });
     if (a.transposed) pack<W>(a.t(), placed.row(0), placed.stride);
     if (!a.transposed) pack_left(a, placed.row(0), placed.stride);
   }
@@ -49,7 +49,7 @@ void multiply_block(const Matrix& c, const Matrix& a, const Matrix& b, Into into
   place_left<W>(a, tile.words, scratch, tile);
   const float* first_row = tile.a;
   float* packed = scratch.floats(round_up(tile.words, kLanes) * kPanel);
-  bool in_place = streams(c, b) && W == kFloat32 && !b.is_bfloat16;
+  bool in_place = streams(c, b) && W == kFloat32 && b.format == Format::kFloat32;
   Prefetch next_rows(streams(c, b) ? next_b : Matrix{});
   for (Int n = 0; n < c.cols; n += kPanel) {
     Matrix panel = b.col_block(n, kPanel);

@@ -4,20 +4,20 @@
 #include <memory>
 #include <vector>
 
-#include "simd.h"
+#include "formats.h"
 
 namespace moe {
 
-// Row-major float32 or bfloat16 numbers that belong to someone else, or their transpose.
+// Row-major numbers that belong to someone else, or their transpose.
 struct Matrix {
   void* data = nullptr;
-  bool is_bfloat16 = false;
+  Format format = Format::kFloat32;
   Int rows = 0, cols = 0;
   Int stride = 0;  // Numbers from one stored row to the next.
   bool transposed = false;
 
-  Int item_size() const { return is_bfloat16 ? 2 : 4; }
-  Matrix t() const { return {data, is_bfloat16, cols, rows, stride, !transposed}; }
+  Int item_size() const { return moe::item_size(format); }
+  Matrix t() const { return {data, format, cols, rows, stride, !transposed}; }
 
   // A block ends at the matrix's edge at the latest.
   Matrix block(Int row, Int col, Int height, Int width) const {
@@ -31,12 +31,13 @@ struct Matrix {
   Matrix row_block(Int row, Int height) const { return block(row, 0, height, cols); }
   Matrix col_block(Int col, Int width) const { return block(0, col, rows, width); }
 
-  // The rest is for a matrix that is not transposed, and only `load` is for bfloat16.
+  // The rest is for a matrix that is not transposed, and only `load` is for any format.
   float* row(Int i) const { return static_cast<float*>(data) + i * stride; }
 
   MOE_INLINE Vec load(Int i, Int j) const {
-    if (is_bfloat16) return moe::load(static_cast<BFloat16*>(data) + i * stride + j, cols - j);
-    return moe::load(row(i) + j, cols - j);
+    return with_stored_type(format, [&](auto number) __attribute__((always_inline)) {
+      return moe::load(static_cast<decltype(number)*>(data) + i * stride + j, cols - j);
+    });
   }
   MOE_INLINE void store(Int i, Int j, Vec v) const { moe::store(row(i) + j, v, cols - j); }
 
@@ -56,7 +57,7 @@ class Scratch {
   // Rows are an odd number of cache lines apart, so that a column spreads over the cache's sets.
   Matrix matrix(Int rows, Int cols) {
     Int stride = (ceil_div(cols, kLine) | 1) * kLine;
-    return {floats(rows * stride), false, rows, cols, stride};
+    return {floats(rows * stride), Format::kFloat32, rows, cols, stride};
   }
 
   float* floats(Int count) {

@@ -11,7 +11,8 @@ namespace ffi = xla::ffi;
 
 Array to_array(const ffi::AnyBuffer& buffer) {
   auto shape = buffer.dimensions();
-  return {buffer.untyped_data(), buffer.element_type() == ffi::BF16, {shape.begin(), shape.end()}};
+  Format format = buffer.element_type() == ffi::BF16 ? Format::kBFloat16 : Format::kFloat32;
+  return {buffer.untyped_data(), format, {shape.begin(), shape.end()}};
 }
 
 ffi::Error run(ffi::ThreadPool pool, std::string_view kernel, ffi::Span<const double> options,

@@ -1,4 +1,4 @@
-"""Contests for what a step uses and never chooses: a CPU's small kernels, and the collectives."""
+"""Benchmarks of what a step uses and never chooses: a CPU's small kernels, and the collectives."""
 
 import functools
 from collections.abc import Callable
@@ -11,14 +11,14 @@ from jax.sharding import Mesh, PartitionSpec
 
 from moe_transformer.core.sharding import MESH_AXES, mesh_text
 from moe_transformer.kernels import rows
-from moe_transformer.kernels.contest import Contest
-from moe_transformer.kernels.linear import linear
+from moe_transformer.kernels.autotuning import Benchmark
+from moe_transformer.kernels.linear import project
 
 _ROWS, _COLUMNS = 2048, 512
 _COLLECTIVE_FLOATS = 2**22  # On each device.
 
 
-def native_contests() -> dict[str, Contest]:
+def native_benchmarks() -> dict[str, Benchmark]:
     def rms_norm(x: Array, scale: Array) -> Array:
         return x / jnp.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * scale
 
@@ -30,7 +30,7 @@ def native_contests() -> dict[str, Contest]:
 
     x, heads = (_ROWS, _COLUMNS), (8, _ROWS // 8, 8, _COLUMNS // 8)
     table: dict[str, Any] = {
-        "linear": (linear, jnp.matmul, x, (_COLUMNS, _COLUMNS)),
+        "linear": (project, jnp.matmul, x, (_COLUMNS, _COLUMNS)),
         "rms_norm": (functools.partial(rows.rms_norm, epsilon=1e-6), rms_norm, x, x[1:]),
         "rope": (rows.rope, rope, heads, (*heads[:2], heads[3] // 2)),
         "softmax": (rows.softmax, jax.nn.softmax, x),
@@ -38,14 +38,14 @@ def native_contests() -> dict[str, Contest]:
         "top_k": (lambda z: rows.top_k(z, 8)[0], lambda z: lax.top_k(z, 8)[0], (_ROWS, 64)),
     }
     return {
-        f"{name}: float32 {list(shapes[0])}": Contest(
+        f"{name}: float32 {list(shapes[0])}": Benchmark(
             {"native": kernel, "plain JAX": plain}, plain, functools.partial(_normal, shapes)
         )
         for name, (kernel, plain, *shapes) in table.items()
     }
 
 
-def collective_contests(mesh: Mesh) -> dict[str, Contest]:
+def collective_benchmarks(mesh: Mesh) -> dict[str, Benchmark]:
     """Over all devices. Each starts with a block [P, C], and its result is known without them."""
     count, each = mesh.size, PartitionSpec(MESH_AXES)
     shape = count, count, _COLLECTIVE_FLOATS // count
@@ -68,7 +68,7 @@ def collective_contests(mesh: Mesh) -> dict[str, Contest]:
         ),
     }
     return {
-        f"{name}: {4 * _COLLECTIVE_FLOATS >> 20} MiB each, on {mesh_text(mesh.shape)}": Contest(
+        f"{name}: {4 * _COLLECTIVE_FLOATS >> 20} MiB each, on {mesh_text(mesh.shape)}": Benchmark(
             {name: jax.shard_map(run, in_specs=each, out_specs=each, check_vma=False)},
             lambda _, right=right: right(_values(shape)),  # type: ignore[misc]
             inputs,

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
+
+from moe_transformer.distributed import cluster
 
 TOLERANCE = 0.06
 """Of each result's norm. Accelerators round even float32 operands, which flips a few ReLUs."""
@@ -19,7 +22,7 @@ REPEATS = 5
 _MIB = 2**20
 
 
-class Contest(NamedTuple):
+class Benchmark(NamedTuple):
     """Functions of the same inputs. The last candidate is the portable one."""
 
     candidates: Mapping[str, Callable[..., Array]]
@@ -32,7 +35,7 @@ class Contest(NamedTuple):
     """Whether it runs on the whole mesh, and not on one device."""
     is_differentiated: bool = True
     """Whether the backward pass is checked and timed too."""
-    yardstick: "Contest | None" = None
+    baseline: "Benchmark | None" = None
     """Something to time beside it, such as a dense FFN of the same FLOPs."""
 
 
@@ -49,40 +52,57 @@ class Outcome(NamedTuple):
         return self.fault or f"takes {1e3 * self.seconds:.3g} ms and {memory}"
 
 
-def hold(contest: Contest, options: Mapping[str, Any] | None = None) -> dict[str, Outcome]:
+def run_benchmark(
+    benchmark: Benchmark, options: Mapping[str, Any] | None = None
+) -> dict[str, Outcome]:
     """Each candidate's outcome, under these compiler options.
 
     One that needs far more memory than the portable one is not run.
     """
     try:
-        measure = _judge(contest, options)
+        measure = _measurer(benchmark, options)
     except jax.errors.JaxRuntimeError as error:
-        return dict.fromkeys(contest.candidates, Outcome(f"could not be checked ({cause(error)})"))
+        return dict.fromkeys(
+            benchmark.candidates, Outcome(f"could not be checked ({cause(error)})")
+        )
     outcomes, limit = {}, float("inf")
-    for name, f in reversed(list(contest.candidates.items())):
+    for name, f in reversed(list(benchmark.candidates.items())):
         try:
             outcomes[name] = measure(f, limit)
         except Exception as error:  # Compilers and drivers raise many kinds.
             outcomes[name] = Outcome(f"did not compile or run ({cause(error)})")
         if len(outcomes) == 1 and not outcomes[name].fault:
             limit = 2 * outcomes[name].temporary_bytes + 256 * _MIB
-    return {name: outcomes[name] for name in contest.candidates}
+    return {name: outcomes[name] for name in benchmark.candidates}
+
+
+def run_everywhere(
+    benchmark: Benchmark, mesh: Mesh, options: Mapping[str, Any]
+) -> dict[str, Outcome]:
+    """Returns each candidate's worst outcome on any process, so that all agree."""
+    with jax.set_mesh(mesh) if benchmark.on_mesh else jax.default_device(mesh.local_devices[0]):
+        by_process = cluster.gather(run_benchmark(benchmark, options))
+    worst = {}
+    for name in benchmark.candidates:
+        outcomes = [Outcome(*outcomes[name]) for outcomes in by_process]
+        worst[name] = max(outcomes, key=lambda o: (o.is_wrong, o.fault, o.seconds))
+    return worst
 
 
 def cause(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def _judge(contest: Contest, options: Mapping[str, Any] | None) -> Callable[..., Outcome]:
-    inputs = jax.jit(contest.inputs)(jax.random.key(0))
+def _measurer(benchmark: Benchmark, options: Mapping[str, Any] | None) -> Callable[..., Outcome]:
+    inputs = jax.jit(benchmark.inputs)(jax.random.key(0))
 
     def cotangents(*inputs: Any) -> tuple[Array, Array]:
-        y = contest.reference(*inputs)
+        y = benchmark.reference(*inputs)
         dy = jax.random.normal(jax.random.key(1), y.shape, y.dtype) + jax.lax.full_like(y, 0)
-        return dy, jnp.where(contest.checked, dy, 0)
+        return dy, jnp.where(benchmark.checked, dy, 0)
 
-    dy, checked_dy = jax.jit(cotangents)(*inputs) if contest.is_differentiated else (None, None)
-    right = jax.jit(_passes(contest.reference))(inputs, checked_dy)
+    dy, checked_dy = jax.jit(cotangents)(*inputs) if benchmark.is_differentiated else (None, None)
+    right = jax.jit(_passes(benchmark.reference))(inputs, checked_dy)
     is_exact = all(a.dtype != jnp.bfloat16 for a in jax.tree.leaves(inputs))
     is_exact &= jax.default_backend() == "cpu"
     tolerance = EXACT_TOLERANCE if is_exact else TOLERANCE
@@ -91,7 +111,7 @@ def _judge(contest: Contest, options: Mapping[str, Any] | None) -> Callable[...,
         program: Any = jax.jit(_passes(f)).lower(inputs, dy).compile(dict(options or {}))
         if (needed := program.memory_analysis().temp_size_in_bytes) > limit:
             return Outcome(f"needs {needed / _MIB:,.0f} MiB of temporaries", False, needed)
-        error, loses_rows = _errors(program(inputs, checked_dy), right, contest.checked)
+        error, loses_rows = _errors(program(inputs, checked_dy), right, benchmark.checked)
         if not error <= tolerance:
             return Outcome(f"disagrees with the reference by {error:.1%}", True, needed)
         if loses_rows:

@@ -1,0 +1,240 @@
+"""A model by each layer's own path, as rules and checkpoints address it.
+
+The model holds a stacked array under its path in the first repeat. Nothing here copies one.
+"""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import WeightParam, arrays, path_of, variables, with_arrays
+from moe_transformer.models.repeats import Repeats, unstack_tree
+from moe_transformer.models.stack import Stack
+from moe_transformer.models.views import one_layer
+
+BATCH_BYTES = 2**27
+"""How much `fill` asks for at once."""
+_M = TypeVar("_M", bound=nnx.Module)
+Keys = tuple[str, ...]
+"""The way to an array in a tree. That of a weight is its path alone."""
+
+
+def shared_modules(model: nnx.Module) -> Iterator[tuple[nnx.Module, list[str]]]:
+    """Yields each module as it is held, with the path of each layer that it stands for."""
+    held = dict(nnx.iter_modules(model))
+    for keys, module in held.items():
+        depth = next((n for n in range(len(keys)) if isinstance(held.get(keys[:n]), Repeats)), None)
+        if depth is not None:
+            repeats: Any = held[keys[:depth]]
+            names = next(names for names in repeats.names if names[0] == keys[depth])
+            yield module, [path_of((*keys[:depth], name, *keys[depth + 1 :])) for name in names]
+        elif not isinstance(module, Repeats):
+            yield module, [path_of(keys)]
+
+
+def for_each(paths: Sequence[str], value_of: Callable[[str], Any]) -> Any:
+    """Returns a variable for a shared module, in which each of its layers sees its own value."""
+    values = np.stack([value_of(path) for path in paths])
+    return nnx.data(nnx.Variable(values if len(paths) > 1 else values[0]))
+
+
+def layer_modules(model: nnx.Module) -> dict[str, Any]:
+    """Returns every module by its path, to be read. A stacked one has shapes for its arrays."""
+    by_path: dict[str, Any] = {}
+    for module, paths in shared_modules(model):
+        if len(paths) > 1:
+            module = with_arrays(module, {p: _layer_shape(a) for p, a in arrays(module).items()})
+        by_path |= dict.fromkeys(paths, module)
+    return by_path
+
+
+def layer_variables(model: nnx.Module, kind: Any = ...) -> dict[str, nnx.Variable]:
+    """Returns the variables that pass the NNX filter `kind`, with shapes for stacked arrays."""
+    repeats, by_path = LayerPaths(model).repeats, dict[str, nnx.Variable]()
+    for path, variable in variables(model, kind).items():
+        if path in repeats:
+            variable = variable.replace(_layer_shape(variable.get_raw_value()))
+        by_path |= dict.fromkeys(repeats.get(path, [path]), variable)
+    return dict(sorted(by_path.items()))
+
+
+def placeholders(model: nnx.Module) -> dict[str, np.ndarray]:
+    """Returns arrays of each layer's shapes and dtypes, which take no memory."""
+    shapes = {path: v.get_raw_value() for path, v in layer_variables(model).items()}
+    return {path: np.broadcast_to(np.zeros((), a.dtype), a.shape) for path, a in shapes.items()}
+
+
+def in_bfloat16(model: _M, paths: Collection[str]) -> _M:
+    """Returns an abstract model in which the matrices of these paths are bfloat16.
+
+    A stacked one is so only if all of its layers are listed.
+    """
+    repeats, shapes = LayerPaths(model).repeats, arrays(model)
+    for path in variables(model, WeightParam):
+        if all(layer_path in paths for layer_path in repeats.get(path, [path])):
+            shapes[path] = jax.ShapeDtypeStruct(shapes[path].shape, jnp.bfloat16)  # type: ignore[assignment]
+    return with_arrays(model, shapes)
+
+
+def layer_order(module: nnx.Module, prefix: str = "") -> Iterator[str]:
+    """Yields the paths of the layers of each stack in `module`, in the order that they finish."""
+    # Flax sorts attributes by name, which puts a decoder before the encoder that feeds it.
+    for name, stack in sorted(vars(module).items(), key=lambda item: item[0] != "encoder"):
+        for block in stack.blocks if isinstance(stack, Stack) else ():
+            for layer in block:
+                repeats = stack._repeats_with(layer)
+                held = repeats.locate(layer)[0] if repeats else getattr(stack, layer)
+                yield from layer_order(held, f"{prefix}{name}/{layer}/")
+                yield f"{prefix}{name}/{layer}"
+
+
+def in_model_order(model: nnx.Module, paths: Iterable[str]) -> list[str]:
+    """Sorts paths by the layers that they are in, and then with `moe_2` before `moe_16`."""
+    places = {path: place for place, path in enumerate(layer_order(model))}
+
+    def key(path: str) -> tuple[int, list[int | str]]:
+        layer = path
+        while layer and layer not in places:
+            layer = layer.rpartition("/")[0]
+        pieces = [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", path)]
+        return places.get(layer, len(places)), pieces
+
+    return sorted(paths, key=key)
+
+
+def by_keys(tree: Any) -> dict[Keys, Any]:
+    """Flattens a tree. A named tuple has the keys of the dict that Orbax stores in its place."""
+    return {keys_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def keys_of(path: Sequence[Any]) -> Keys:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    leaf: int
+    repeat: int | None = None
+
+
+class LayerPaths:
+    """Translates every dict of arrays by path in a tree, such as an optimizer's state."""
+
+    def __init__(self, model: nnx.Module) -> None:
+        self.repeats: dict[str, list[str]] = {}
+        """For each stacked array, its path in each repeat."""
+        for keys, module in nnx.iter_modules(model):
+            for names in module.names if isinstance(module, Repeats) else ():
+                for path in arrays(getattr(module, names[0])):
+                    paths = [path_of((*keys, name, path)) for name in names]
+                    self.repeats[paths[0]] = paths
+        self._paths = set(arrays(model)).union(*self.repeats.values())
+
+    def stack(self, tree: Any, stack: Callable[[Sequence[Any]], Any]) -> Any:
+        """For small arrays, or inside `jit`."""
+
+        def stacked(by_path: dict[str, Any]) -> dict[str, Any]:
+            result = dict(by_path)
+            for first, paths in self.repeats.items():
+                each = [result.pop(path) for path in paths if path in result]
+                if each and (len(each) < len(paths) or len({*map(jax.tree.structure, each)}) > 1):
+                    raise UserError(
+                        f"the layers that are stacked with {first} are not all treated alike, as "
+                        "when an optimizer's pattern names a layer's number. Set "
+                        "model.scan_repeats above the number of layers."
+                    )
+                if each:
+                    result[first] = jax.tree.map(lambda *leaves: stack(leaves), *each)
+            return result
+
+        return self.map(stacked, tree)
+
+    def unstack(self, tree: Any, unstack: Callable[[Any], Sequence[Any]]) -> Any:
+        """`unstack` gives what stands for each layer's part of an array."""
+
+        def unstacked(by_path: dict[str, Any]) -> dict[str, Any]:
+            result = dict(by_path)
+            for first in sorted(by_path.keys() & self.repeats):
+                paths = self.repeats[first]
+                result.update(
+                    zip(paths, unstack_tree(by_path[first], len(paths), unstack), strict=True)
+                )
+            return result
+
+        return self.map(unstacked, tree)
+
+    def shapes(self, tree: Any) -> Any:
+        """Returns a tree of shapes and shardings with an entry for each layer."""
+        return self.unstack(tree, lambda stacked: [one_layer(stacked, 0)] * len(stacked))
+
+    def fill(self, tree: Any, read: Callable[[dict[Keys, Any]], Mapping[Keys, Array]]) -> Any:
+        """Reads each layer's arrays straight into place, a few at a time, and consumes `tree`.
+
+        `read` is given shapes with their shardings. What it leaves out stays as `tree` has it or,
+        where that has only a shape, is zero.
+        """
+        leaves, structure = jax.tree.flatten(tree)
+        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in leaves]
+
+        def repeats(place: _Place) -> list[_Place]:
+            return [_Place(place.leaf, repeat) for repeat in range(len(shapes[place.leaf]))]
+
+        numbered = jax.tree.unflatten(structure, map(_Place, range(len(leaves))))
+        places = by_keys(self.unstack(numbered, repeats))
+        for batch in _batches(by_keys(self.shapes(jax.tree.unflatten(structure, shapes)))):
+            for keys, array in read(batch).items():
+                leaf, repeat = places[keys].leaf, places[keys].repeat
+                if repeat is not None:
+                    insert = _inserter(shapes[leaf].sharding)
+                    array = insert(_allocated(leaves[leaf]), array, np.int32(repeat))
+                leaves[leaf] = jax.block_until_ready(array)
+        return jax.tree.unflatten(structure, map(_allocated, leaves))
+
+    def map(self, f: Callable[..., Any], *trees: Any) -> Any:
+        """Applies `f` to each dict by path."""
+        return jax.tree.map(
+            lambda first, *rest: f(first, *rest) if self.is_by_path(first) else first,
+            *trees,
+            is_leaf=self.is_by_path,
+        )
+
+    def is_by_path(self, node: Any) -> bool:
+        return isinstance(node, dict) and bool(node) and node.keys() <= self._paths
+
+
+def _layer_shape(stacked: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(stacked.shape[1:], stacked.dtype)
+
+
+def _batches(shapes: Mapping[Keys, Any]) -> Iterator[dict[Keys, Any]]:
+    batch, size = dict[Keys, Any](), 0
+    for keys, shape in shapes.items():
+        batch[keys], size = shape, size + shape.size * shape.dtype.itemsize
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _allocated(leaf: Any) -> Array:
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=leaf.sharding)(
+        leaf.shape, leaf.dtype
+    )
+
+
+@functools.cache
+def _inserter(sharding: Any) -> Callable[[Array, Array, Any], Array]:
+    insert = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0)
+    return jax.jit(insert, donate_argnums=0, out_shardings=sharding)

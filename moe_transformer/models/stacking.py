@@ -1,0 +1,61 @@
+"""The last step in building a model: finding the repeated blocks, and stacking their weights."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from moe_transformer.core.config import Experiment
+from moe_transformer.core.parameters import STACKED, arrays, path_of
+from moe_transformer.models.repeats import Block, Repeats, part_names
+from moe_transformer.models.rules import RulesConfig
+from moe_transformer.models.settings import ModelConfig
+from moe_transformer.models.stack import Stack
+
+MAX_PERIOD = 64
+
+
+def stack_repeats(model: nnx.Module, config: Experiment) -> None:
+    """Puts a `Repeats` in the place of each run of equal blocks, in every stack of the model."""
+    stacks = [(keys, part) for keys, part in nnx.iter_modules(model) if isinstance(part, Stack)]
+    # The outer ones come first. They copy their repeats, so a stack inside one stays as it is.
+    for keys, stack in sorted(stacks, key=lambda item: len(item[0])):
+        forms = [_form(stack, path_of(keys), block, config[RulesConfig]) for block in stack.blocks]
+        kinds = list(zip(stack.specs, forms, strict=True))
+        for run in find_repeats(kinds, config[ModelConfig].scan_repeats):
+            if len(run) > 1:
+                repeats = Repeats([stack.blocks[r.start : r.stop] for r in run], vars(stack))
+                for name in (name for names in repeats.names for name in names):
+                    delattr(stack, name)
+                setattr(stack, STACKED + repeats.blocks[0][0], repeats)
+
+
+def _form(stack: Stack, prefix: str, block: Block, rules: RulesConfig) -> list[Any]:
+    """Returns what equal blocks must share besides their text: a stacked array has one dtype, and
+    trains or not as a whole. A residual rule may also have kept its place in an attribute."""
+    names = part_names(block)
+    form: list[Any] = [jax.tree.structure(getattr(stack, names[0]))]
+    for name in names:
+        for path, array in arrays(getattr(stack, name)).items():
+            is_frozen = rules.value("freeze", f"{prefix}/{name}/{path}")
+            form.append((path, array.shape, array.dtype, is_frozen))
+    return form
+
+
+def find_repeats(blocks: Sequence[Any], least: int) -> Iterator[tuple[range, ...]]:
+    """Splits the blocks into runs: `least` or more equal ranges of them, or else a single block."""
+
+    def repeats(start: int, period: int) -> tuple[range, ...]:
+        stop = start + period
+        while blocks[stop : stop + period] == blocks[start : start + period]:
+            stop += period
+        return tuple(range(i, i + period) for i in range(start, stop, period))
+
+    start = 0
+    while start < len(blocks):
+        periods = range(1, min(MAX_PERIOD, (len(blocks) - start) // least) + 1)
+        runs = [run for period in periods if len(run := repeats(start, period)) >= least]
+        run = max(runs, key=lambda run: run[-1].stop, default=(range(start, start + 1),))
+        yield run
+        start = run[-1].stop
