@@ -26,35 +26,44 @@ class _Config(pydantic.BaseModel, coerce_numbers_to_str=True):
     default: bool = False
 
     def splits(self, files: Mapping[str, Path]) -> dict[str, list[Path]]:
-        """By the card's own names. "" has those of a config that names no split."""
-        given: Any = self.data_files or ("*" if self.data_dir else [])
-        is_named = given and isinstance(given[0], _Files)
-        found: dict[str, list[Path]] = {}
-        for entry in given if is_named else [_Files(split="", path=given)]:
-            patterns = [entry.path] if isinstance(entry.path, str) else entry.path
-            patterns = [Path(self.data_dir, p).as_posix().replace("**/", "*") for p in patterns]
-            own = [f for n, f in files.items() if any(fnmatch.fnmatchcase(n, p) for p in patterns)]
-            found |= {entry.split: own} if own else {}
-        return found
+        """Returns the files under the card's names for splits, or under "" if it names none."""
+        entries: Any = self.data_files or ("*" if self.data_dir else [])
+        if not (entries and isinstance(entries[0], _Files)):
+            entries = [_Files(split="", path=entries)]
+        splits = {entry.split: self._matching(entry.path, files) for entry in entries}
+        return {split: matches for split, matches in splits.items() if matches}
+
+    def _matching(self, paths: str | list[str], files: Mapping[str, Path]) -> list[Path]:
+        names: set[str] = set()
+        for path in [paths] if isinstance(paths, str) else paths:
+            pattern = Path(self.data_dir, path).as_posix().replace("**/", "*")
+            names.update(fnmatch.filter(files, pattern))
+        return [file for name, file in files.items() if name in names]
 
 
 def declared_splits(folder: Path, files: Mapping[str, Path]) -> dict[str, list[Path]]:
-    """Of `files`, by their names in `folder`, those of the default config or the only one here."""
-    configs = [(config, own) for config in _configs(folder) if (own := config.splits(files))]
-    chosen = [(c, own) for c, own in configs if c.default or c.config_name == "default"] or configs
-    if len({repr(own) for _, own in chosen}) > 1:
-        names = ", ".join(config.config_name for config, _ in chosen[:8])
+    """Returns the splits of the card's default config, or of the only one whose files are here.
+
+    `files` has the folder's files by their names in it.
+    """
+    present = [config for config in _configs(folder) if config.splits(files)]
+    defaults = [config for config in present if config.default or config.config_name == "default"]
+    if not (chosen := defaults or present):
+        return {}
+    if len({repr(config.splits(files)) for config in chosen}) > 1:
+        names = ", ".join(config.config_name for config in chosen[:8])
         raise UserError(
             f"{folder} has several configs: {names}. Give one's folder as --data. {HOW}"
         )
     splits: dict[str, list[Path]] = {}
-    for name, some in chosen[0][1].items() if chosen else ():
-        # One of another name, such as unsupervised, is no split of ours.
-        named = (SPLIT_OF_WORD[word] for word in words(name) if word in SPLIT_OF_WORD)
-        split = next(named, None) if name else ""
+    for name, split_files in chosen[0].splits(files).items():
+        named = [SPLIT_OF_WORD[word] for word in words(name) if word in SPLIT_OF_WORD]
+        if name and not named:  # One such as `unsupervised` is no split of ours.
+            continue
+        split = named[0] if named else ""
         if split in splits:
             raise UserError(f"the README.md of {folder} has several {split} splits. {HOW}")
-        splits |= {} if split is None else {split: some}
+        splits[split] = split_files
     return splits
 
 

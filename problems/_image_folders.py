@@ -3,8 +3,6 @@
 import itertools
 from pathlib import Path
 
-from moe_transformer.data import DataConfig
-
 from ._classification import class_name
 from ._split_files import by_split, splits_named
 
@@ -16,11 +14,9 @@ def is_image(file: Path) -> bool:
     return file.suffix.lower() in _SUFFIXES + _NETPBM_SUFFIXES
 
 
-def classes_by_split(
-    folder: Path, files: list[Path], data: DataConfig
-) -> dict[str, dict[Path, str]]:
-    """Each file's class, or else "", from [SPLIT/][CLASS/]NAME. Its own name says nothing."""
-    named = splits_named(folder, files, data, by_folders=True)
+def classes_by_split(folder: Path, files: list[Path]) -> dict[str, dict[Path, str]]:
+    """Returns each file's class, or else "", from the folders in [SPLIT/][CLASS/]NAME."""
+    named = splits_named(folder, files, by_folders=True)
     folders = {file: file.relative_to(folder).parts[:-1] for file in files}
     # What comes before the split is a class, as in cat/train, unless all share it.
     before = [folders[file][: max(named[file].depth, 0)] for file in files]
@@ -34,13 +30,13 @@ def classes_by_split(
 
 
 def _in_common(paths: list[tuple[str, ...]]) -> int:
-    """How many of their first names."""
+    """Returns how many of their first names the paths share."""
     levels = zip(*paths, strict=False)
     return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
 
 
 def classes_of(files: list[Path]) -> dict[Path, str]:
-    """Of a split that is named outright: the first folder in which its files' paths differ."""
+    """Returns the classes of a split that is named outright, from where its paths first differ."""
     shared = _in_common([file.parent.parts for file in files])
     depth = min(shared, max(len(file.parent.parts) for file in files) - 1)
     return {file: class_name("".join(file.parent.parts[depth : depth + 1])) for file in files}

@@ -1,17 +1,23 @@
 """Finds the files of each split in a folder, by their names."""
 
-import fnmatch
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from moe_transformer import UserError
-from moe_transformer.data import DataConfig, file_sizes, list_folder, path_exists, split_pattern
+from moe_transformer.data import (
+    DataConfig,
+    file_sizes,
+    list_folder,
+    matching_paths,
+    path_exists,
+    split_pattern,
+)
+from moe_transformer.data.readers import is_table, uncompressed_name
 
-from . import _release_1
 from ._dataset_card import declared_splits
-from ._split_names import HOW, Named, name_splits
+from ._split_names import HOW, SPLIT_OF_WORD, Named, name_splits, words
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +36,7 @@ IsData = Callable[[Path], bool]
 
 
 def data_path(path: Path | None, problem: str, wanted: str) -> Path:
-    """`--data`, once it is known to be a file, a folder or a pattern in a folder."""
+    """Returns `--data`, once it is known to be a file, a folder or a pattern in a folder."""
     if path is None:
         raise UserError(f"{problem} needs --data: {wanted}.")
     if not path_exists(root := split_pattern(path)[0]):
@@ -40,17 +46,19 @@ def data_path(path: Path | None, problem: str, wanted: str) -> Path:
     return path
 
 
-def suffix(file: Path) -> str:
-    """In lower case, and the one before .gz or .zst."""
-    return Path(unpacked(file.name.lower())).suffix
-
-
-def unpacked(name: str) -> str:
-    return re.sub(r"\.(gz|zstd?)$", "", name)
-
-
 def relative(file: Path, folder: Path) -> str:
     return "/".join(file.parts[len(folder.parts) :]) or file.name
+
+
+def table_filter(path: Path) -> IsData:
+    """Returns a test for the files that hold rows, in the folder or the pattern `path`."""
+    folder = split_pattern(path)[0]
+
+    def is_data(file: Path) -> bool:
+        names_a_split = not SPLIT_OF_WORD.keys().isdisjoint(words(relative(file, folder)))
+        return is_table(file, names_a_split=names_a_split)
+
+    return is_data
 
 
 def is_paperwork(file: Path) -> bool:
@@ -64,11 +72,11 @@ def is_paperwork(file: Path) -> bool:
 def split_files(
     path: Path, data: DataConfig, is_data: IsData, wanted: str, *, quietly: bool = False
 ) -> dict[str, list[Path]]:
-    """Each split's files, which it reports. A single file is "train", whatever its name.
+    """Returns and reports each split's files. A single file is "train", whatever its name.
 
     `quietly`, it does not name the files that it skips.
     """
-    if not data.legacy_reading and _ARCHIVE.search(path.name) and path.is_file():
+    if _ARCHIVE.search(path.name) and path.is_file():
         raise UserError(f"{path} is an archive. Unpack it, and give the folder as --data.")
     folder, pattern = split_pattern(path)
     if pattern:
@@ -76,34 +84,35 @@ def split_files(
             raise UserError(f"--data {path} is a pattern, and data.*_files need a folder.")
         if not (files := _matching(folder, pattern, is_data)):
             raise UserError(f"--data {path} does not exist, and as a pattern it matches no data.")
-        return announced(folder, by_split(splits_named(folder, files, data)))
+        return announced(folder, by_split(splits_named(folder, files)))
     if splits := named_files(path, data, is_data):
         return announced(path, splits)
     if not path.is_dir():
         return announced(path, {"train": [path]})
 
     def is_text(file: Path) -> bool:
-        return is_data(file) and (data.legacy_reading or not is_paperwork(file))
+        return is_data(file) and not is_paperwork(file)
 
     named = {relative(file, path): file for file in visible_files(path) if is_text(file)}
-    if not data.legacy_reading and (declared := declared_splits(path, named)):
+    if declared := declared_splits(path, named):
         files = declared.pop("", [])
-        return announced(path, declared or by_split(splits_named(path, files, data)))
+        return announced(path, declared or by_split(splits_named(path, files)))
 
     # Files that are all named like a vocabulary are the data.
     has_others = any(not _VOCABULARY.search(file.name) for file in named.values())
-    skips = has_others and not data.legacy_reading
-    files = data_files(
-        path, lambda f: is_text(f) and not (skips and _VOCABULARY.search(f.name)), wanted, quietly
-    )
-    splits = by_split(splits_named(path, files, data))
-    for some in () if data.legacy_reading else splits.values():
-        _require_one_version(some)
+
+    def is_read(file: Path) -> bool:
+        return is_text(file) and not (has_others and _VOCABULARY.search(file.name))
+
+    files = data_files(path, is_read, wanted, quietly)
+    splits = by_split(splits_named(path, files))
+    for files in splits.values():
+        _require_one_version(files)
     return announced(path, splits)
 
 
 def named_files(folder: Path, data: DataConfig, is_data: IsData) -> dict[str, list[Path]]:
-    """Those of the splits that the settings name outright."""
+    """Returns the files of the splits that the settings name outright."""
     owners: dict[Path, str] = {}
     for split in ("train", "validation", "test"):
         if not (patterns := getattr(data, key := f"{split}_files")):
@@ -118,53 +127,29 @@ def named_files(folder: Path, data: DataConfig, is_data: IsData) -> dict[str, li
                     raise UserError(f"data.{key}: {file} is an archive. Unpack it.")
                 if (other := owners.setdefault(file, split)) != split:
                     raise UserError(f"data.{other}_files and data.{key} both name {file}.")
-    return {
-        split: [f for f in owners if owners[f] == split] for split in dict.fromkeys(owners.values())
-    }
+    splits: dict[str, list[Path]] = {}
+    for file, split in owners.items():
+        splits.setdefault(split, []).append(file)
+    return splits
 
 
 def _matching(folder: Path, pattern: str, is_data: IsData) -> list[Path]:
-    """A file that is named, or matched by a pattern, is read whatever its suffix."""
-    if (folder / pattern).exists():
-        found = {folder / pattern: (folder / pattern).is_dir()}
-    else:
-        found = dict(_glob(folder, Path(pattern).parts)) if folder.is_dir() else {}
+    """Returns each file that the pattern matches, and the data in each folder that it matches."""
     files: list[Path] = []
-    for path, is_folder in found.items():
+    for path, is_folder in matching_paths(folder, pattern).items():
         files += filter(is_data, visible_files(path)) if is_folder else [path]
     return files
 
 
-def _glob(folder: Path, names: tuple[str, ...]) -> Iterator[tuple[Path, bool]]:
-    """Yields each match, with whether it is a folder. ** is any depth.
-
-    It lists only the folders that can match, as a bucket may be huge.
-    """
-    name, rest = names[0], names[1:]
-    if name == "**" and rest:
-        yield from _glob(folder, rest)
-        rest = names
-    for path, is_folder in _listed(folder):
-        if not fnmatch.fnmatchcase(path.name, name):
-            continue
-        if not rest:
-            yield path, is_folder
-        elif is_folder:
-            yield from _glob(path, rest)
-
-
-def splits_named(
-    folder: Path, files: list[Path], data: DataConfig, *, by_folders: bool = False
-) -> dict[Path, Named]:
-    """`by_folders`, a file's own name says nothing, and its folder may be a class."""
+def splits_named(folder: Path, files: list[Path], *, by_folders: bool = False) -> dict[Path, Named]:
+    """Returns each file's split. `by_folders`, its own name says nothing, and may be in a class."""
     paths = {file: file.parts[len(folder.parts) : -1 if by_folders else None] for file in files}
-    name = _release_1.name_splits if data.legacy_reading else name_splits
-    found = name(dict.fromkeys(paths.values()), ends_in_class=by_folders)
-    return {file: found[path] for file, path in paths.items()}
+    named = name_splits(dict.fromkeys(paths.values()), ends_in_class=by_folders)
+    return {file: named[path] for file, path in paths.items()}
 
 
 def by_split(named: Mapping[Path, Named]) -> dict[str, list[Path]]:
-    """If no name has a split in it, all are "train"."""
+    """Groups the files by split. If no name has a split in it, all are "train"."""
     splits: dict[str, list[Path]] = {}
     for file, (split, _) in named.items():
         splits.setdefault(split, []).append(file)
@@ -189,7 +174,7 @@ def announced(path: Path, splits: dict[str, list[Path]]) -> dict[str, list[Path]
 
 
 def data_files(folder: Path, is_data: IsData, wanted: str, quietly: bool = False) -> list[Path]:
-    """In name order. The others are named in a notice."""
+    """Returns a folder's data files in name order. The others are named in a notice."""
     files: list[Path] = []
     skipped: list[Path] = []
     for file in visible_files(folder):
@@ -199,18 +184,22 @@ def data_files(folder: Path, is_data: IsData, wanted: str, quietly: bool = False
         raise UserError(f"{folder} has no {wanted}. It has: {names or 'nothing'}.")
     if skipped and not quietly:
         _log.warning("Skipping what is not named like data in %s: %s.", folder, names)
-    copies = {file.with_name(file.name + end) for file in files for end in (".gz", ".zst")}
-    packed = copies.intersection(files)
+    unpacked = {file for file in files if uncompressed_name(file.name) == file.name}
+    packed = {
+        file
+        for file in set(files) - unpacked
+        if file.with_name(uncompressed_name(file.name)) in unpacked
+    }
     for file in sorted(packed, key=str):
         _log.warning("Skipping %s, and reading the unpacked file beside it.", file)
     return [file for file in files if file not in packed]
 
 
 def _require_one_version(files: list[Path]) -> None:
-    """Such as train.bpe.en beside train.en."""
+    """Refuses files such as train.bpe.en beside train.en."""
     first: dict[Path, Path] = {}
     for file in files:
-        plain = file.with_name(_PROCESSED.sub("", unpacked(file.name)))
+        plain = file.with_name(_PROCESSED.sub("", uncompressed_name(file.name)))
         if (other := first.setdefault(plain, file)) != file and _marks(other) != _marks(file):
             raise UserError(f"{other} and {file} look like two versions of one text. {HOW}")
 

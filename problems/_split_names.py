@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from moe_transformer import UserError
+from moe_transformer.data.readers import uncompressed_name
 
 _log = logging.getLogger(__name__)
 HOW = (
@@ -18,7 +19,7 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(("testing", "test", "t10k"), "test"),
 }
 _FILLER = {"set", "data", "dataset", "split", "part", "of", "images", "labels", "idx", "ubyte"}
-_SUFFIXES = re.compile(r"(?<=.)(\.[a-z]\w*)?(\.gz|\.zstd?)?$", re.I)
+_SUFFIX = re.compile(r"(?<=.)\.[a-z]\w*$", re.I)
 Parts = tuple[str, ...]
 
 
@@ -37,14 +38,14 @@ class _Mention(NamedTuple):
 
 
 def words(name: str) -> list[str]:
-    """In lower case. A capital starts one, and `trainset` is two."""
+    """Returns a name's words in lower case. A capital starts one, and `trainset` is two."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     spaced = re.sub(rf"\b({'|'.join(SPLIT_OF_WORD)})(?=(data|set|dataset)\b)", r"\1 ", spaced)
     return re.findall(r"t10k|[^\W\d_]+", spaced)
 
 
 def name_splits(paths: Collection[Parts], *, ends_in_class: bool = False) -> dict[Parts, Named]:
-    """The outermost name decides, so that train/a_test_of_wills.txt is training data.
+    """Returns each path's split. The outermost name decides, as in train/a_test_of_wills.txt.
 
     If a path `ends_in_class`, its last part names a split only by naming nothing else.
     """
@@ -52,16 +53,18 @@ def name_splits(paths: Collection[Parts], *, ends_in_class: bool = False) -> dic
     for path in filter(None, paths):
         below[path[0]].append(path[1:])
     classes = {name for name, rest in below.items() if ends_in_class and not any(rest)}
-    outer, found = _splits_among(list(below), classes), dict.fromkeys(paths, Named())
+    outer = _splits_among(list(below), classes)
+    named = dict.fromkeys(paths, Named())
     is_alone = len(set(outer.values())) == 1
     for name, rest in below.items():
         split = outer.get(name)
         if split and not (is_alone and _overrules(name, split, rest, ends_in_class)):
-            found |= {(name, *path): Named(split, 0) for path in rest}
+            named |= {(name, *path): Named(split, 0) for path in rest}
         else:
-            inner = name_splits(rest, ends_in_class=ends_in_class)
-            found |= {(name, *p): Named(s, depth + 1) for p, (s, depth) in inner.items() if s}
-    return found
+            for path, inner in name_splits(rest, ends_in_class=ends_in_class).items():
+                if inner.split:
+                    named[name, *path] = Named(inner.split, inner.depth + 1)
+    return named
 
 
 def _overrules(folder: str, split: str, paths: Collection[Parts], may_be_classes: bool) -> bool:
@@ -84,7 +87,7 @@ def _overrules(folder: str, split: str, paths: Collection[Parts], may_be_classes
 
 
 def _splits_among(names: list[str], classes: set[str]) -> dict[str, str]:
-    """Of the names in one folder, those that name a split, and not a book or a class."""
+    """Returns the split of each name in a folder that names one, and not a book or a class."""
     mentions = _mentions(names)
     doubtful = {name for name, m in mentions.items() if m.others and not m.has_twin}
     doubtful_classes = doubtful & classes
@@ -119,14 +122,17 @@ def _mentions(names: Iterable[str]) -> dict[str, _Mention]:
         for word, split in SPLIT_OF_WORD.items():
             if word in (low := name.lower()):
                 twins[re.sub(r"\d+", "", low.replace(word, "*", 1))][name] = split
-    twinned = {
-        n: s for each in twins.values() if len(set(each.values())) > 1 for n, s in each.items()
-    }
-    found = {}
+    twinned: dict[str, str] = {}
+    for split_by_name in twins.values():
+        if len(set(split_by_name.values())) > 1:
+            twinned |= split_by_name
+    mentions = {}
     for name in names:
         splits = {SPLIT_OF_WORD[word] for word in words(name) if word in SPLIT_OF_WORD}
-        if splits := splits or {twinned.get(name, "")} - {""}:
-            own = words(_SUFFIXES.sub("", name, count=1))
-            others = [word for word in own if word not in SPLIT_OF_WORD and word not in _FILLER]
-            found[name] = _Mention(splits, others, name in twinned)
-    return found
+        if not splits and name in twinned:
+            splits = {twinned[name]}
+        if splits:
+            stem = words(_SUFFIX.sub("", uncompressed_name(name)))
+            others = [word for word in stem if word not in SPLIT_OF_WORD and word not in _FILLER]
+            mentions[name] = _Mention(splits, others, name in twinned)
+    return mentions

@@ -53,9 +53,9 @@ def megatron_file(path: Path) -> TokenFile:
     places = np.memmap(index, "<i8", "r", header.size + 4 * sequences, sequences + documents)
     lasts = places[sequences:][1 : _SAMPLED_DOCUMENTS + 1] - 1
     *ends, tokens = (int(places[i] // dtype.itemsize + lengths[i]) for i in (*lasts, sequences - 1))
-    found = TokenFile(path, dtype.str, tokens, document_ends=ends)
-    found.require_whole(index)
-    return found
+    tokens_file = TokenFile(path, dtype.str, tokens, document_ends=ends)
+    tokens_file.require_whole(index)
+    return tokens_file
 
 
 def nanogpt_file(path: Path) -> TokenFile:

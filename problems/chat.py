@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from moe_transformer import UserError, register
-from moe_transformer.data import ChatTemplate, DataConfig, MaskedProblem, Tokenizer, split_pattern
+import numpy as np
 
-from ._split_files import data_path, split_files
-from ._structs import is_from_structs, restored
-from ._tables import Row, is_table, read_rows
+from moe_transformer import UserError, register
+from moe_transformer.data import ChatTemplate, MaskedProblem, Tokenizer
+from moe_transformer.data.readers import Row, read_rows, struct_restorer
+
+from ._tables import TableProblem
 
 _ROLES = {name: name for name in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "function": "tool"}
@@ -23,19 +24,15 @@ AsWritten = Callable[[Any, str], Any]
 
 
 @register.problem
-class Chat(MaskedProblem):
+class Chat(TableProblem, MaskedProblem):
     """Conversations from --data: rows of messages, of ShareGPT, or of prompt and completion."""
 
-    def splits(self) -> tuple[str, ...]:
-        return tuple(self._files)
-
-    def files_read(self) -> list[Path]:
-        return [file for files in self._files.values() for file in files]
+    _registered_as = "chat"
 
     def examples(self, split: str) -> Iterator[tuple[None, str]]:
         return ((None, text) for _, text in self._conversations(split))
 
-    def tokenize(self, text: str, tokenizer: Tokenizer) -> tuple[Any, Any]:
+    def tokenize(self, text: str, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         try:
             return _template(tokenizer).with_mask(**json.loads(text))
         except UserError as error:
@@ -46,26 +43,15 @@ class Chat(MaskedProblem):
     def _conversations(self, split: str) -> Iterator[tuple[str, str]]:
         return (row for file in self._files[split] for row in _read(file))
 
-    @functools.cached_property
-    def _files(self) -> dict[str, list[Path]]:
-        path = data_path(self.path, "chat", "a JSON Lines or Parquet file, or a folder of them")
-        root, wanted = split_pattern(path)[0], ".jsonl, .parquet or .arrow files"
-        return split_files(
-            path, self.config[DataConfig], lambda f: is_table(f, root, False), wanted
-        )
-
 
 def _read(file: Path) -> Iterator[tuple[str, str]]:
     """Yields each row's place, and its messages and tools as JSON."""
-    # Finding this out may take a pass over the file, which chats with no tools are spared.
-    has_structs = functools.cache(functools.partial(is_from_structs, file))
+    restored = struct_restorer(file)
 
     def as_written(value: Any, where: str) -> Any:
-        if isinstance(value, str):
-            return _from_json(value, where)
-        return restored(value, where) if has_structs() else value
+        return _from_json(value, where) if isinstance(value, str) else restored(value, where)
 
-    for row in read_rows(file, False):
+    for row in read_rows(file):
         text = json.dumps(_conversation(row, as_written), ensure_ascii=False, default=str)
         yield row.where, Row(row.where, {"": text}).text("", "")
 

@@ -49,7 +49,7 @@ class _Images(ExampleProblem):
         return tuple(self._splits)
 
     def _images(self, split: str, needs_classes: bool) -> Iterator[tuple[np.ndarray, str]]:
-        """In one shape, each with its class."""
+        """Yields the images in one shape, each with its class."""
         for file, image, label in self._stored(split):
             if needs_classes and not label:
                 raise UserError(
@@ -57,7 +57,7 @@ class _Images(ExampleProblem):
                     "of labels beside that of the images. Only generation with "
                     "--set images.conditional=false needs none."
                 )
-            yield self._read(image, self._shape), label
+            yield read_image(image, self._shape), label
 
     def _stored(self, split: str) -> Iterator[tuple[Path, Path | np.ndarray, str]]:
         files = self._splits[split]
@@ -77,17 +77,14 @@ class _Images(ExampleProblem):
             named = {"train": [path]}
         files = [*chain(*named.values())] or data_files(path, _is_data, "image or IDX files")
         if not (idx := [file for file in files if is_idx(file)]):
-            found = {split: classes_of(some) for split, some in named.items()}
-            found = found or classes_by_split(path, files, data)
-            announced(path, {split: list(some) for split, some in found.items()})
-            return {**found}
+            classes = {split: classes_of(some) for split, some in named.items()}
+            classes = classes or classes_by_split(path, files)
+            announced(path, {split: list(some) for split, some in classes.items()})
+            return {**classes}
         if other := next(filter(is_image, files), None):
             raise UserError(f"{path} has both IDX and image files: {idx[0]}, {other}. Part them.")
-        splits = announced(path, named or by_split(splits_named(path, idx, data)))
+        splits = announced(path, named or by_split(splits_named(path, idx)))
         return {split: IdxSplit(some) for split, some in splits.items()}
-
-    def _read(self, image: Path | np.ndarray, shape: _Shape | None = None) -> np.ndarray:
-        return read_image(image, shape, strict=not self.config[DataConfig].legacy_reading)
 
     @functools.cached_property
     def _shape(self) -> _Shape:
@@ -98,7 +95,7 @@ class _Images(ExampleProblem):
         sizes: dict[_Shape, Path] = {}
         channels = 1
         for file, image, _ in (one for split in self._splits for one in self._stored(split)):
-            shape = self._read(image).shape
+            shape = read_image(image).shape
             channels = max(channels, shape[2])
             if size and channels == 3:
                 break

@@ -4,18 +4,18 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import pydantic
 
 from moe_transformer import Experiment, Section, UserError, register
 from moe_transformer.data import DataConfig, ExampleProblem, read_lines, split_pattern
+from moe_transformer.data.readers import read_rows, uncompressed_name
 
 from ._blanks import Blanks
-from ._split_files import data_path, relative, split_files, unpacked, visible_files
-from ._tables import is_table, names_its_fields, read_rows
+from ._split_files import data_path, relative, split_files, table_filter, visible_files
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +48,13 @@ class ParallelTextConfig(Section):
         return _USUAL
 
 
+class _Part(NamedTuple):
+    """A table, or two aligned files."""
+
+    files: tuple[Path, ...]
+    read: Callable[[], Iterator[_Pair]]
+
+
 @register.problem
 class ParallelText(ExampleProblem):
     """Pairs of texts from --data: two aligned files a split (train.en, train.de), or TSV."""
@@ -63,39 +70,36 @@ class ParallelText(ExampleProblem):
         return tuple(self._parts)
 
     def files_read(self) -> list[Path]:
-        arguments = (a for parts in self._parts.values() for part in parts for a in part.args)
-        return [a for a in arguments if not isinstance(a, tuple | bool)]
+        parts = itertools.chain.from_iterable(self._parts.values())
+        return [file for part in parts for file in part.files]
 
     def examples(self, split: str) -> Iterator[_Pair]:
         for part in self._parts[split]:
-            yield from self._blanks.counted(part(), part.args[0])
+            yield from self._blanks.counted(part.read(), part.files[0])
 
     @functools.cached_property
-    def _parts(self) -> dict[str, list[functools.partial[Iterator[_Pair]]]]:
-        """For each split, a reader for each table and each two aligned files."""
+    def _parts(self) -> dict[str, list[_Part]]:
         path = data_path(self.path, "parallel_text", "a folder of aligned files, or a TSV file")
-        data = self.config[DataConfig]
-        legacy = data.legacy_reading
         candidates = self.config[ParallelTextConfig].candidates()
-        sides = _Sides.choose(root := split_pattern(path)[0], candidates)
+        sides = _Sides.choose(split_pattern(path)[0], candidates)
+        is_table = table_filter(path)
         wanted = f"tables, and no files named for {' and '.join(sides.words)}. Name yours by {_HOW}"
         splits = split_files(
-            path, data, lambda f: is_table(f, root, legacy) or sides.has(f), wanted
+            path, self.config[DataConfig], lambda file: is_table(file) or sides.has(file), wanted
         )
-        parts = {}
+        parts_by_split = {}
         for split, files in splits.items():
-            tables = dict.fromkeys(f for f in files if f == path or is_table(f, root, legacy))
+            tables = dict.fromkeys(file for file in files if file == path or is_table(file))
             aligned = sides.paired([file for file in files if file not in tables])
-            parts[split] = [
-                *(
-                    functools.partial(_table, file, _columns(file, candidates, legacy), legacy)
-                    for file in tables
-                ),
-                *(functools.partial(_aligned, *pair, legacy) for pair in aligned),
+            parts = [
+                _Part((file,), functools.partial(_table, file, _columns(file, candidates)))
+                for file in tables
             ]
-            if len({part.args[0].parent for part in parts[split]}) > 1:
+            parts += [_Part(pair, functools.partial(_aligned, *pair)) for pair in aligned]
+            if len({part.files[0].parent for part in parts}) > 1:
                 _log.warning("The %s split joins files from several folders in %s.", split, path)
-        return parts
+            parts_by_split[split] = parts
+        return parts_by_split
 
 
 class _Sides:
@@ -109,7 +113,7 @@ class _Sides:
 
     @classmethod
     def choose(cls, path: Path, candidates: tuple[_Pair, ...]) -> "_Sides":
-        """The first candidate that has files on both sides, or else on one."""
+        """Returns the first candidate that has files on both sides, or else on one."""
         files = list(visible_files(path)) if path.is_dir() else []
         return max(
             (cls(path, words) for words in candidates),
@@ -137,19 +141,18 @@ class _Sides:
         return [(pair[0], pair[1]) for pair in pairs.values()]
 
     def _side(self, file: Path) -> tuple[int, str]:
-        """0 or 1, and the name that it shares with its partner: "" if it is on neither side."""
-        name = unpacked(relative(file, self._folder).lower())
-        if not (found := [match for match in self._pattern.finditer(name) if match[1]]):
+        """Returns 0 or 1, and the name that it shares with its partner, or "" on neither side."""
+        name = uncompressed_name(relative(file, self._folder).lower())
+        if not (marks := [match for match in self._pattern.finditer(name) if match[1]]):
             return 0, ""
-        start, stop = found[-1].span()
+        start, stop = marks[-1].span()
         return int(name[start:stop] == self.words[1].lower()), f"{name[:start]}*{name[stop:]}"
 
 
-def _aligned(source: Path, target: Path, legacy: bool) -> Iterator[_Pair]:
-    """A line that is blank in both files is no pair."""
+def _aligned(source: Path, target: Path) -> Iterator[_Pair]:
+    """Yields the files' lines in pairs, but not those that are blank in both."""
     ends = {source: 0, target: 0}
-    lines = (read_lines(file, any_newline=legacy) for file in (source, target))
-    pairs = itertools.zip_longest(*lines, fillvalue="")
+    pairs = itertools.zip_longest(read_lines(source), read_lines(target), fillvalue="")
     for number, pair in enumerate(pairs, 1):
         written = [file for file, line in zip(ends, pair, strict=True) if line.strip()]
         ends |= dict.fromkeys(written, number)
@@ -164,16 +167,17 @@ def _aligned(source: Path, target: Path, legacy: bool) -> Iterator[_Pair]:
         )
 
 
-def _columns(file: Path, candidates: tuple[_Pair, ...], legacy: bool) -> _Pair:
-    """The names or numbers of a table's source and target columns."""
-    if not (first := next(read_rows(file, legacy, has_header=False), None)) or len(candidates) == 1:
+def _columns(file: Path, candidates: tuple[_Pair, ...]) -> _Pair:
+    """Returns the names or numbers of a table's source and target columns."""
+    if not (first := next(read_rows(file, has_header=False), None)) or len(candidates) == 1:
         return candidates[0]
-    cells = first.fields if names_its_fields(file) else first.fields.values()
+    is_numbered = all(map(str.isdecimal, first.fields))  # Its header, if any, is then this row.
+    cells = map(str, first.fields.values()) if is_numbered else first.fields
     names = {name.strip().lower() for name in cells}
     for words in (*candidates, *((f"translation.{a}", f"translation.{b}") for a, b in candidates)):
         if names.issuperset(words):
             return words
-    if names_its_fields(file) or len(first.fields) != 2:
+    if not is_numbered or len(first.fields) != 2:
         raise UserError(
             f"{first.where} has {len(first.fields)} field(s), and none of the usual names. Choose "
             f"two by {_HOW}, with numbers from 1 for a table that has no header. A TSV has tabs "
@@ -183,9 +187,7 @@ def _columns(file: Path, candidates: tuple[_Pair, ...], legacy: bool) -> _Pair:
     return "1", "2"
 
 
-def _table(file: Path, columns: _Pair, legacy: bool) -> Iterator[_Pair]:
-    for row in read_rows(
-        file, legacy, has_header=not all(map(str.isdecimal, columns)), wanted=columns
-    ):
+def _table(file: Path, columns: _Pair) -> Iterator[_Pair]:
+    for row in read_rows(file, columns, has_header=not all(map(str.isdecimal, columns))):
         source, target = map(row.text, columns, _SETTINGS)
         yield source, target

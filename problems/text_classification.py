@@ -1,18 +1,17 @@
 """A class for each text in the user's own tables."""
 
-import functools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from moe_transformer import Experiment, Section, UserError, register
-from moe_transformer.data import DataConfig, split_pattern
+from moe_transformer.data import DataConfig
+from moe_transformer.data.readers import Row, read_rows
 
 from ._blanks import Blanks
 from ._classification import Classification, class_name
-from ._split_files import data_path, split_files
-from ._tables import Row, is_table, read_rows
+from ._tables import TableProblem
 
 _SETTING = "text_classification.label_key"
 _IDS = ("id", "idx", "index", "uid", "uuid", "row", "unnamed: 0")
@@ -28,20 +27,15 @@ class TextClassificationConfig(Section):
 
 
 @register.problem
-class TextClassification(Classification):
+class TextClassification(TableProblem, Classification):
     """Texts and their classes from --data: CSV or JSON Lines, a file or a folder of splits."""
 
     sections = (TextClassificationConfig,)
+    _registered_as = "text_classification"
 
     def __init__(self, config: Experiment, path: Path | None = None) -> None:
         super().__init__(config, path)
         self._blanks = Blanks()
-
-    def splits(self) -> tuple[str, ...]:
-        return tuple(self._files)
-
-    def files_read(self) -> list[Path]:
-        return [file for files in self._files.values() for file in files]
 
     def labelled(self, split: str) -> Iterator[tuple[str, str]]:
         for file in self._files[split]:
@@ -51,37 +45,26 @@ class TextClassification(Classification):
         text_key = self.config[DataConfig].text_key
         label_key = self.config[TextClassificationConfig].label_key
         has_header = not (text_key.isdecimal() and (label_key or "1").isdecimal())
-        legacy, is_guessed = self.config[DataConfig].legacy_reading, not label_key
+        is_guessed = not label_key
         labels: list[str] = []
-        for row in read_rows(file, legacy, has_header, (text_key, label_key or "label")):
+        for row in read_rows(file, (text_key, label_key or "label"), has_header=has_header):
             text = row.text(text_key, "data.text_key")
             label_key = label_key or _usual_label_key(row, text_key)
             if label_key.casefold() == text_key.casefold():
                 raise UserError(f"data.text_key and {_SETTING} are both {text_key}.")
             label = _label(row, label_key)
-            labels += [label] * (len(labels) < _ENOUGH_ROWS)
-            yield text, label if legacy else re.sub(r"^(-?\d+)\.0+$", r"\1", label)
+            if len(labels) < _ENOUGH_ROWS:
+                labels.append(label)
+            yield text, re.sub(r"^(-?\d+)\.0+$", r"\1", label)
         # The only other field may number the rows.
         key = str(label_key).casefold()
         enough = 2 if key.endswith("id") and not key.startswith(("label", "class")) else _FEW_ROWS
         is_unique = split == "train" and len(set(labels)) == len(labels) >= enough
-        if is_guessed and not legacy and key != "label" and (is_unique or key in _IDS):
+        if is_guessed and key != "label" and (is_unique or key in _IDS):
             raise UserError(
                 f'{file} has no field "label", and "{label_key}" seems to identify rows and not '
                 f"their classes. Name the field of the classes by --set {_SETTING}=NAME."
             )
-
-    @functools.cached_property
-    def _files(self) -> dict[str, list[Path]]:
-        wanted = "a CSV or JSON Lines file, or a folder of them"
-        path = data_path(self.path, "text_classification", wanted)
-        root = split_pattern(path)[0]
-        return split_files(
-            path,
-            self.config[DataConfig],
-            lambda file: is_table(file, root, self.config[DataConfig].legacy_reading),
-            ".csv, .tsv, .jsonl, .parquet or .arrow files",
-        )
 
 
 def _usual_label_key(row: Row, text_key: str) -> str:

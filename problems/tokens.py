@@ -32,8 +32,8 @@ class Tokens(TokenProblem):
         return min(names, default=None)
 
     def own_tokenizer(self) -> tuple[str, Tokenizer] | None:
-        if (own := super().own_tokenizer()) or not self.path:
-            return own
+        if (stored := super().own_tokenizer()) or not self.path:
+            return stored
         meta = (self.path.parent if self.path.is_file() else self.path) / "meta.pkl"
         if not meta.is_file():
             return None
@@ -55,9 +55,8 @@ class Tokens(TokenProblem):
         wanted = f"tokens. Give {_WANTED}. Text is read by --problem text_file"
         splits = split_files(path, self.config[DataConfig], _is_tokens, wanted, quietly=True)
         # A pattern matches the indices too.
-        return {
-            split: own for split, files in splits.items() if (own := [*filter(_is_tokens, files)])
-        }
+        shards = {split: [*filter(_is_tokens, files)] for split, files in splits.items()}
+        return {split: files for split, files in shards.items() if files}
 
 
 def _is_tokens(file: Path) -> bool:

@@ -11,6 +11,7 @@ from moe_transformer.core.registry import register
 
 _KINDS = {
     "problems": register.problem,
+    "readers": register.reader,
     "hparams": register.hparams,
     "models": register.model,
     "layers": register.layer,

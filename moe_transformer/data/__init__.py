@@ -16,7 +16,7 @@ from moe_transformer.data.tokenizers import subwords  # noqa: F401 (it registers
 from moe_transformer.data.tokenizers.chat import ChatTemplate
 from moe_transformer.data.tokenizers.hugging_face import character_tokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
-from moe_transformer.storage.listings import file_sizes, list_folder
+from moe_transformer.storage.listings import file_sizes, list_folder, matching_paths
 from moe_transformer.storage.paths import locate, path_exists, split_pattern
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "file_sizes",
     "list_folder",
     "locate",
+    "matching_paths",
     "path_exists",
     "read_image",
     "read_lines",

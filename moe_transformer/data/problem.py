@@ -16,6 +16,7 @@ from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.cache import Cached, Key
 from moe_transformer.data.provenance import digest
+from moe_transformer.data.readers.formats import plug_in_readers
 from moe_transformer.data.tokenizers.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.storage.listings import stamps
@@ -60,8 +61,6 @@ class DataConfig(Section):
     """The same for the validation split."""
     test_files: str | None = None
     """The same for the test split."""
-    legacy_reading: Annotated[bool, Affects.METHOD] = False
-    """Reads files and orders examples as release 1 did, mistakes too. Its runs do, to resume."""
 
     def expected_vocab_size(self) -> int:
         """Without reading any data, so a learned vocabulary counts as `vocab_size`."""
@@ -217,6 +216,8 @@ class Problem(abc.ABC):
     def _data_key(self) -> Key:
         """Returns all that a built-in's documents or examples follow from, without reading them."""
         if not (is_built_in(type(self)) and (files := self.files_read())):
+            return None
+        if plug_in_readers(files):
             return None
         # The path and a data set's card decide which file is in which split.
         if self.path and (card := self.path / "README.md").is_file():

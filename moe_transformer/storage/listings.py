@@ -1,6 +1,8 @@
 """What a folder holds, and the sizes and versions of files, in few requests to a server."""
 
 import collections
+import glob
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +27,50 @@ def list_folder(folder: Path) -> dict[Path, bool]:
     listing = url.fs.ls(url.path, detail=True)
     folders = {facts["name"].rstrip("/") for facts in listing if facts["type"] == "directory"}
     return {path: path.path in folders for path in url.iterdir()}
+
+
+def matching_paths(folder: Path, pattern: str) -> dict[Path, bool]:
+    """Returns what a name or a pattern matches in a folder, each with whether it is a folder.
+
+    ** is any depth. Matches come by name, the shallower first. Hidden ones are left out.
+    """
+    if (folder / pattern).exists():
+        return {folder / pattern: (folder / pattern).is_dir()}
+    names = list(Path(pattern).parts)
+    if names[-1] == "**":  # It would match each folder, and then all that is in it again.
+        names[-1] = "*"
+    if is_remote(folder):
+        url: Any = folder
+        root = url.path.rstrip("/")
+        listing = url.fs.glob("/".join([glob.escape(root), *names]), detail=True)
+        is_folder = {
+            name.removeprefix(root).strip("/"): facts["type"] == "directory"
+            for name, facts in listing.items()
+        }
+    else:
+        _require_listable(folder, names)
+        is_folder = {name: (folder / name).is_dir() for name in _local_matches(folder, names)}
+    depth_after_stars = names[::-1].index("**") if "**" in names else len(names)
+
+    def order(name: str) -> tuple[list[str], list[str]]:
+        parts = name.split("/")
+        return parts[:-depth_after_stars], parts[-depth_after_stars:]
+
+    visible = [name for name in is_folder if "/." not in f"/{name}"]
+    return {folder / name: is_folder[name] for name in sorted(visible, key=order)}
+
+
+def _local_matches(folder: Path, names: list[str]) -> list[str]:
+    # Under **, `Path.glob` follows no link to a folder.
+    return glob.glob("/".join(names), root_dir=folder, recursive=True)  # noqa: PTH207
+
+
+def _require_listable(folder: Path, names: list[str]) -> None:
+    """`glob` would pass over a folder that it may not read, and so lose data without a word."""
+    for depth in range(len(names)):
+        for name in _local_matches(folder, [".", *names[:depth], ""]):
+            if not os.access(folder / name, os.R_OK | os.X_OK):
+                raise UserError(f"{folder / name} cannot be read: Permission denied.")
 
 
 def file_sizes(files: Sequence[Path]) -> list[int]:

@@ -16,6 +16,7 @@ import zstandard
 
 from moe_transformer import Experiment, UserError, register
 from moe_transformer.data import read_text
+from moe_transformer.data.readers import formats
 from tests.object_store import Handler, serving
 from tests.problems.files import examples, write
 from tests.problems.foreign.make import DOCUMENTS
@@ -103,13 +104,11 @@ def test_pairs_and_classes_come_from_parquet_too(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.jsonl.zst": zstd(LINES)[:-9]}, "truncated zstd"),
-        ({"a.jsonl.zst": LINES}, "not a valid zstd"),
-        ({"a.jsonl": zstd(LINES)}, "compressed with zstd"),
-        ({"a.txt": PARQUET}, "is a Parquet file"),
-        ({"a.txt": b"\x93NUMPY\x01\x00"}, "is a NumPy array"),
-        ({"a.txt": b"%PDF-1.7\n%\xe2\xe3"}, "is a PDF"),
-        ({"a.parquet": PARQUET[:-9]}, "cannot be read as Parquet"),
+        ({"a.jsonl.zst": zstd(LINES)[:-9]}, "Truncated.*copy it again"),
+        ({"a.jsonl.zst": LINES}, "take .zst off its name"),
+        ({"a.jsonl": zstd(LINES)}, "not UTF-8.*needs its format's suffix"),
+        ({"a.txt": PARQUET}, "not UTF-8.*needs its format's suffix"),
+        ({"a.parquet": PARQUET[:-9]}, "cannot be read by the reader parquet"),
         ({"a.parquet": "version https://git-lfs.github.com/spec/v1"}, "Git LFS pointer"),
         ({"a.parquet": columnar({"content": ["a"]})}, 'no field "text". Its fields are: content'),
         ({"a.parquet": columnar({"text": ["a", None]})}, 'row 2: "text" is null'),
@@ -123,14 +122,16 @@ def test_what_cannot_be_read_is_named(tmp_path, files, message):
 
 def test_a_second_start_reads_no_text_and_still_sees_an_edit(tmp_path, monkeypatch):
     file, reads = write(tmp_path, {"a.txt": "".join(DOCUMENTS)}) / "a.txt", []
-    module = sys.modules[register.problem["text_file"].__module__]
-    monkeypatch.setattr(module, "read_text", lambda f: (reads.append(f) or p for p in read_text(f)))
+    monkeypatch.setattr(
+        formats, "read_text", lambda f: (reads.append(f) or p for p in read_text(f))
+    )
 
     def start():
         dataset = problem(file, {"data.tokenizer": "huggingface", "data.vocab_size": 280}).prepare()
         return dataset.fingerprint(), dataset.train_batch(range(2), 8, 0)["tokens"].tolist()
 
     first = start()
+    assert reads
     reads.clear()
     assert start() == first and not reads
     before = file.stat()

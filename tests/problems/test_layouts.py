@@ -9,11 +9,9 @@ import numpy as np
 import PIL.Image
 import pytest
 
-import moe_transformer as moe
 from moe_transformer import Experiment, UserError, register
 from moe_transformer.data import read_image, read_lines
 from tests.problems.files import examples, write
-from tests.tiny import curve, tiny
 
 SPLITS = ("train", "validation", "test")
 
@@ -170,16 +168,3 @@ def test_ids_are_not_taken_for_classes(tmp_path, name, rows):
     write(tmp_path, {"a.csv": f"{name},text\n" + "".join(f"{i},a\n" for i in range(rows))})
     with pytest.raises(UserError, match="seems to identify rows"):
         examples("text_classification", tmp_path / "a.csv")
-
-
-def test_a_run_of_release_1_resumes_on_the_data_as_it_read_it(tmp_path, corpus):
-    text = corpus.read_text("utf-8")
-    data = write(tmp_path / "data", {"trainset.txt": text, "testset.txt": text[:99]})
-    options = {"problem": "text_file", "data": data, "mesh": "data=1"}
-    for name, steps in (("whole", 2), ("old", 1)):
-        moe.train(tiny({"data.legacy_reading": True}), tmp_path / name, steps=steps, **options)
-    record = json.loads((file := tmp_path / "old/config.json").read_text())
-    assert record["config"]["data"].pop("legacy_reading") and "test" not in record["fingerprint"]
-    file.write_text(json.dumps(record))
-    moe.train(tiny(), tmp_path / "old", steps=2, **options)
-    assert curve(tmp_path / "old")[-1] == curve(tmp_path / "whole")[-1]

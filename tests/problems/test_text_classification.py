@@ -53,7 +53,7 @@ def test_the_classes_are_those_of_all_splits_and_odd_ones_are_reported(tmp_path,
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.xlsx": "x"}, "has no .csv.*It has: a.xlsx"),
+        ({"a.xlsx": "x"}, "has no files of rows.*It has: a.xlsx"),
         ({"a.csv": "text,label\n"}, "a.csv has no examples"),
         ({"a.csv": CSV.encode("cp1252")}, "line 2 is not UTF-8"),
         ({"a.csv": CSV + "d, e,1\n"}, "line 5 has 3 column.*and line 1 has 2"),

@@ -86,7 +86,7 @@ def test_path_gzip_bom_and_crlf_leave_the_fingerprint_alone(tmp_path, suffix, te
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "has no .txt, .jsonl, .gz, .* files"),
+        ({}, "has no text, JSON Lines, .* files"),
         ({"a.txt": ""}, "a.txt is empty"),
         ({"train.txt": "a", "val.txt": "\ufeff\r\n"}, "val.txt is empty"),
         ({"a.jsonl": rows([""])}, "a.jsonl is empty"),

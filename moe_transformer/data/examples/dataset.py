@@ -99,9 +99,7 @@ class ExampleDataset(Dataset):
 
     def counts(self, split: str, seq_len: int) -> Counts:
         kept = size = words = 0
-        # Release 1 counted what the tokenizer gave back, and its runs' curves go on in that unit.
-        is_old = self._problem.config[DataConfig].legacy_reading and self._task.targets == Text()
-        for text in (super().references if is_old else self.references)(split, seq_len):
+        for text in self.references(split, seq_len):
             kept += 1
             if self._task.targets == Text():
                 size += len(text.encode())
@@ -160,7 +158,6 @@ class ExampleDataset(Dataset):
             len(self._source("train")),
             self._problem.config,
         )
-        is_legacy = config[DataConfig].legacy_reading
 
         def examples(
             key: Key = None, encoded: Callable[[int], Encoded | None] = lambda _: None
@@ -172,11 +169,9 @@ class ExampleDataset(Dataset):
             is_kept = key is not None and self._is_ours("rearrange")
             return orders.Examples(count, pieces, layout, (key, shape) if is_kept else None)
 
-        if Text() not in self._modalities and not is_legacy and layout.input_length <= 1:
+        if Text() not in self._modalities and layout.input_length <= 1:
             return orders.OnePerRow(examples())
         survey = self._survey(layout, seq_len)
-        if is_legacy:
-            return orders.Release1(examples(), survey.density)
         if count > _MOST_EXAMPLES or count * survey.mean_size > _MOST_SIZE:
             key = self._ids_key(survey, may_read_all=False)
             return orders.Lanes(examples(key), survey.density, config.train.batch_size)

@@ -168,26 +168,6 @@ class Lanes:
         return len(self._packed(window, seed))
 
 
-class Release1:
-    """Each window gives a fixed number of rows, so random ones are left out or repeated."""
-
-    def __init__(self, examples: Examples, density: Density) -> None:
-        self._examples, self._density = examples, density
-        self._window = functools.lru_cache(4)(self._pack)
-
-    def rows(self, places: range, seed: int) -> list[Row]:
-        slots = (divmod(place, self._density.rows) for place in places)
-        return [self._window(number, seed)[slot] for number, slot in slots]
-
-    def epochs(self, rows: int) -> float:
-        return rows * self._density.examples / self._density.rows / self._examples.size
-
-    def _pack(self, number: int, seed: int) -> Sequence[Row]:
-        size, wanted = self._density
-        rows = _packed(self._examples, range(number * size, (number + 1) * size), seed) or [[]]
-        return [rows[i] for i in shuffled(range(wanted), len(rows), seed + number + 1)]
-
-
 def _packed(examples: Examples, places: range, seed: int) -> list[list[Piece]]:
     visits = zip(shuffled(places, examples.size, seed).tolist(), places, strict=True)
     pieces = (examples.pieces(index, place + seed) for index, place in visits)

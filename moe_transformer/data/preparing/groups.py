@@ -14,6 +14,7 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in
 from moe_transformer.data.problem import DocumentGroup, Problem
 from moe_transformer.data.provenance import CODE_VERSION, digest
+from moe_transformer.data.readers.formats import plug_in_readers
 from moe_transformer.data.shards.files import BLOCK_BYTES, checksums, crc_file
 from moe_transformer.data.shards.manifest import PROGRESS_FOLDER, Manifest, Shard
 from moe_transformer.data.text.corpus import Corpus
@@ -72,7 +73,10 @@ def _data_keys(source: Problem, groups: Sequence[DocumentGroup]) -> Sequence[obj
     if len(files) < len(groups) or not is_built_in(type(source)):
         return [source._data_key()] * len(groups)
     reading = type(source).__name__, source.reading_settings()
-    return [(reading, stamp) for stamp in stamps(files)]
+    return [
+        None if plug_in_readers([file]) else (reading, stamp)
+        for file, stamp in zip(files, stamps(files), strict=True)
+    ]
 
 
 class GroupWriter:

@@ -15,20 +15,15 @@ _MAX_PIXELS = 2**26
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
 
 
-def read_image(
-    path: Path | np.ndarray, shape: tuple[int, ...] | None = None, *, strict: bool = True
-) -> np.ndarray:
-    """Upright, on white where it is transparent, and grey (1 channel) or RGB (3).
+def read_image(path: Path | np.ndarray, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Returns the image upright, on white where it is transparent, and grey (1 channel) or RGB (3).
 
     With a `shape` it gets those channels, and is scaled and cropped about its centre to that size.
     An array in place of the path is converted in the same way.
-    If `strict`, it refuses a file of over 8 bits whose range is in doubt.
     """
     if isinstance(path, np.ndarray) and shape in (None, path.shape):
         return path
-    image = (
-        _from_array(path) if isinstance(path, np.ndarray) else _decoded(Path(path), shape, strict)
-    )
+    image = _from_array(path) if isinstance(path, np.ndarray) else _decoded(Path(path), shape)
     if shape:
         height, width, _ = shape
         image = image.convert(_mode(shape))
@@ -56,7 +51,7 @@ def _from_array(image: np.ndarray) -> PIL.Image.Image:
     return PIL.Image.fromarray(image[..., 0] if _mode(image.shape) == "L" else image)
 
 
-def _decoded(path: Path, shape: tuple[int, ...] | None, strict: bool) -> PIL.Image.Image:
+def _decoded(path: Path, shape: tuple[int, ...] | None) -> PIL.Image.Image:
     too_large = UserError(f"{path} is over the limit of {_MAX_PIXELS:,} pixels. Scale it down.")
     quiet = warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning)
     try:
@@ -68,8 +63,7 @@ def _decoded(path: Path, shape: tuple[int, ...] | None, strict: bool) -> PIL.Ima
                 raise UserError(f"{path} has several frames. Save each as a file of its own.")
             if shape:  # JPEG decodes several times faster at a fraction of its size.
                 file.draft(None, (2 * max(shape[:2]),) * 2)
-            if strict:
-                _require_known_range(file, path)
+            _require_known_range(file, path)
             return _flattened(PIL.ImageOps.exif_transpose(file), path)
     except UserError:
         raise
@@ -104,7 +98,7 @@ def _require_known_range(file: PIL.ImageFile.ImageFile, path: Path) -> None:
 
 
 def _flattened(image: PIL.Image.Image, path: Path) -> PIL.Image.Image:
-    """In mode L or RGB."""
+    """Returns the image in mode L or RGB."""
     if image.mode.startswith(("I", "F")):  # Pillow's conversion would clip these at 255.
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:

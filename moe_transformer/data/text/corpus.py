@@ -58,7 +58,7 @@ class Corpus:
             seen += size
         self._require_same(summary)
 
-    def tokens(self, tokenizer: Tokenizer, legacy: bool = False) -> Cached:
+    def tokens(self, tokenizer: Tokenizer) -> Cached:
         """The memory-mapped stream `end doc1 end doc2 end`.
 
         An end token within a document is stored as `vocab_size`, so that it ends nothing.
@@ -70,12 +70,12 @@ class Corpus:
             yield np.array([tokenizer.end_id], dtype).tobytes()
             summary, ticker = Summary(self._name), Ticker("tokenising")
             coding = tokenizer, dtype.type(tokenizer.vocab_size), usable_cores()
-            for chunk in encoded(self.blocks(), summary, *coding, legacy=legacy):
+            for chunk in encoded(self.blocks(), summary, *coding):
                 ticker.tick(chunk.bytes, "bytes", chunk.bytes / self.facts.bytes)
                 yield chunk.ids.tobytes()
             self._require_same(summary)
 
-        return Cached("tokens", cache_key(tokenizer, self.facts.fingerprint, legacy), build, dtype)
+        return Cached("tokens", cache_key(tokenizer, self.facts.fingerprint), build, dtype)
 
     def _require_same(self, summary: Summary) -> None:
         """Keeps other text from being cached under this text's fingerprint."""

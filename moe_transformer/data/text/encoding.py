@@ -12,7 +12,7 @@ import numpy as np
 
 from moe_transformer.core.allocator import threads_share_an_arena
 from moe_transformer.data.text.summary import END, Facts, Summary
-from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer, encode_as_release_1
+from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 _JOB_CHARACTERS = 2**15
@@ -40,8 +40,6 @@ def encoded(
     tokenizer: Tokenizer,
     escape: np.integer,
     threads: int,
-    *,
-    legacy: bool = False,
 ) -> Iterator[Chunk]:
     """In the dtype of `escape`. Each block is added to `summary`. No id depends on `threads`."""
 
@@ -55,7 +53,7 @@ def encoded(
     threads = 1 if threads_share_an_arena() else threads
     pending: collections.deque[Future[Chunk]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
-        for job in _jobs(summary.adding(blocks), tokenizer, legacy):
+        for job in _jobs(summary.adding(blocks), tokenizer):
             pending.append(pool.submit(joined, *job, summary.bytes, summary.facts))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
@@ -63,12 +61,11 @@ def encoded(
 
 
 def _jobs(
-    blocks: Iterator[str], tokenizer: Tokenizer, legacy: bool
+    blocks: Iterator[str], tokenizer: Tokenizer
 ) -> Iterator[tuple[Callable[[], Any], list[bool]]]:
     """What gives some pieces' ids, and which of those pieces end a document."""
     by_blocks = type(tokenizer).encode_blocks is Tokenizer.encode_blocks
     most = _WHOLE_CHARACTERS if type(tokenizer) is HuggingFaceTokenizer else 0
-    stream: Any = encode_as_release_1 if legacy else type(tokenizer).encode_blocks
     texts, ends, size, document = list[str](), list[bool](), 0, ""
 
     def taken() -> Iterator[tuple[Callable[[], Any], list[bool]]]:
@@ -88,7 +85,9 @@ def _jobs(
             size, document = size + len(texts[-1]), ""
         elif len(document := document + block) >= most:  # Its tokens depend on what came before.
             yield from taken()
-            for ids in stream(tokenizer, itertools.chain([document], iter(blocks.__next__, END))):
+            for ids in tokenizer.encode_blocks(
+                itertools.chain([document], iter(blocks.__next__, END))
+            ):
                 yield functools.partial(list, [ids]), [False]
             yield functools.partial(list, [[]]), [True]
             document = ""

@@ -46,8 +46,7 @@ class TextProblem(Problem):
             )
             for split in self.checked_splits(self.splits())
         }
-        legacy = self.config[DataConfig].legacy_reading
-        dataset = _TextDataset(self.name, corpora, self.fitting(tasks)[0], legacy)
+        dataset = _TextDataset(self.name, corpora, self.fitting(tasks)[0])
         dataset.tokenizer = tokenizer or learn(self.config[DataConfig], dataset)
         return dataset
 
@@ -80,9 +79,9 @@ class StreamDataset(Dataset):
 
 
 class _TextDataset(StreamDataset):
-    def __init__(self, name: str, corpora: dict[str, Corpus], task: Task, legacy: bool) -> None:
+    def __init__(self, name: str, corpora: dict[str, Corpus], task: Task) -> None:
         super().__init__(name, corpora, task)
-        self._corpora, self._legacy = corpora, legacy
+        self._corpora = corpora
 
     def sample(self) -> Iterator[str]:
         self.require_split("train")
@@ -100,4 +99,4 @@ class _TextDataset(StreamDataset):
         return Counts(*self._corpora[split].facts[1:])
 
     def open_stream(self, split: str) -> packing.Stream:
-        return self._corpora[split].tokens(self.tokenizer, self._legacy)
+        return self._corpora[split].tokens(self.tokenizer)

@@ -4,7 +4,6 @@ import copy
 import functools
 import itertools
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -156,24 +155,6 @@ def character_tokenizer(characters: Sequence[str]) -> Tokenizer:
     made = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, []))
     made.decoder = tokenizers.decoders.Fuse()
     return HuggingFaceTokenizer.from_backend(made, END)
-
-
-def encode_as_release_1(tokenizer: Tokenizer, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-    """For `data.legacy_reading`. It cuts between two words, or else anywhere."""
-    if type(tokenizer) is not HuggingFaceTokenizer:
-        yield from tokenizer.encode_blocks(blocks)
-        return
-    coder, text, enough = tokenizer, "", 2**16
-    for block in blocks:
-        if len(text := text + block) < enough:
-            continue
-        gap = re.match(r"(?s).*\w(?= \w)", text)
-        if gap or len(text) >= 2**20:
-            stop = gap.end() if gap else len(text)
-            yield coder.encode(text[:stop])
-            coder, text = tokenizer.continuing, text[stop:]
-        enough = len(text) + 2**16
-    yield coder.encode(text)
 
 
 def backend(spec: str) -> Any:
