@@ -26,7 +26,10 @@ def classes_by_split(folder: Path, files: list[Path]) -> dict[str, dict[Path, st
         names = [name for i, name in enumerate(folders[file]) if i != named[file].depth]
         return class_name("".join(names[shared : shared + 1]))
 
-    return {split: {f: class_of(f) for f in some} for split, some in by_split(named).items()}
+    classes = {}
+    for split, split_files in by_split(named).items():
+        classes[split] = {file: class_of(file) for file in split_files}
+    return classes
 
 
 def _in_common(paths: list[tuple[str, ...]]) -> int:

@@ -68,7 +68,7 @@ def _has_colon(key: yaml.Node) -> bool:
 
 
 def read_parts(whole: Problem, kind: str, weight: Any) -> dict[str, tuple[Problem, Any]]:
-    """Those that the YAML file of `whole` names, each with its weight, which is of this type."""
+    """Returns the parts that the YAML file of `whole` names, each with a weight of this type."""
     if (file := whole.path) is None or file.is_dir():
         raise UserError(f"{kind} needs --data: a YAML file of its parts. See docs/problems.md.")
     model = pydantic.create_model("Part", __base__=_Part, weight=(weight, 1.0))
@@ -104,8 +104,8 @@ def _validated(model: type[_Part], name: str, fields: Any, node: yaml.Node) -> _
         place = [str(key) for key in first["loc"] if key != "[key]"]
         setting, reason = ".".join([name, *place]), first["msg"].removeprefix("Value error, ")
         is_value = isinstance(first["input"], str) and first["type"] != "extra_forbidden"
-        given = f', and is "{first["input"]}"' if is_value else ""
-        raise _Mistake(_node_at(node, place), f"{setting}: {reason}{given}. {_FORM}") from None
+        shown = f', and is "{first["input"]}"' if is_value else ""
+        raise _Mistake(_node_at(node, place), f"{setting}: {reason}{shown}. {_FORM}") from None
 
 
 def _node_at(node: yaml.Node, keys: Sequence[str]) -> yaml.Node:

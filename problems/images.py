@@ -77,14 +77,14 @@ class _Images(ExampleProblem):
             named = {"train": [path]}
         files = [*chain(*named.values())] or data_files(path, _is_data, "image or IDX files")
         if not (idx := [file for file in files if is_idx(file)]):
-            classes = {split: classes_of(some) for split, some in named.items()}
+            classes = {split: classes_of(group) for split, group in named.items()}
             classes = classes or classes_by_split(path, files)
-            announced(path, {split: list(some) for split, some in classes.items()})
+            announced(path, {split: list(group) for split, group in classes.items()})
             return {**classes}
         if other := next(filter(is_image, files), None):
             raise UserError(f"{path} has both IDX and image files: {idx[0]}, {other}. Part them.")
         splits = announced(path, named or by_split(splits_named(path, idx)))
-        return {split: IdxSplit(some) for split, some in splits.items()}
+        return {split: IdxSplit(group) for split, group in splits.items()}
 
     @functools.cached_property
     def _shape(self) -> _Shape:

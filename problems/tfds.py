@@ -54,9 +54,9 @@ class TfdsProblem(ExampleProblem):
     def examples(self, split: str) -> Source:
         fields = tuple(zip(self.keys, (self.inputs, self.targets), strict=True))
         for key, modality in fields:
-            if key and (found := modality_of(self._builder.info, key)) != modality:
+            if key and (stored := modality_of(self._builder.info, key)) != modality:
                 raise UserError(
-                    f"the feature {key} in {self._builder.data_dir} is {found}, not {modality}. "
+                    f"the feature {key} in {self._builder.data_dir} is {stored}, not {modality}. "
                     "Read it with --problem tfds, or prepare it again in another --data folder."
                 )
         return Records(self._builder, self._splits[split], fields)
@@ -81,16 +81,16 @@ class Tfds(TfdsProblem):
 
     def __init__(self, config: Experiment, path: Path | None = None) -> None:
         super().__init__(config, path)
-        own = config[TfdsConfig]
-        if not own.name:
+        settings = config[TfdsConfig]
+        if not settings.name:
             raise UserError(
                 "the problem tfds needs a data set and its features, as in --set "
                 "tfds.name=imdb_reviews --set tfds.inputs=text --set tfds.targets=label."
             )
-        self.dataset, self.metrics = own.name, own.metrics
-        self.keys = own.inputs or None, own.targets
-        self.inputs = modality_of(self._builder.info, own.inputs) if own.inputs else None
-        self.targets = modality_of(self._builder.info, own.targets)
+        self.dataset, self.metrics = settings.name, settings.metrics
+        self.keys = settings.inputs or None, settings.targets
+        self.inputs = modality_of(self._builder.info, settings.inputs) if settings.inputs else None
+        self.targets = modality_of(self._builder.info, settings.targets)
 
     def _chosen_splits(self) -> dict[Any, str]:
         return self.config[TfdsConfig].splits

@@ -23,9 +23,9 @@ from bench_scale import measure, under_caps
 import moe_transformer as moe
 from moe_transformer.data import ExampleProblem, Source
 from moe_transformer.data.preparing.groups import SHARD_TOKENS
-from moe_transformer.data.shards.files import BLOCK_BYTES, checksums, crc_file
 from moe_transformer.data.shards.manifest import MANIFEST_FILE, Manifest
 from moe_transformer.data.text.encoding import usable_cores
+from moe_transformer.storage.checksums import BLOCK_BYTES, block_crcs
 
 MEGABYTES, FILES, DOCUMENT_CHARACTERS, LENGTH = 10, 4, 3000, 4096
 TRAIN = "train", "--hparams=attention_lm_moe_debug", "--set=model.layers=moe", "--steps=2"
@@ -100,8 +100,8 @@ def sparse_shards(like: Path, tokens: int) -> Path:
         with (folder / name).open("wb") as file:
             file.truncate(2 * count)
         whole, rest = divmod(2 * count, BLOCK_BYTES)
-        crc_file(folder / name).write_bytes(
-            checksums(bytes(BLOCK_BYTES)) * whole + checksums(bytes(rest))
+        (folder / name).with_suffix(".crc").write_bytes(
+            block_crcs(bytes(BLOCK_BYTES)) * whole + block_crcs(bytes(rest))
         )
     (folder / MANIFEST_FILE).write_text(manifest.model_dump_json())
     return folder

@@ -1,6 +1,7 @@
 """`moe prepare`."""
 
 import json
+import os
 from typing import Annotated
 
 import typer
@@ -30,6 +31,7 @@ def command(
     The tokenizer is that of --hparams, or as in --set data.tokenizer=hf:openai-community/gpt2.
     """
     give_threads_arenas()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its own pool would ignore --workers.
     from moe_transformer import prepare
     from moe_transformer.core import config as configs
 

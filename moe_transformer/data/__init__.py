@@ -4,13 +4,13 @@ from moe_transformer.core.tasks import Image, Label, Task, Text
 from moe_transformer.data.blends.blend import BlendProblem
 from moe_transformer.data.blends.mixture import MixtureProblem
 from moe_transformer.data.examples.problem import ExampleProblem, MaskedProblem
-from moe_transformer.data.examples.sources import Source
+from moe_transformer.data.order import shuffled
 from moe_transformer.data.problem import Counts, DataConfig, Dataset, DocumentGroup, Problem
 from moe_transformer.data.readers.images import read_image, write_png
 from moe_transformer.data.readers.text import read_lines, read_text
 from moe_transformer.data.shards.files import TokenFile
+from moe_transformer.data.source import Source
 from moe_transformer.data.text.problem import TextProblem
-from moe_transformer.data.text.stream import shuffled
 from moe_transformer.data.text.tokens import TokenProblem
 from moe_transformer.data.tokenizers import subwords  # noqa: F401 (it registers a tokenizer)
 from moe_transformer.data.tokenizers.chat import ChatTemplate

@@ -1,133 +1,208 @@
-"""Files that are whole or absent, and the cache that is made of them."""
+"""The cache: a folder of shards, each named by the digest of all that it follows from."""
 
+import contextlib
+import itertools
 import logging
+import mmap
+import os
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-import filelock
 import numpy as np
+import numpy.typing as npt
 
 from moe_transformer.core.caches import cache_folder
 from moe_transformer.core.errors import UserError
-from moe_transformer.data.provenance import CODE_VERSION, digest
+from moe_transformer.data.provenance import CODE_VERSION, Key, digest
+from moe_transformer.data.shards.files import END_DTYPE, ShardBuilder
+from moe_transformer.storage.checksums import (
+    BLOCK_BYTES,
+    Damaged,
+    block_crcs,
+    crc_span,
+    require_intact,
+    whole_blocks,
+)
+from moe_transformer.storage.locks import locked
 from moe_transformer.storage.writing import write_atomically
 
 _log = logging.getLogger(__name__)
-
-_SEAL = b"\xffmoe-transformer cache entry\xff"
-_BLOCK_BYTES = 2**16
-
-Key = tuple[object, ...] | None
-"""All that an entry follows from, besides our code. It is None if a plug-in's code makes it."""
+_SUFFIXES = ".tokens", ".crc", ".ends", ".ends.crc"
 
 
-def entry_path(kind: str, key: Key) -> Path:
-    """Returns where the cache keeps what this version of our code makes from `key`."""
-    return cache_folder() / f"{kind}-{digest([CODE_VERSION, key])[:32]}"
+def _entry_path(kind: str, key: Key, suffix: str) -> Path:
+    return cache_folder() / "shards" / f"{kind}-{digest([CODE_VERSION, key])[:32]}{suffix}"
 
 
-class Cached:
-    """An array of what `build` gives, memory-mapped. `build` runs only if `key` is new.
+class CachedShard:
+    """The records that `build` gives, each an array of `dtype`. It runs only if `key` is new.
 
-    Each block is checked against its CRC-32 when it is first read, so a start costs no pass over
-    the file. A damaged entry is built again. With no key it is built each time, in a file that
-    has no name and so goes with the process.
+    Each block is checked when it is first read, so a start costs no pass over the files. A damaged
+    entry is built again. With no key it is built each time, in files that go with the process.
     """
+
+    _has_escapes = True
 
     def __init__(
         self,
         kind: str,
         key: Key,
-        build: Callable[[], Iterable[bytes]],
-        dtype: Any = np.uint8,
+        build: Callable[[], Iterable[np.ndarray]],
+        dtype: npt.DTypeLike = np.uint8,
     ) -> None:
-        self._path, self._build, self._is_kept = entry_path(kind, key), build, key is not None
-        self._dtype = np.dtype(dtype)
-        self._checked: set[int] = set()
-        self._open(self._map)
+        self.path, self._build, self._dtype = (
+            _entry_path(kind, key, ".tokens"),
+            build,
+            np.dtype(dtype),
+        )
+        self._is_kept = key is not None
+        self._shard = self._sound_shard(check=lambda shard: None)
 
     def __len__(self) -> int:
-        return len(self._bytes) // self._dtype.itemsize
+        return self._shard.records
 
-    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
-        each = _BLOCK_BYTES // self._dtype.itemsize
-        if isinstance(index, slice):
-            start, stop, _ = index.indices(len(self))
-            blocks: Any = range(start // each, -(-stop // each))
-        else:
-            blocks = np.unique(index // each).tolist()
-        if not self._are_intact(blocks):
-            self._open(lambda: self._map() and self._are_intact(blocks))
-        return self._bytes.view(self._dtype)[index]
+    @property
+    def tokens(self) -> int:
+        return self._shard.tokens
 
-    def _open(self, is_usable: Callable[[], bool]) -> None:
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Returns these places of all the records, end to end."""
+        return self._repairing(lambda shard: shard.values.read(start, stop))
+
+    def records(self, first: int, count: int) -> list[np.ndarray]:
+        """Returns `count` consecutive records, which are read-only."""
+        ends = self._repairing(lambda shard: shard.ends.read(max(first - 1, 0), first + count))
+        edges = ends.tolist() if first else [0, *ends.tolist()]
+        values = self.read(edges[0], edges[-1])
+        return [values[a - edges[0] : b - edges[0]] for a, b in itertools.pairwise(edges)]
+
+    def _repairing(self, read: Callable[["_OpenShard"], np.ndarray]) -> np.ndarray:
         try:
+            return read(self._shard)
+        except Damaged:
+            self._shard = self._sound_shard(check=read)
+            return read(self._shard)
+
+    def _sound_shard(self, check: Callable[["_OpenShard"], object]) -> "_OpenShard":
+        """Returns the stored shard if it is whole and passes `check`, and else a new one."""
+        try:
+            if self._is_kept and (shard := self._stored(check)):
+                return shard
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self._is_kept:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryFile(dir=self._path.parent) as file:
-                    file.writelines(_with_footer(self._build()))
-                    file.flush()
-                    self._map_file(file)
-            elif not is_usable():
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with filelock.FileLock(f"{self._path}.lock"):
-                    if not is_usable():  # Another process may have built it while this one waited.
-                        self._write()
-                        self._map()
+                return _OpenShard(map(self._nameless_file, self._contents()), self._dtype)
+            with locked(self.path.with_suffix(".lock")):
+                # Another process may have built it while this one waited.
+                return self._stored(check) or self._written()
         except OSError as error:
             raise UserError(
-                f"the data cache {self._path.parent} cannot be used: {error.strerror or error}. "
+                f"the data cache {cache_folder()} cannot be used: {error.strerror or error}. "
                 "Set MOE_CACHE_DIR to a writable folder with free space."
             ) from None
 
-    def _map(self) -> bool:
-        """Whether the file is there, and as long as its footer says."""
-        if not self._path.exists() or self._path.stat().st_size < len(_SEAL) + 8:
-            return False
-        return self._map_file(self._path)
+    def _stored(self, check: Callable[["_OpenShard"], object]) -> "_OpenShard | None":
+        with contextlib.suppress(FileNotFoundError, Damaged):
+            check(shard := self._opened())
+            return shard
+        return None
 
-    def _map_file(self, file: Path | IO[bytes]) -> bool:
-        stored = np.asarray(np.memmap(file, np.uint8, "r"))
-        footer = stored[-len(_SEAL) - 8 :].tobytes()
-        size = int.from_bytes(footer[-8:], "little")
-        end = size + 4 * -(-size // _BLOCK_BYTES)
-        if not footer.startswith(_SEAL) or end + len(footer) != len(stored):
-            return False
-        self._bytes, self._sums, self._checked = stored[:size], stored[size:end].view("<u4"), set()
-        return True
+    def _opened(self) -> "_OpenShard":
+        files = (self.path.with_suffix(suffix).open("rb") for suffix in _SUFFIXES)
+        return _OpenShard(files, self._dtype)
 
-    def _are_intact(self, blocks: Iterable[int]) -> bool:
-        for block in set(blocks) - self._checked:
-            if (
-                zlib.crc32(self._bytes[block * _BLOCK_BYTES :][:_BLOCK_BYTES].data)
-                != self._sums[block]
-            ):
-                return False
-            self._checked.add(block)
-        return True
-
-    def _write(self) -> None:
-        leftovers = list(self._path.parent.glob(f"{self._path.name}*.partial"))
-        if leftovers or self._path.exists():
-            _log.warning(
-                "The cache entry %s is incomplete or damaged: making it again.", self._path
-            )
+    def _written(self) -> "_OpenShard":
+        leftovers = list(self.path.parent.glob(f"{self.path.stem}*.partial"))
+        if leftovers or self.path.exists():
+            _log.warning("The cache entry %s is incomplete or damaged: making it again.", self.path)
         for leftover in leftovers:
             leftover.unlink()
-        write_atomically(self._path, _with_footer(self._build()))
+        for suffix, content in zip(_SUFFIXES, self._contents(), strict=True):
+            write_atomically(self.path.with_suffix(suffix), content)
+        return self._opened()
+
+    def _nameless_file(self, content: Iterable[bytes]) -> IO[bytes]:
+        file = tempfile.TemporaryFile(dir=self.path.parent)  # noqa: SIM115 (`_OpenShard` closes it)
+        file.writelines(content)
+        file.seek(0)
+        return file
+
+    def _contents(self) -> Iterator[Iterable[bytes]]:
+        """Yields what each file of `_SUFFIXES` holds. Use each before asking for the next."""
+        builder = ShardBuilder()
+        records = (np.asarray(record, self._dtype) for record in self._build())
+        yield (builder.add(record, [record.size]) for record in records)
+        yield [builder.crcs()]
+        yield [ends := builder.ends()]
+        yield [block_crcs(ends)]
 
 
-def _with_footer(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The bytes, each block's CRC-32, a seal, and their size."""
-    sums, size = list[int](), 0
-    for chunk in chunks:
-        yield chunk
-        rest = memoryview(chunk)
-        while rest:
-            room = _BLOCK_BYTES - size % _BLOCK_BYTES
-            sums.append(zlib.crc32(rest[:room], sums.pop() if room < _BLOCK_BYTES else 0))
-            size, rest = size + len(rest[:room]), rest[room:]
-    yield np.array(sums, "<u4").tobytes() + _SEAL + size.to_bytes(8, "little")
+class _CheckedArray:
+    """A memory-mapped file, which outlives a deletion of the cache."""
+
+    def __init__(self, files: Iterator[IO[bytes]], dtype: np.dtype) -> None:
+        """It reads and closes the next two files: the array, and its CRCs."""
+        with next(files) as file, next(files) as crc_file:
+            size, self._crcs = os.fstat(file.fileno()).st_size, crc_file.read()
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+        if len(self._crcs) != crc_span(0, size).stop or size % dtype.itemsize:
+            raise Damaged
+        self._bytes, self._array = memoryview(mapped), np.frombuffer(mapped, dtype)
+        self._is_checked = bytearray(-(-size // BLOCK_BYTES))
+        self.size = len(self._array)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        first, end = start * self._array.itemsize, stop * self._array.itemsize
+        blocks = slice(first // BLOCK_BYTES, -(-end // BLOCK_BYTES))
+        if 0 in (flags := self._is_checked[blocks]):
+            require_intact(self._bytes[whole_blocks(first, end)], self._crcs[crc_span(first, end)])
+            self._is_checked[blocks] = b"\1" * len(flags)
+        return self._array[start:stop]
+
+
+class _OpenShard:
+    """The files of `_SUFFIXES`. It raises `Damaged` unless their sizes agree."""
+
+    def __init__(self, files: Iterator[IO[bytes]], dtype: np.dtype) -> None:
+        self.values, self.ends = _CheckedArray(files, dtype), _CheckedArray(files, END_DTYPE)
+        self.tokens, self.records = self.values.size, self.ends.size
+        if not self.records or self.ends.read(self.records - 1, self.records)[0] != self.tokens:
+            raise Damaged
+
+
+def cached_bytes(kind: str, key: Key, make: Callable[[], bytes]) -> bytes:
+    """Returns what `make` gives, or what it gave before under this key."""
+    shard = CachedShard(kind, key, lambda: [np.frombuffer(make(), np.uint8)])
+    return shard.read(0, shard.tokens).tobytes()
+
+
+class CachedCounts:
+    """Counts by index, which a run notes one by one. Unlike a shard, the file grows in place.
+
+    Each has its own CRC. One that is damaged, or that cannot be stored, is only not known.
+    """
+
+    _SLOT_BYTES = 8
+
+    def __init__(self, kind: str, key: Key) -> None:
+        self._path = _entry_path(kind, key, ".counts")
+
+    def get(self, index: int) -> int | None:
+        with contextlib.suppress(OSError), self._path.open("rb", buffering=0) as file:
+            slot = os.pread(file.fileno(), self._SLOT_BYTES, index * self._SLOT_BYTES)
+            count = int.from_bytes(slot[:4], "little")
+            if slot == self._slot(index, count):
+                return count
+        return None
+
+    def put(self, index: int, count: int) -> None:
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch()
+            with self._path.open("r+b", buffering=0) as file:
+                os.pwrite(file.fileno(), self._slot(index, count), index * self._SLOT_BYTES)
+
+    @staticmethod
+    def _slot(index: int, count: int) -> bytes:
+        return count.to_bytes(4, "little") + block_crcs(f"{index} {count}".encode())

@@ -4,7 +4,7 @@ import abc
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import pydantic
@@ -14,9 +14,11 @@ from moe_transformer.core.config import Affects, Count, Experiment, Needs, Secti
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.core.tasks import Task
-from moe_transformer.data.cache import Cached, Key
-from moe_transformer.data.provenance import digest
+from moe_transformer.data.cache import cached_bytes
+from moe_transformer.data.packing import NO_FIELDS
+from moe_transformer.data.provenance import Key, digest
 from moe_transformer.data.readers.formats import plug_in_readers
+from moe_transformer.data.source import Source
 from moe_transformer.data.tokenizers.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.storage.listings import stamps
@@ -27,6 +29,8 @@ SPLITS = ("train", "validation", "test")
 
 _T = TypeVar("_T")
 Document = str | Iterable[str]
+Remembered = Callable[[Callable[[], Any]], Any]
+"""It returns the JSON value that a function gives, or gave before for the same files."""
 
 
 def _known_tokenizer(name: str) -> str:
@@ -63,7 +67,7 @@ class DataConfig(Section):
     """The same for the test split."""
 
     def expected_vocab_size(self) -> int:
-        """Without reading any data, so a learned vocabulary counts as `vocab_size`."""
+        """Returns the size without reading data, so a learned vocabulary counts as `vocab_size`."""
         if self.tokenizer.startswith(PUBLISHED):
             return published_tokenizer(self.tokenizer).vocab_size
         tokenizer = register.tokenizer[self.tokenizer]
@@ -71,7 +75,7 @@ class DataConfig(Section):
 
 
 class Counts(NamedTuple):
-    """Of the targets that an evaluation scores."""
+    """The size of the targets that an evaluation scores."""
 
     bytes: int
     words: int
@@ -80,7 +84,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of_tokens(cls, tokenizer: Tokenizer, pieces: Iterable[np.ndarray]) -> "Counts":
-        """From the text that consecutive pieces of ids spell."""
+        """Counts the text that consecutive pieces of ids spell."""
         size = words = 0
         for ids in pieces:
             for part in np.split(ids, np.flatnonzero(ids == tokenizer.end_id) + 1):
@@ -109,14 +113,16 @@ class Dataset(abc.ABC):
     splits: tuple[str, ...]
     tasks: tuple[Task, ...] = (Task(),)
     metrics: tuple[str, ...] = ()
+    fields: Mapping[str, np.dtype] = NO_FIELDS
+    """The type of each `[B, L]` array that its examples add to a batch, by name."""
 
     @abc.abstractmethod
     def fingerprint(self) -> dict[str, str]:
-        """For each split, a readable line that changes when, and only when, its content does."""
+        """Returns a readable line for each split, which changes exactly when its content does."""
 
     @abc.abstractmethod
     def sample(self) -> Iterator[str]:
-        """Some of the training split's text, from which a vocabulary is learned."""
+        """Yields some of the training split's text, from which a vocabulary is learned."""
 
     def _sample_key(self) -> str:
         """Returns what changes whenever `sample` does, under which a vocabulary is cached."""
@@ -124,36 +130,40 @@ class Dataset(abc.ABC):
 
     @abc.abstractmethod
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
-        """These rows of an endless shuffled stream. A row is the same in any range that has it."""
+        """Returns these rows of an endless shuffled stream. A row is the same in any range."""
 
     @abc.abstractmethod
     def epochs(self, examples: int, seq_len: int) -> float:
-        """How many passes over the training split this many rows make."""
+        """Returns how many passes over the training split this many rows make."""
 
     @abc.abstractmethod
     def eval_batches(self, split: str, batch_size: int, seq_len: int) -> Iterator[Batch]:
-        """Batches of one shape, the last one padded, that hold every target exactly once."""
+        """Yields batches of one shape, the last one padded, that hold every target exactly once."""
 
     @abc.abstractmethod
     def counts(self, split: str, seq_len: int) -> Counts: ...
 
     def pairs(self, split: str, seq_len: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The encoded inputs and targets of those batches, for the `metrics`."""
+        """Yields the encoded inputs and targets of those batches, for the `metrics`."""
         raise NotImplementedError
 
     def references(self, split: str, seq_len: int) -> Iterator[str]:
-        """The target texts of `pairs`. A lossy tokenizer cannot give them back from their ids."""
+        """Yields the target texts of `pairs`, which a lossy tokenizer cannot give back."""
         return (self.tokenizer.decode(targets) for _, targets in self.pairs(split, seq_len))
 
+    def source(self, split: str) -> Source:
+        """Returns a split's examples as the problem gave them, for a loop with its own rows."""
+        raise UserError(f"{self.name} has no separate examples.")
+
     def parts(self) -> Sequence["Dataset"]:
-        """Those that are evaluated apart: one for each task, or for each source of a blend."""
+        """Returns what is evaluated apart: a mixture's tasks, or a blend's sources."""
         return [self]
 
     def parts_by_name(self) -> Mapping[str, "Dataset"]:
         return {part.tasks[0].name: part for part in self.parts()}
 
     def source_metrics(self, examples: range, seq_len: int) -> Mapping[str, Mapping[str, float]]:
-        """If batches have `sources`: in their order, each one's figures for these rows."""
+        """Returns each source's figures for these rows, in the order of a batch's `sources`."""
         return {}
 
     def require_split(self, split: str) -> None:
@@ -184,17 +194,17 @@ class Problem(abc.ABC):
     def prepare(
         self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
     ) -> Dataset:
-        """The data under a run's `tokenizer` and `tasks`, or else under new ones."""
+        """Returns the data under a run's `tokenizer` and `tasks`, or else under new ones."""
 
     def own_tokenizer(self) -> tuple[str, Tokenizer] | None:
-        """If the data is already tokens: their tokenizer, after its name for `data.tokenizer`."""
+        """Returns the name and the tokenizer that made the data, if it is already tokens."""
         return None
 
     def document_groups(self) -> Iterable[DocumentGroup]:
         raise UserError(f"moe prepare takes plain text, and {self.name} is not that.")
 
     def files_read(self) -> Sequence[Path] | None:
-        """Every file that the data comes from.
+        """Returns every file that the data comes from.
 
         While they are unchanged, a built-in problem reads none at a start. A plug-in always reads,
         as only that shows what its code now makes of them.
@@ -202,16 +212,17 @@ class Problem(abc.ABC):
         return None
 
     def remembered(self, what: str, compute: Callable[[], _T]) -> _T:
-        """A JSON value that follows from the `files_read`. A built-in's is kept in the cache."""
+        """Returns a JSON value that follows from the `files_read`. A built-in's is cached."""
         if (before := self._data_key()) is None:
             return compute()
 
-        def build() -> Iterator[bytes]:
-            yield json.dumps(compute()).encode()
+        def computed() -> bytes:
+            value = json.dumps(compute()).encode()
             if self._data_key() != before:
                 raise UserError(f"{self.name} changed while it was being read. Start again.")
+            return value
 
-        return json.loads(Cached("facts", (what, before), build)[:].tobytes())
+        return json.loads(cached_bytes("facts", (what, before), computed))
 
     def _data_key(self) -> Key:
         """Returns all that a built-in's documents or examples follow from, without reading them."""
@@ -226,17 +237,17 @@ class Problem(abc.ABC):
         return type(self).__name__, self.reading_settings(), place, stamps(files)
 
     def reading_settings(self) -> str:
-        """Those that can change its examples."""
+        """Returns the settings that can change its examples."""
         data = self.config[DataConfig].model_dump(exclude={"tokenizer", "vocab_size"})
         return repr((data, [self.config[section] for section in self.sections]))
 
     def fitting(self, tasks: Sequence[Task] | None) -> Sequence[Task]:
-        """The one of a run's `tasks` that this problem serves. With none, its own."""
-        own = self.tasks()[0]
-        same = [task for task in tasks or [own] if task.kinds == own.kinds]
+        """Returns the one of a run's `tasks` that this problem serves or, with none, its own."""
+        kinds = (own_task := self.tasks()[0]).kinds
+        same = [task for task in tasks or [own_task] if task.kinds == kinds]
         if len(same) != 1:
             raise UserError(
-                f"{self.name} is {own.kinds}, and the run's tasks are: "
+                f"{self.name} is {kinds}, and the run's tasks are: "
                 + ", ".join(f"{task.name} ({task.kinds})" for task in tasks or ())
                 + (". Name the one that it serves, in a mixture." if same else ".")
             )

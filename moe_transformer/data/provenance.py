@@ -16,6 +16,9 @@ import numpy as np
 _PROBLEMS = "moe_transformer_problems"
 _LIBRARIES = "jinja2", "numpy", "pyarrow", "sentencepiece", "tokenizers"
 
+Key = tuple[object, ...] | None
+"""All that a result follows from, besides our code. It is None if a plug-in's code makes it."""
+
 
 def digest(values: Iterable[object]) -> str:
     """Returns the SHA-256 of arrays, and of other values by their `repr`."""
@@ -30,7 +33,9 @@ def _code_version() -> str:
     problems = importlib.util.find_spec(_PROBLEMS)
     assert problems and problems.origin
     folders = Path(__file__).parent, Path(problems.origin).parent
-    sources = [file.read_bytes() for folder in folders for file in sorted(folder.rglob("[!.]*.py"))]
+    sources = []
+    for folder in folders:
+        sources += [file.read_bytes() for file in sorted(folder.rglob("[!.]*.py"))]
     libraries = [importlib.metadata.version(name) for name in _LIBRARIES]
     return digest([*sources, *libraries, platform.python_version()])
 

@@ -8,8 +8,9 @@ import numpy as np
 from moe_transformer.core import sharding
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.tasks import Image, Label, Modality, Task
+from moe_transformer.data.examples.encoding import encode
 from moe_transformer.data.examples.sources import require_valid
-from moe_transformer.data.packing import Piece, Rows, encode
+from moe_transformer.data.packing import Piece, Rows
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 

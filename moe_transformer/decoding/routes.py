@@ -13,7 +13,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Text
-from moe_transformer.data.packing import NOTHING
+from moe_transformer.data.packing import NOTHING, Example
 from moe_transformer.decoding.framing import Frame, choose_task
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
@@ -63,7 +63,7 @@ def route(
         kept = slice(None)
     elif target is None:
         ids = frame.ids(text, targets, "the text")
-        pieces = frame.rows.pieces(NOTHING, ids, "the text")
+        pieces = frame.rows.pieces(Example(NOTHING, ids), "the text")
         kept = slice(int(targets == Text()), None)  # The start token is none of the text's.
     else:
         raise UserError(f"this task is {frame.task.kinds}, so it takes a text and no target.")

@@ -134,7 +134,9 @@ def test_an_edit_to_a_plug_in_reaches_the_training_rows(tmp_path, monkeypatch, b
 def test_what_a_plug_in_tokenizer_made_leaves_no_file(tmp_path):
     write(tmp_path, {"a.txt": "some text"})
     with_a_tokenizer("", tmp_path).prepare().train_batch(range(1), 4, 0)
-    assert {path.name.partition("-")[0] for path in (tmp_path / "cache").iterdir()} == {"facts"}
+    assert {path.name.partition("-")[0] for path in (tmp_path / "cache/shards").iterdir()} == {
+        "facts"
+    }
 
 
 def test_a_plug_in_vocabulary_is_learned_by_its_present_code(tmp_path):

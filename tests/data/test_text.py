@@ -138,12 +138,12 @@ def test_text_that_changes_while_it_is_read_is_not_cached(cache):
 
 def test_a_half_written_entry_is_made_again(cache, caplog):
     targets(prepare(["x" * 99]))
-    (entry,) = (path for path in cache.iterdir() if not path.suffix)
+    (entry,) = cache.glob("shards/*.tokens")
     entry.write_bytes(entry.read_bytes()[:100])
     entry.with_suffix(".killed.partial").write_bytes(b"junk")
     assert targets(prepare(["x" * 99])) == [*b"x" * 99, END]
     assert "incomplete" in caplog.text
-    assert not list(cache.glob("*.partial"))
+    assert not list(cache.rglob("*.partial"))
 
 
 def test_concurrent_writers_agree(cache):

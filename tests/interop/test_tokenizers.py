@@ -7,7 +7,7 @@ import tokenizers
 
 import moe_transformer as moe
 from moe_transformer.data import ChatTemplate, Task, Text, TextProblem, Tokenizer
-from moe_transformer.data.packing import NOTHING, Rows
+from moe_transformer.data.packing import NOTHING, Example, Rows
 from moe_transformer.data.tokenizers import hugging_face
 from moe_transformer.data.tokenizers.published import (
     encode_alike,
@@ -68,7 +68,7 @@ def test_a_document_has_a_start_token_only_if_the_tokenizer_adds_one(adding, pla
 )
 def test_examples_start_likewise(inputs, start_ids, text, pieces):
     rows = Rows(tiny(), Task(inputs), END, 8, start_ids)
-    found = rows.pieces(np.array([5]) if inputs else NOTHING, np.array(text, int), "it")
+    found = rows.pieces(Example(np.array([5]) if inputs else NOTHING, np.array(text, int)), "it")
     assert [(piece.tokens.tolist(), piece.targets.tolist()) for piece in found] == pieces
 
 

@@ -84,6 +84,13 @@ def test_a_glob_takes_only_what_it_matches(tmp_path):
         documents(tmp_path / "*.parquet")
 
 
+def test_a_glob_gives_shallow_files_first_follows_links_and_leaves_out_hidden_ones(tmp_path):
+    names = ["z.txt", "a/z.txt", "a/b/a.txt", "a-b/a.txt"]
+    write(tmp_path / "set", {name: name for name in [*names, ".a/a.txt", "a/.a.txt"]})
+    (tmp_path / "set/link").symlink_to(write(tmp_path / "elsewhere", {"a.txt": "linked"}))
+    assert documents(tmp_path / "set/**/*.txt") == [*names, "linked"]
+
+
 def test_only_the_needed_column_is_read(tmp_path):
     data = columnar({"junk": ["x" * 999] * 40, "text": DOCUMENTS}, compression="zstd")
     junk = pyarrow.parquet.ParquetFile(io.BytesIO(data)).metadata.row_group(0).column(0)

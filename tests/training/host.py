@@ -11,23 +11,23 @@ import time
 from pathlib import Path
 
 from moe_transformer import UserError, cli
-from moe_transformer.data.text import stream as packing
+from moe_transformer.data.order import ShuffledRows
 
 rows_file, number, at_row, after, commands = sys.argv[1:]
-shuffled_rows = packing.shuffled_rows
+shuffled_rows = ShuffledRows.rows
 
 
-def noted_rows(stream, end_id, examples, *rest):
+def noted_rows(order, examples, *rest):
     with Path(rows_file).open("a") as file:
         print(*examples, file=file)
     if int(at_row) in examples:
         while not Path(after).exists():
             time.sleep(0.01)
         os.kill(os.getpid(), int(number))
-    return shuffled_rows(stream, end_id, examples, *rest)
+    return shuffled_rows(order, examples, *rest)
 
 
-packing.shuffled_rows = noted_rows
+ShuffledRows.rows = noted_rows
 *earlier, last = json.loads(commands)
 for command in earlier:  # `main` would leave the cluster, and each start costs seconds.
     try:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.batch import Batch
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.blends.parts import DatasetOfParts, ProblemOfParts
-from moe_transformer.data.problem import Batch, Dataset, Problem
+from moe_transformer.data.problem import Dataset, Problem
 from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
 Weight = float | Mapping[int, float]
@@ -24,13 +25,14 @@ class BlendProblem(ProblemOfParts):
 
     @abc.abstractmethod
     def parts(self) -> Mapping[str, tuple[Problem, Weight]]:
-        """By name, each problem and its weight, which sets its share of the rows.
+        """Returns each problem by name, with a weight that sets its share of the rows.
 
         `{0: 0.9, 8000: 0.5}` is 0.9 at first, and 0.5 after 8,000 steps. Before its first, it is 0.
         """
 
     def tasks(self) -> tuple[Task, ...]:
-        (first, task), *others = ((name, own.tasks()[0]) for name, (own, _) in self._parts.items())
+        tasks = [(name, problem.tasks()[0]) for name, (problem, _) in self._parts.items()]
+        (first, task), *others = tasks
         for name, other in others:
             if other != task:
                 raise UserError(
@@ -42,9 +44,10 @@ class BlendProblem(ProblemOfParts):
     def prepare(
         self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
     ) -> Dataset:
-        own = self.fitting(tasks)
+        shared_task = self.fitting(tasks)
         parts = {
-            n: p.prepare(tokenizer or ByteTokenizer(), own) for n, (p, _) in self._parts.items()
+            name: problem.prepare(tokenizer or ByteTokenizer(), shared_task)
+            for name, (problem, _) in self._parts.items()
         }
         phases = _phases({name: weight for name, (_, weight) in self._parts.items()})
         blend = _Blend(self.name, parts, phases, self.config.train.batch_size)
@@ -55,21 +58,24 @@ class BlendProblem(ProblemOfParts):
 
 
 def weights_until(fingerprint: str, done: int) -> str:
-    """A fingerprint without the weights of a blend that apply only after `done` steps."""
+    """Returns a fingerprint without a blend's weights that apply only after `done` steps."""
     phase = re.compile(r" \| after (\d+) steps: [\d. ]*\d")
-    return phase.sub(lambda found: found[0] * (int(found[1]) < done), fingerprint)
+    return phase.sub(lambda match: match[0] if int(match[1]) < done else "", fingerprint)
 
 
 def _phases(weights: Mapping[str, Weight]) -> dict[int, list[int]]:
-    """From each step at which they change: the sources' shares, in units."""
-    each = {n: dict(w) if isinstance(w, Mapping) else {0: w} for n, w in weights.items()}
-    for name, weight_by_step in each.items():
+    """Returns the sources' shares in units, from each step at which they change."""
+    schedules = {
+        name: dict(weight) if isinstance(weight, Mapping) else {0: weight}
+        for name, weight in weights.items()
+    }
+    for name, weight_by_step in schedules.items():
         if not weight_by_step:
             raise UserError(f"the weight of {name} is empty. Give a number, or numbers by step.")
     phases: dict[int, list[int]] = {}
-    now = dict.fromkeys(each, 0.0)
-    for step in sorted({0}.union(*each.values())):
-        now |= {name: own[step] for name, own in each.items() if step in own}
+    now = dict.fromkeys(schedules, 0.0)
+    for step in sorted({0}.union(*schedules.values())):
+        now |= {name: by_step[step] for name, by_step in schedules.items() if step in by_step}
         for name, weight in now.items():
             if step < 0 or not 0 <= weight < math.inf:
                 raise UserError(f"the weight of {name} is {weight} at step {step}: use 0 or more.")
@@ -82,7 +88,7 @@ def _phases(weights: Mapping[str, Weight]) -> dict[int, list[int]]:
 
 
 def _apportioned(rows_N: np.ndarray, units: list[int]) -> np.ndarray:
-    """[N, P]: how many of so many first rows are each source's. No count ever falls.
+    """Returns [N, P]: how many of so many first rows are each source's. No count ever falls.
 
     Each source takes its share of what the smaller ones left, so the small ones are the most even.
     """
@@ -99,20 +105,29 @@ class _Blend(DatasetOfParts):
     ) -> None:
         super().__init__(name, parts)
         self.tasks, self._phases, self._batch_size = self._parts[0].tasks, phases, batch_size
+        (first, first_part), *others = parts.items()
+        self.fields = first_part.fields
+        for other, part in others:
+            if part.fields != self.fields:
+                raise UserError(
+                    f"a blend's sources share their batches, and {first} and {other} have "
+                    "different fields. Use --problem mixture."
+                )
 
     def fingerprint(self) -> dict[str, str]:
-        each = {name: part.fingerprint() for name, part in self._named.items()}
-        lines = {
-            s: "; ".join(f"{n}: {f[s]}" for n, f in each.items() if s in f) for s in self.splits
-        }
-        for step, units in self._phases.items() if "train" in lines else ():
-            lines["train"] += (
-                f" | after {step} steps: {' '.join(f'{u / _UNITS:.7f}' for u in units)}"
-            )
+        by_split: dict[str, list[str]] = {split: [] for split in self.splits}
+        for name, part in self._named.items():
+            for split, line in part.fingerprint().items():
+                by_split[split].append(f"{name}: {line}")
+        lines = {split: "; ".join(parts) for split, parts in by_split.items()}
+        if "train" in lines:
+            for step, units in self._phases.items():
+                shares = " ".join(f"{unit / _UNITS:.7f}" for unit in units)
+                lines["train"] += f" | after {step} steps: {shares}"
         return lines
 
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
-        """It also has `sources`, [B, P], which is 1 for each row's source."""
+        """Returns the rows with `sources`, [B, P], which is 1 for each row's source."""
         if examples.step != 1:
             rows = [self.train_batch(range(r, r + 1), seq_len, seed) for r in examples]
             return _joined(rows, np.arange(len(rows)))
@@ -124,8 +139,9 @@ class _Blend(DatasetOfParts):
         return _joined(batches, places_B) | {"sources": sources_BxP.astype(np.float32)}
 
     def epochs(self, examples: int, seq_len: int) -> float:
-        """Of the source that has made the most."""
-        return max(own["epochs"] for own in self.source_metrics(range(examples), seq_len).values())
+        """Returns the epochs of the source that has made the most."""
+        by_source = self.source_metrics(range(examples), seq_len)
+        return max(figures["epochs"] for figures in by_source.values())
 
     def source_metrics(self, examples: range, seq_len: int) -> dict[str, dict[str, float]]:
         before, after = self._taken(np.array([examples.start, examples.stop])).tolist()
@@ -135,11 +151,11 @@ class _Blend(DatasetOfParts):
         }
 
     def _taken(self, rows_N: np.ndarray) -> np.ndarray:
-        """[N, P]: of so many first rows of the run, each source's."""
+        """Returns [N, P]: how many of the run's first so many rows are each source's."""
         starts = [step * self._batch_size for step in self._phases]
         spans = zip(starts, [*starts[1:], 2**62], self._phases.values(), strict=True)
         return np.sum([_apportioned(rows_N.clip(a, b) - a, units) for a, b, units in spans], 0)
 
 
 def _joined(batches: list[Any], places_B: np.ndarray) -> Any:
-    return {key: np.concatenate([own[key] for own in batches])[places_B] for key in batches[0]}
+    return {key: np.concatenate([batch[key] for batch in batches])[places_B] for key in batches[0]}

@@ -3,14 +3,14 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.batch import Batch
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.blends.parts import DatasetOfParts, ProblemOfParts
-from moe_transformer.data.problem import Batch, Dataset, Problem
+from moe_transformer.data.problem import Dataset, Problem
 from moe_transformer.data.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
 _CYCLE = 10_000
@@ -22,7 +22,7 @@ class MixtureProblem(ProblemOfParts):
 
     @abc.abstractmethod
     def parts(self) -> Mapping[str, tuple[Problem, float]]:
-        """By name, each problem and its weight, which sets its share of the steps."""
+        """Returns each problem by name, with a weight that sets its share of the steps."""
 
     def tasks(self) -> tuple[Task, ...]:
         return tuple(
@@ -66,20 +66,20 @@ class _Mixture(DatasetOfParts):
         lines: dict[str, list[str]] = {split: [] for split in self.splits}
         for task, part, share in zip(self.tasks, self._parts, self._shares_P, strict=True):
             for split, line in part.fingerprint().items():
-                lines[split].append(f"{task.name}{f' at {share:.6g}' * (split == 'train')}: {line}")
+                label = f"{task.name} at {share:.6g}" if split == "train" else task.name
+                lines[split].append(f"{label}: {line}")
         return {split: "; ".join(parts) for split, parts in lines.items()}
 
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
-        """The rows are those of one step."""
+        """Returns rows of one step, from the part whose turn it is."""
         step = examples.start // self._batch_size
         turn = self._turns_N[step % _CYCLE]
         shift = (self._steps_of(turn, step) - step) * self._batch_size
-        own = range(examples.start + shift, examples.stop + shift, examples.step)
-        task: Any = self.tasks[turn]
-        return self._parts[turn].train_batch(own, seq_len, seed) | {"task": task}
+        places = range(examples.start + shift, examples.stop + shift, examples.step)
+        return self._parts[turn].train_batch(places, seq_len, seed) | {"task": self.tasks[turn]}
 
     def epochs(self, examples: int, seq_len: int) -> float:
-        """Of the part that has made the most."""
+        """Returns the epochs of the part that has made the most."""
         steps = examples // self._batch_size
         return max(
             part.epochs(self._steps_of(turn, steps) * self._batch_size, seq_len)
@@ -87,7 +87,7 @@ class _Mixture(DatasetOfParts):
         )
 
     def _steps_of(self, turn: int, steps: int) -> int:
-        """How many of the first `steps` were that part's."""
+        """Returns how many of the first `steps` were that part's."""
         cycles, rest = divmod(steps, _CYCLE)
-        own_N = self._turns_N == turn
-        return cycles * int(own_N.sum()) + int(own_N[:rest].sum())
+        is_its_turn_N = self._turns_N == turn
+        return cycles * int(is_its_turn_N.sum()) + int(is_its_turn_N[:rest].sum())

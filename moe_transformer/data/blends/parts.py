@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from moe_transformer.core.batch import Batch
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import NAME
-from moe_transformer.data.problem import SPLITS, Batch, Counts, DataConfig, Dataset, Problem
+from moe_transformer.data.problem import SPLITS, Counts, DataConfig, Dataset, Problem
 from moe_transformer.data.tokenizers.published import PUBLISHED
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
@@ -25,8 +26,9 @@ class ProblemOfParts(Problem):
 
     def _share_tokenizer(self, whole: Dataset, tokenizer: Tokenizer | None) -> Dataset:
         config = self.config[DataConfig]
-        own = None if tokenizer or config.tokenizer.startswith(PUBLISHED) else self.own_tokenizer()
-        whole.tokenizer = tokenizer or (own[1] if own else learn(config, whole))
+        if not (tokenizer or config.tokenizer.startswith(PUBLISHED)):
+            _, tokenizer = self.own_tokenizer() or ("", None)
+        whole.tokenizer = tokenizer or learn(config, whole)
         for dataset in whole.parts():  # None has tokenised anything yet.
             dataset.tokenizer = whole.tokenizer
         return whole

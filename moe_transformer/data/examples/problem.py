@@ -3,17 +3,18 @@
 import abc
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Label, Modality, Task, Text
 from moe_transformer.data.examples.dataset import ExampleDataset
-from moe_transformer.data.examples.sources import Example, Share, Source, Spooled, require_valid
-from moe_transformer.data.packing import encode, masked
+from moe_transformer.data.examples.encoding import Encoder, Tokenized, field_types
+from moe_transformer.data.examples.sources import Share, Spooled
 from moe_transformer.data.problem import Dataset, DocumentGroup, Problem
+from moe_transformer.data.source import Pair, Source
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -32,8 +33,8 @@ class ExampleProblem(Problem):
         return ("train",)
 
     @abc.abstractmethod
-    def examples(self, split: str) -> Iterable[Example] | Source:
-        """The same `(input, target)` pairs at every call. A `Source` is read in place."""
+    def examples(self, split: str) -> Iterable[Pair] | Source:
+        """Gives the same `(input, target)` pairs at every call. A `Source` is read in place."""
 
     def rearrange(
         self, inputs: np.ndarray, targets: np.ndarray, seed: int
@@ -60,7 +61,7 @@ class ExampleProblem(Problem):
             _log.info("A fixed 10%% of the examples in %s are the validation split.", self.name)
             sources["train"] = Share(whole, range(count * 9 // 10))
             sources["validation"] = Share(whole, range(count * 9 // 10, count))
-        return ExampleDataset(self, sources, self.fitting(tasks)[0], tokenizer)
+        return ExampleDataset(self, sources, self._encoder(self.fitting(tasks)[0]), tokenizer)
 
     def document_groups(self) -> Iterable[DocumentGroup]:
         if self.tasks() != (Task(),) or isinstance(self, MaskedProblem):
@@ -69,15 +70,15 @@ class ExampleProblem(Problem):
         def texts(source: Source, first: int) -> Iterator[str]:
             return (source[i][1] for i in range(len(source))[first : first + _GROUP_EXAMPLES])
 
-        return (
-            DocumentGroup(split, functools.partial(texts, source, first))
-            for split, source in self._sources.items()
-            for first in range(0, len(source), _GROUP_EXAMPLES)
-        )
+        groups = []
+        for split, source in self._sources.items():
+            for first in range(0, len(source), _GROUP_EXAMPLES):
+                groups.append(DocumentGroup(split, functools.partial(texts, source, first)))
+        return groups
 
-    def _encode(self, value: Any, modality: Any, tokenizer: Tokenizer, where: str) -> np.ndarray:
-        require_valid(value, modality, where)
-        return encode(value, modality, tokenizer, where)
+    def _encoder(self, task: Task) -> Encoder:
+        is_overridden = getattr(self.rearrange, "__func__", None) is not ExampleProblem.rearrange
+        return Encoder(task, None, self.rearrange if is_overridden else None, {})
 
     @functools.cached_property
     def _sources(self) -> dict[str, Source]:
@@ -85,42 +86,45 @@ class ExampleProblem(Problem):
         for split in self.checked_splits(self.splits()):
             name, source = f"the {split} split of {self.name}", self.examples(split)
             if not isinstance(source, Source):
-                again: Any = functools.partial(self.examples, split)
-                recall = functools.partial(self.remembered, f"{split} examples")
-                source = Spooled(name, again, (self.inputs, self.targets), recall)
+                read_again: Any = functools.partial(self.examples, split)
+                remembered = functools.partial(self.remembered, f"{split} examples")
+                source = Spooled(name, read_again, (self.inputs, self.targets), remembered)
             if not len(source):
                 raise UserError(f"{name} is empty. It needs at least one example.")
             sources[split] = source
         return sources
 
     def _completed(self, modality: Any, side: int) -> Any:
+        """Fills in the classes or the image shape that a modality leaves open."""
         if modality not in (Label(), Image()):
             return modality
-        summaries = [s.summary for s in self._sources.values() if isinstance(s, Spooled)]
-        if len(summaries) < len(self._sources):
-            raise UserError(f"{self.name} gives a Source, so it must fill in its {modality}.")
+        contents = []
+        for source in self._sources.values():
+            if not isinstance(source, Spooled):
+                raise UserError(f"{self.name} gives a Source, so it must fill in its {modality}.")
+            contents.append(source.contents)
         if modality == Image():
-            return Image(summaries[0].shapes[side])
-        return Label(tuple(sorted(set().union(*(s.names[side] for s in summaries)))))
+            return Image(tuple(contents[0].shapes[side]))
+        names = set[str]().union(*(split.labels[side] for split in contents))
+        return Label(tuple(sorted(names)))
 
 
 class MaskedProblem(ExampleProblem):
     """Each example is `(None, text)`, which it turns into tokens with a loss mask itself."""
 
     inputs = None
+    fields: ClassVar[Mapping[str, type]] = {}
+    """The name and type (int, float or bool) of each further field that `tokenize` gives. In a
+    batch, each is an array like `weights`, with its value for each target."""
 
     @abc.abstractmethod
-    def tokenize(self, text: str, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-        """All the ids that the model sees, start and end tokens too, and which it learns."""
+    def tokenize(self, text: str, tokenizer: Tokenizer) -> Tokenized:
+        """Returns all the ids that the model sees, start and end tokens too, and which it learns.
 
-    def _encode(self, value: Any, modality: Any, tokenizer: Tokenizer, where: str) -> np.ndarray:
-        if modality is None:
-            return super()._encode(value, modality, tokenizer, where)
-        require_valid(value, modality, where)
-        try:
-            ids, mask = map(np.asarray, self.tokenize(value, tokenizer))
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
-        if ids.shape != mask.shape or ids.ndim != 1 or not mask[1:].any():
-            raise UserError(f"{where} needs a mask for each id, and one to learn after the first.")
-        return masked(ids, mask)
+        That is `(ids, mask)`, or a dict of `tokens`, `mask` and each of `fields`, with a value for
+        each id or one for all. A list of such dicts becomes consecutive segments of one row.
+        """
+
+    def _encoder(self, task: Task) -> Encoder:
+        fields = field_types(self.fields, type(self).__name__)
+        return Encoder(task, self.tokenize, super()._encoder(task).rearrange, fields)

@@ -8,15 +8,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in, register
-from moe_transformer.data.preparing.groups import GroupWriter, ShardFolder, group_name, group_of
+from moe_transformer.data.preparing.groups import (
+    GroupWriter,
+    ShardFolder,
+    Written,
+    group_name,
+    group_of,
+)
 from moe_transformer.data.preparing.workers import Workers
 from moe_transformer.data.problem import DataConfig, DocumentGroup, Problem
 from moe_transformer.data.provenance import CODE_VERSION, digest
+from moe_transformer.data.shards.files import id_dtype
 from moe_transformer.data.shards.manifest import (
     MANIFEST_FILE,
     PROGRESS_FOLDER,
@@ -26,6 +31,7 @@ from moe_transformer.data.shards.manifest import (
 from moe_transformer.data.text.encoding import usable_cores
 from moe_transformer.data.tokenizers.published import PUBLISHED, published_tokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer, identity
+from moe_transformer.storage.locks import locked
 from moe_transformer.storage.paths import locate
 from moe_transformer.storage.writing import write_atomically
 
@@ -75,25 +81,30 @@ def prepare(
             if (writer.stamp or number not in writers) and writer.needs_check()
         }
         pool.run("checking", GroupWriter.check, doubtful)
-    written = [writer.written() for writer in all_writers]
-    if left := sum(not own.is_done for own in written):
+    records = [writer.written() for writer in all_writers]
+    if left := sum(not record.is_done for record in records):
         _log.info(f"this share is done. The last task to finish writes the manifest: {left} to go.")
         return None
-    manifest.shards = [shard for own in written for shard in own.shards]
+    return _finish(out, source, manifest, records).model_dump()
+
+
+def _finish(out: Path, source: Problem, manifest: Manifest, records: Sequence[Written]) -> Manifest:
+    """Writes the manifest, which makes the folder whole."""
+    manifest.shards = [shard for record in records for shard in record.shards]
     if not manifest.shards:
         raise UserError(f"{source.name} is empty. It needs at least one document with text.")
-    for each in manifest.shards:
-        manifest.tokens[each.split] = manifest.tokens.get(each.split, 0) + each.tokens
-        manifest.documents[each.split] = manifest.documents.get(each.split, 0) + each.documents
+    for shard in manifest.shards:
+        manifest.tokens[shard.split] = manifest.tokens.get(shard.split, 0) + shard.tokens
+        manifest.documents[shard.split] = manifest.documents.get(shard.split, 0) + shard.documents
     write_atomically(out / MANIFEST_FILE, [manifest.model_dump_json(indent=1).encode(), b"\n"])
-    return manifest.model_dump()
+    return manifest
 
 
 def _share(shard: str | None) -> slice:
-    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", (shard or "0/1").strip())
-    if not found or int(found[1]) >= int(found[2]):
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", (shard or "0/1").strip())
+    if not match or int(match[1]) >= int(match[2]):
         raise UserError(f"--shard {shard}: use I/N, with I from 0 to N - 1, as in --array=0-15.")
-    return slice(int(found[1]), None, int(found[2]))
+    return slice(int(match[1]), None, int(match[2]))
 
 
 def _begin(out: Path, source: Problem, groups: Sequence[DocumentGroup]) -> Manifest:
@@ -112,7 +123,7 @@ def _begin(out: Path, source: Problem, groups: Sequence[DocumentGroup]) -> Manif
     is_learned = bool(begun and plan["learned_from"]) and _stored_plan(record) == plan
     tokenizer = Tokenizer.load(out / TOKENIZER_FOLDER) if is_learned else _new_tokenizer(source)
     progress.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(record.with_suffix(".lock")):
+    with locked(record.with_suffix(".lock")):
         if not any(out.glob("*.tokens")):
             tokenizer.save(out / TOKENIZER_FOLDER)
         elif reason := _tokenizer_change(out, _stored_plan(record), tokenizer, config.tokenizer):
@@ -123,7 +134,7 @@ def _begin(out: Path, source: Problem, groups: Sequence[DocumentGroup]) -> Manif
         tokenizer_sha256=identity(tokenizer)["sha256"],
         vocab_size=tokenizer.vocab_size,
         end_id=tokenizer.end_id,
-        dtype="<u2" if tokenizer.vocab_size < 2**16 else "<u4",
+        dtype=id_dtype(tokenizer.vocab_size).str,
     )
 
 

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import filelock
 import numpy as np
 import pydantic
 
@@ -15,13 +14,15 @@ from moe_transformer.core.registry import is_built_in
 from moe_transformer.data.problem import DocumentGroup, Problem
 from moe_transformer.data.provenance import CODE_VERSION, digest
 from moe_transformer.data.readers.formats import plug_in_readers
-from moe_transformer.data.shards.files import BLOCK_BYTES, checksums, crc_file
+from moe_transformer.data.shards.files import END_DTYPE, ShardBuilder
 from moe_transformer.data.shards.manifest import PROGRESS_FOLDER, Manifest, Shard
 from moe_transformer.data.text.corpus import Corpus
 from moe_transformer.data.text.encoding import Chunk, encoded
 from moe_transformer.data.text.summary import END, Facts, Summary
 from moe_transformer.data.tokenizers.tokenizer import identity
+from moe_transformer.storage.checksums import crc_span
 from moe_transformer.storage.listings import stamps
+from moe_transformer.storage.locks import locked
 from moe_transformer.storage.writing import write_atomically
 
 SHARD_TOKENS = 2**26
@@ -90,7 +91,7 @@ class GroupWriter:
         self._record = self._out / PROGRESS_FOLDER / f"{self._name}.json"
 
     def written(self) -> Written:
-        """Up to the first shard that is no longer whole."""
+        """Returns the record of its shards, up to the first that is no longer whole."""
         stored = self._stored()
         whole = list(itertools.takewhile(self._is_whole, stored.shards))
         if whole == stored.shards:
@@ -106,7 +107,7 @@ class GroupWriter:
 
     def check(self, threads: int, count: OnTokens, retokenise: bool = False) -> None:
         """Refuses shards that differ from those that it would write now. It changes none."""
-        with filelock.FileLock(self._record.with_suffix(".lock")):
+        with locked(self._record.with_suffix(".lock")):
             if not self.needs_check(retokenise):  # Another task has just checked it.
                 return
             stored, blocks = self._stored(), self._blocks()
@@ -118,7 +119,7 @@ class GroupWriter:
             self._store(stored)
 
     def write(self, threads: int, count: OnTokens) -> None:
-        with filelock.FileLock(self._record.with_suffix(".lock")):
+        with locked(self._record.with_suffix(".lock")):
             if (written := self.written()).is_done:
                 return
             for leftover in self._folder.partial_files[self._name]:
@@ -136,7 +137,7 @@ class GroupWriter:
             self._store(written)
 
     def _stored(self) -> Written:
-        """A group whose shards have all been deleted starts afresh."""
+        """Reads its record. A group whose shards have all been deleted starts afresh."""
         if not self._record.exists():
             return Written()
         stored = Written.model_validate_json(self._record.read_bytes())
@@ -151,9 +152,7 @@ class GroupWriter:
         return Corpus(self._where, self._group.documents).blocks()
 
     def _encoded(self, blocks: Iterator[str], summary: Summary, threads: int) -> Iterator[Chunk]:
-        dtype = np.dtype(self._manifest.dtype)
-        escape = dtype.type(np.iinfo(dtype).max)
-        return encoded(blocks, summary, self._folder.tokenizer, escape, threads)
+        return encoded(blocks, summary, self._folder.tokenizer, threads)
 
     def _read_past(
         self,
@@ -192,37 +191,28 @@ class GroupWriter:
     def _write_shard(
         self, path: Path, chunks: Iterator[Chunk], before: Facts, count: OnTokens
     ) -> tuple[Shard, Facts]:
-        """Also returns the facts of the group's text up to the shard's end."""
-        ids_hash, sums, ends = hashlib.sha256(), list[bytes](), list[bytes]()
-        tokens, documents, after = 0, 0, before
+        """Writes a shard, and returns it with the facts of the group's text up to its end."""
+        builder, ids_hash, after = ShardBuilder(), hashlib.sha256(), before
 
         def content() -> Iterator[bytes]:
-            nonlocal tokens, documents, after
-            rest = b""
+            nonlocal after
             for chunk in chunks:
-                places = np.flatnonzero(chunk.ids == self._manifest.end_id) + tokens + 1
-                ends.append(places.astype("<u8").tobytes())
-                tokens += len(chunk.ids)
-                documents += len(places)
+                ends = np.flatnonzero(chunk.ids == self._manifest.end_id) + 1
+                ids_hash.update(data := builder.add(chunk.ids, ends.tolist()))
                 after = chunk.facts
-                ids_hash.update(data := chunk.ids.tobytes())
-                whole = len(rest := rest + data) // BLOCK_BYTES * BLOCK_BYTES
-                sums.append(checksums(rest[:whole]))
-                rest = rest[whole:]
                 count(len(chunk.ids))
                 yield data
-                if chunk.is_closed and tokens >= SHARD_TOKENS:
+                if chunk.is_closed and builder.values >= SHARD_TOKENS:
                     break
-            sums.append(checksums(rest))
 
         write_atomically(path, content())
-        write_atomically(crc_file(path), sums)
-        write_atomically(path.with_suffix(".ends"), ends)
+        write_atomically(path.with_suffix(".crc"), [builder.crcs()])
+        write_atomically(path.with_suffix(".ends"), [builder.ends()])
         shard = Shard(
             split=self._group.split,
             file=path.name,
-            tokens=tokens,
-            documents=documents,
+            tokens=builder.values,
+            documents=builder.records,
             bytes=after.bytes - before.bytes,
             words=after.words - before.words,
             sha256=ids_hash.hexdigest(),
@@ -231,12 +221,17 @@ class GroupWriter:
         return shard, after
 
     def _is_whole(self, shard: Shard) -> bool:
-        path, size = self._out / shard.file, shard.tokens * np.dtype(self._manifest.dtype).itemsize
-        sizes = {".tokens": size, ".crc": 4 * -(-size // BLOCK_BYTES), ".ends": 8 * shard.documents}
-        files = {path.with_suffix(suffix): wanted for suffix, wanted in sizes.items()}
-        return all(
-            file.exists() and file.stat().st_size == wanted for file, wanted in files.items()
-        )
+        size = shard.tokens * np.dtype(self._manifest.dtype).itemsize
+        sizes = {
+            ".tokens": size,
+            ".crc": crc_span(0, size).stop,
+            ".ends": shard.documents * END_DTYPE.itemsize,
+        }
+        for suffix, wanted in sizes.items():
+            file = (self._out / shard.file).with_suffix(suffix)
+            if not file.exists() or file.stat().st_size != wanted:
+                return False
+        return True
 
 
 def _first_documents(blocks: Iterator[str], count: int) -> Iterator[str]:

@@ -2,35 +2,50 @@
 
 import concurrent.futures
 import dataclasses
+import functools
+import importlib
 import logging
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
+from moe_transformer.core.allocator import give_threads_arenas
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.registry import load_user_dir, register, user_dirs
-from moe_transformer.core.ticker import Ticker
+from moe_transformer.core.progress import progress
+from moe_transformer.core.registry import is_built_in, load_user_dir, register, user_dirs
 from moe_transformer.data.preparing.groups import GroupWriter, OnTokens, ShardFolder
 from moe_transformer.data.problem import Problem
 from moe_transformer.data.shards.manifest import Manifest
 
 _log = logging.getLogger(__name__)
-THREADS_IN_A_PROCESS = 4
+_THREADS_IN_A_PROCESS = 4
 """Python reads and parses for about this many threads that tokenise."""
-_in_worker: dict[str, Any] = {}
 
 Job = Callable[[GroupWriter, int, OnTokens], None]
 """A method of a writer, which takes the number of threads."""
 
 
+class _Recipe(NamedTuple):
+    """All that another process needs to build the same writers."""
+
+    user_dirs: list[str]
+    plug_in_modules: list[str]
+    problem: str
+    config: dict[str, Any]
+    data: str | None
+    out: Path
+    manifest: Manifest
+
+
 @dataclasses.dataclass(frozen=True)
 class Workers:
-    """`problem` is the registered name of `source`, by which another process builds it."""
+    """`problem` is the registered name of `source`."""
 
     problem: str
     source: Problem
@@ -42,79 +57,100 @@ class Workers:
         if not writers:
             return
         _log.info(f"{doing} {len(writers):,} part{'s' * (len(writers) > 1)} on {self.cores} cores")
-        processes = min(-(-self.cores // THREADS_IN_A_PROCESS), len(writers))
-        modules = type(self.source).__module__, type(self.folder.tokenizer).__module__
-        # The library's own pool would take every core. The arenas are for the worker processes.
-        with mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false", MALLOC_ARENA_MAX="1024"):
-            # What a script or a notebook defines itself, another process cannot load.
-            if processes == 1 or "__main__" in modules:
-                self._run_here(job, writers, Ticker(doing))
-            else:
-                self._run_in_processes(job, writers, Ticker(doing), processes)
+        processes = min(-(-self.cores // _THREADS_IN_A_PROCESS), len(writers))
+        with progress(doing, "tokens") as bar:
 
-    def _run_here(self, job: Job, writers: Mapping[int, GroupWriter], ticker: Ticker) -> None:
-        total = done = 0
+            def show(parts_done: int, tokens: int = 0) -> None:
+                bar.set_postfix_str(f"{parts_done:,} of {len(writers):,} parts", refresh=False)
+                bar.update(tokens)
 
-        def count(tokens: int) -> None:
-            nonlocal total
-            total += tokens
-            ticker.tick(total, "tokens", done / len(writers))
+            if processes > 1 and (recipe := self._recipe()):
+                self._run_in_processes(job, list(writers), recipe, processes, show)
+                return
+            for done, writer in enumerate(writers.values()):
+                job(writer, self.cores, functools.partial(show, done))
 
-        for writer in writers.values():
-            job(writer, self.cores, count)
-            done += 1
+    def _recipe(self) -> _Recipe | None:
+        """Returns None if a script, a notebook or a function defines a plug-in that is in use."""
+        entries = [
+            type(self.source),
+            type(self.folder.tokenizer),
+            *register.reader.plug_ins.values(),
+        ]
+        plug_ins = [entry for entry in entries if not is_built_in(entry)]
+        if any(e.__module__ == "__main__" or "<locals>" in e.__qualname__ for e in plug_ins):
+            return None
+        return _Recipe(
+            user_dirs(),
+            [entry.__module__ for entry in plug_ins],
+            self.problem,
+            self.source.config.to_dict(),
+            str(self.source.path) if self.source.path else None,
+            self.folder.path,
+            self.folder.manifest,
+        )
 
     def _run_in_processes(
-        self, job: Job, writers: Mapping[int, GroupWriter], ticker: Ticker, processes: int
+        self,
+        job: Job,
+        numbers: list[int],
+        recipe: _Recipe,
+        processes: int,
+        show: Callable[[int, int], None],
     ) -> None:
         context = multiprocessing.get_context("spawn")
-        total: Any = context.Value("q")
-        data = self.source.path and str(self.source.path)
-        problem = self.problem, self.source.config.to_dict(), data
-        arguments = total, user_dirs(), *problem, self.folder.path, self.folder.manifest
-        pool = concurrent.futures.ProcessPoolExecutor(processes, context, _start, arguments)
-        threads, done = -(-self.cores // processes), 0
+        tokens = context.Value("q")
+        # The workers end when this pipe closes, by an error here or by this process's death.
+        lifeline, held_end = context.Pipe(duplex=False)
+        threads, shown = -(-self.cores // processes), 0
+        pool = concurrent.futures.ProcessPoolExecutor(
+            processes, context, _start_worker, (recipe, tokens, lifeline)
+        )
         try:
-            pending = {pool.submit(_do, job, number, threads) for number in writers}
-            while pending:
-                finished, pending = concurrent.futures.wait(pending, 1, "FIRST_EXCEPTION")
-                done += len([future.result() for future in finished])
-                ticker.tick(total.value, "tokens", done / len(writers))
+            with pool, lifeline, held_end:
+                pending = {pool.submit(_work, job, number, threads) for number in numbers}
+                while pending:
+                    finished, pending = concurrent.futures.wait(pending, 1, "FIRST_EXCEPTION")
+                    for future in finished:
+                        future.result()
+                    made = tokens.get_obj().value  # A worker that was killed may hold its lock.
+                    show(len(numbers) - len(pending), made - shown)
+                    shown = made
         except concurrent.futures.BrokenExecutor:
             raise UserError(
                 "a worker was killed. Run this again, perhaps with fewer --workers."
             ) from None
-        finally:
-            for process in pool._processes.values():  # Or they would finish their files first.
-                process.terminate()
-            pool.shutdown(cancel_futures=True)
 
 
-def _start(
-    total: Any,
-    plug_in_folders: list[str],
-    problem: str,
-    config: dict[str, Any],
-    data: Any,
-    out: Path,
-    manifest: Manifest,
-) -> None:
-    def end_with_the_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+class _Worker:
+    """The state of a worker process."""
+
+    writers: list[GroupWriter]
+    tokens: "Synchronized[int]"
+
+
+def _start_worker(recipe: _Recipe, tokens: "Synchronized[int]", lifeline: Connection) -> None:
+    def end_with_the_lifeline() -> None:
+        lifeline.poll(None)
         os._exit(1)
 
-    def count(tokens: int) -> None:
-        with total.get_lock():
-            total.value += tokens
-
-    threading.Thread(target=end_with_the_parent, daemon=True).start()
+    give_threads_arenas()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its own pool would take every core.
+    threading.Thread(target=end_with_the_lifeline, daemon=True).start()
     logging.disable(logging.WARNING)  # The parent has said all that there is.
-    for folder in plug_in_folders:
+    for folder in recipe.user_dirs:
         load_user_dir(folder)
-    source = register.problem[problem](Experiment(config), data)
-    writers = ShardFolder(out, manifest).writers(source, list(source.document_groups()))
-    _in_worker.update(writers=writers, count=count)
+    for module in recipe.plug_in_modules:
+        importlib.import_module(module)
+    source = register.problem[recipe.problem](Experiment(recipe.config), recipe.data)
+    groups = list(source.document_groups())
+    _Worker.writers = ShardFolder(recipe.out, recipe.manifest).writers(source, groups)
+    _Worker.tokens = tokens
 
 
-def _do(job: Job, number: int, threads: int) -> None:
-    job(_in_worker["writers"][number], threads, _in_worker["count"])
+def _work(job: Job, number: int, threads: int) -> None:
+    def count(tokens: int) -> None:
+        with _Worker.tokens.get_lock():
+            _Worker.tokens.value += tokens
+
+    job(_Worker.writers[number], threads, count)

@@ -58,8 +58,8 @@ class Manifest(pydantic.BaseModel):
 
     def load_tokenizer(self, folder: Path) -> Tokenizer:
         tokenizer = Tokenizer.load(folder / TOKENIZER_FOLDER)
-        found = identity(tokenizer)["sha256"], tokenizer.vocab_size, tokenizer.end_id
-        if found != (self.tokenizer_sha256, self.vocab_size, self.end_id):
+        stored = identity(tokenizer)["sha256"], tokenizer.vocab_size, tokenizer.end_id
+        if stored != (self.tokenizer_sha256, self.vocab_size, self.end_id):
             raise UserError(
                 f"{folder / TOKENIZER_FOLDER} is not the tokenizer that made its shards."
             )

@@ -3,14 +3,14 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.ticker import Ticker
-from moe_transformer.data.cache import Cached
-from moe_transformer.data.problem import Document
+from moe_transformer.core.progress import progress
+from moe_transformer.data.cache import CachedShard
+from moe_transformer.data.problem import Document, Remembered
+from moe_transformer.data.shards.files import id_dtype
 from moe_transformer.data.text.encoding import encoded, usable_cores
 from moe_transformer.data.text.summary import END, Facts, Summary
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer, cache_key
@@ -22,25 +22,23 @@ SAMPLE_BYTES = 4_000_000
 
 
 class Corpus:
-    """`documents` is called once for each pass. `name` is how a message speaks of them.
-
-    `remembered` gives what a function does, or what it did for the same documents.
-    """
+    """`documents` is called once for each pass. `name` is how a message speaks of them."""
 
     def __init__(
         self,
         name: str,
         documents: Callable[[], Iterable[Document]],
-        remembered: Callable[[Callable[[], Any]], Any] = lambda compute: compute(),
+        remembered: Remembered = lambda compute: compute(),
     ) -> None:
         self._name, self._documents, self._remembered = name, documents, remembered
 
     @functools.cached_property
     def facts(self) -> Facts:
         def read() -> Facts:
-            summary, ticker = Summary(self._name), Ticker(f"reading {self._name}")
-            for _ in summary.adding(self.blocks()):
-                ticker.tick(summary.bytes, "bytes")
+            summary = Summary(self._name)
+            with progress(f"reading {self._name}", "bytes") as bar:
+                for _ in summary.adding(self.blocks()):
+                    bar.update(summary.bytes - bar.n)
             if not summary.bytes:
                 raise UserError(f"{self._name} is empty. It needs at least one document with text.")
             return summary.facts
@@ -48,8 +46,9 @@ class Corpus:
         return Facts(*self._remembered(read))
 
     def sample(self) -> Iterator[str]:
-        """About `SAMPLE_BYTES` of the text, spread evenly over it."""
-        share, seen, taken, summary = SAMPLE_BYTES / self.facts.bytes, 0, 0, Summary(self._name)
+        """Yields about `SAMPLE_BYTES` of the text, spread evenly over it."""
+        share, summary = SAMPLE_BYTES / self.facts.bytes, Summary(self._name)
+        seen = taken = 0
         for block in filter(None, summary.adding(self.blocks())):
             size = len(block.encode())
             if taken <= seen * share:
@@ -58,24 +57,20 @@ class Corpus:
             seen += size
         self._require_same(summary)
 
-    def tokens(self, tokenizer: Tokenizer) -> Cached:
-        """The memory-mapped stream `end doc1 end doc2 end`.
+    def tokens(self, tokenizer: Tokenizer) -> CachedShard:
+        """Returns a shard of `doc1 end doc2 end`, which it makes if the cache has none."""
 
-        An end token within a document is stored as `vocab_size`, so that it ends nothing.
-        """
-        dtype = np.dtype("<u2" if tokenizer.vocab_size < 2**16 else "<i4")
-
-        def build() -> Iterator[bytes]:
+        def build() -> Iterator[np.ndarray]:
             _log.info("Tokenising %s (%s bytes).", self._name, f"{self.facts.bytes:,}")
-            yield np.array([tokenizer.end_id], dtype).tobytes()
-            summary, ticker = Summary(self._name), Ticker("tokenising")
-            coding = tokenizer, dtype.type(tokenizer.vocab_size), usable_cores()
-            for chunk in encoded(self.blocks(), summary, *coding):
-                ticker.tick(chunk.bytes, "bytes", chunk.bytes / self.facts.bytes)
-                yield chunk.ids.tobytes()
+            summary = Summary(self._name)
+            with progress("tokenising", "bytes", total=self.facts.bytes) as bar:
+                for chunk in encoded(self.blocks(), summary, tokenizer, usable_cores()):
+                    bar.update(summary.bytes - bar.n)
+                    yield chunk.ids
             self._require_same(summary)
 
-        return Cached("tokens", cache_key(tokenizer, self.facts.fingerprint), build, dtype)
+        key = cache_key(tokenizer, self.facts.fingerprint)
+        return CachedShard("tokens", key, build, id_dtype(tokenizer.vocab_size))
 
     def _require_same(self, summary: Summary) -> None:
         """Keeps other text from being cached under this text's fingerprint."""
@@ -86,6 +81,7 @@ class Corpus:
             )
 
     def blocks(self) -> Iterator[str]:
+        """Yields the text in blocks, with `END` after each document that has any."""
         documents = self._documents()
         if isinstance(documents, str):
             raise UserError(f"{self._name} is one string, not documents. Put it in a list.")
@@ -109,7 +105,7 @@ class Corpus:
 
 
 def cut(pieces: Iterable[str]) -> Iterator[str]:
-    """Blocks that depend on the text alone, and not on the pieces that it came in.
+    """Yields blocks that depend on the text alone, and not on the pieces that it came in.
 
     A block ends before a run of spaces where it can, because no subword crosses that point.
     """

@@ -1,16 +1,17 @@
 """Tokenises a stream of documents on several threads, in order and in bounded memory."""
 
 import collections
-import functools
+import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from moe_transformer.core.allocator import threads_share_an_arena
+from moe_transformer.data.shards.files import escape_id, id_dtype
 from moe_transformer.data.text.summary import END, Facts, Summary
 from moe_transformer.data.tokenizers.hugging_face import HuggingFaceTokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
@@ -21,13 +22,26 @@ _WHOLE_CHARACTERS = 2**16  # The most of a document that is encoded in one call.
 
 class Chunk(NamedTuple):
     ids: np.ndarray
-    """An end token follows each document. One within a document is stored as `escape`."""
+    """As a shard stores them, with an end token after each document."""
     is_closed: bool
     """Whether it ends with a document."""
-    bytes: int
-    """Of the text that has been read."""
     facts: Facts
-    """Of the text up to its end, if it is closed."""
+    """Those of the text up to its end, if it is closed."""
+
+
+@dataclasses.dataclass
+class _Job:
+    """Texts for one thread to encode, or else `ids` that had to be made in order."""
+
+    texts: list[str] = dataclasses.field(default_factory=list)
+    ends_document: list[bool] = dataclasses.field(default_factory=list)
+    characters: int = 0
+    ids: np.ndarray | None = None
+
+    def add(self, text: str, ends_document: bool) -> None:
+        self.texts.append(text)
+        self.ends_document.append(ends_document)
+        self.characters += len(text)
 
 
 def usable_cores() -> int:
@@ -35,62 +49,61 @@ def usable_cores() -> int:
 
 
 def encoded(
-    blocks: Iterator[str],
-    summary: Summary,
-    tokenizer: Tokenizer,
-    escape: np.integer,
-    threads: int,
+    blocks: Iterator[str], summary: Summary, tokenizer: Tokenizer, threads: int
 ) -> Iterator[Chunk]:
-    """In the dtype of `escape`. Each block is added to `summary`. No id depends on `threads`."""
-
-    def joined(encode: Callable[[], Any], ends: list[bool], size: int, facts: Facts) -> Chunk:
-        parts = [np.asarray(ids, np.int32) for ids in encode()]
-        ids = np.concatenate(parts, dtype=escape.dtype, casting="unsafe")
-        ids[ids == tokenizer.end_id] = escape
-        stops = np.cumsum([len(part) for part in parts])[ends]
-        return Chunk(np.insert(ids, stops, tokenizer.end_id), ends[-1], size, facts)
-
+    """Yields the blocks' ids, which do not depend on `threads`, and adds them to `summary`."""
+    are_blocks_independent = type(tokenizer).encode_blocks is Tokenizer.encode_blocks
+    make_jobs = _jobs_of_blocks if are_blocks_independent else _jobs_of_documents
     threads = 1 if threads_share_an_arena() else threads
     pending: collections.deque[Future[Chunk]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
-        for job in _jobs(summary.adding(blocks), tokenizer):
-            pending.append(pool.submit(joined, *job, summary.bytes, summary.facts))
-            if len(pending) > 2 * threads:
+        for job in make_jobs(summary.adding(blocks), tokenizer):
+            if job.ends_document:
+                pending.append(pool.submit(_chunk, job, tokenizer, summary.facts))
+            if len(pending) > 2 * threads:  # `pool.map` would read all the text first.
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-def _jobs(
-    blocks: Iterator[str], tokenizer: Tokenizer
-) -> Iterator[tuple[Callable[[], Any], list[bool]]]:
-    """What gives some pieces' ids, and which of those pieces end a document."""
-    by_blocks = type(tokenizer).encode_blocks is Tokenizer.encode_blocks
-    most = _WHOLE_CHARACTERS if type(tokenizer) is HuggingFaceTokenizer else 0
-    texts, ends, size, document = list[str](), list[bool](), 0, ""
+def _chunk(job: _Job, tokenizer: Tokenizer, facts: Facts) -> Chunk:
+    encodings = tokenizer._encode_texts(job.texts) if job.ids is None else [job.ids]
+    parts = [np.asarray(ids, np.int32) for ids in encodings]
+    ids = np.concatenate(parts, dtype=id_dtype(tokenizer.vocab_size), casting="unsafe")
+    ids[ids == tokenizer.end_id] = escape_id(ids.dtype)
+    ends = np.cumsum([len(part) for part in parts])[job.ends_document]
+    return Chunk(np.insert(ids, ends, tokenizer.end_id), job.ends_document[-1], facts)
 
-    def taken() -> Iterator[tuple[Callable[[], Any], list[bool]]]:
-        nonlocal texts, ends, size
-        if texts:
-            yield functools.partial(tokenizer._encode_texts, texts), ends
-        texts, ends, size = [], [], 0
 
+def _jobs_of_blocks(blocks: Iterator[str], tokenizer: Tokenizer) -> Iterator[_Job]:
+    """Ends each job with a document if it can, and else at twice its usual size."""
+    job = _Job()
     for block in blocks:
-        if block == END and by_blocks:
-            ends[-1] = True
-        elif block == END or by_blocks:
-            if block and size >= 2 * _JOB_CHARACTERS:
-                yield from taken()
-            texts.append(block or document)
-            ends.append(not block)
-            size, document = size + len(texts[-1]), ""
-        elif len(document := document + block) >= most:  # Its tokens depend on what came before.
-            yield from taken()
-            for ids in tokenizer.encode_blocks(
-                itertools.chain([document], iter(blocks.__next__, END))
-            ):
-                yield functools.partial(list, [ids]), [False]
-            yield functools.partial(list, [[]]), [True]
+        if block == END:
+            job.ends_document[-1] = True
+        if job.characters >= (_JOB_CHARACTERS if block == END else 2 * _JOB_CHARACTERS):
+            yield job
+            job = _Job()
+        if block != END:
+            job.add(block, ends_document=False)
+    yield job
+
+
+def _jobs_of_documents(blocks: Iterator[str], tokenizer: Tokenizer) -> Iterator[_Job]:
+    """Gathers whole documents. A long one, whose ids depend on what came before, is done here."""
+    most = _WHOLE_CHARACTERS if type(tokenizer) is HuggingFaceTokenizer else 0
+    job, document = _Job(), ""
+    for block in blocks:
+        if block == END:
+            job.add(document, ends_document=True)
             document = ""
-        if block == END and size >= _JOB_CHARACTERS:
-            yield from taken()
-    yield from taken()
+            if job.characters >= _JOB_CHARACTERS:
+                yield job
+                job = _Job()
+        elif len(document := document + block) >= most:
+            yield job
+            whole = itertools.chain([document], iter(blocks.__next__, END))
+            for ids in tokenizer.encode_blocks(whole):
+                yield _Job(ends_document=[False], ids=ids)
+            yield _Job(ends_document=[True], ids=np.zeros(0, np.int32))
+            job, document = _Job(), ""
+    yield job

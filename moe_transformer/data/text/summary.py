@@ -26,7 +26,7 @@ class Summary:
         """Each line's end is one, as in WikiText."""
         self._last = "\n"
         self.facts = Facts(str(self), 0, 0)
-        """Of the documents that have ended."""
+        """Those of the documents that have ended."""
 
     def add(self, block: str) -> None:
         data = to_utf8(block, f"document {self.documents + 1} of {self._name}")

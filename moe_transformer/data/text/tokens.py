@@ -5,14 +5,16 @@ import functools
 import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.problem import Counts, DataConfig, Dataset, Problem
-from moe_transformer.data.shards.files import TokenFile, Tokens, TokenStream
+from moe_transformer.data.shards.files import TokenFile
 from moe_transformer.data.shards.manifest import MANIFEST_FILE, PROGRESS_FOLDER, Manifest
-from moe_transformer.data.text.problem import StreamDataset
+from moe_transformer.data.shards.stream import Tokens, TokenStream
+from moe_transformer.data.text.dataset import StreamDataset
 from moe_transformer.data.tokenizers.published import PUBLISHED, encode_alike, published_tokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
@@ -23,15 +25,20 @@ _MOST_HELD_OUT = 2**22
 _COUNTED_TOKENS = 2**18
 
 
+class _Split(NamedTuple):
+    files: Sequence[TokenFile]
+    tokens: Tokens
+
+
 class TokenProblem(Problem):
     """It reads a folder from `moe prepare`, or else the files that a subclass finds."""
 
     @abc.abstractmethod
     def token_files(self) -> Mapping[str, Sequence[TokenFile]]:
-        """By split. Without a validation split, the end of the training split is held out."""
+        """Returns the files by split. With no validation split, the training split's end is one."""
 
     def tokenizer_hint(self) -> str | None:
-        """What the files say made them: a name on the Hugging Face Hub, or a path."""
+        """Returns what the files say made them: a name on the Hugging Face Hub, or a path."""
         return None
 
     def own_tokenizer(self) -> tuple[str, Tokenizer] | None:
@@ -43,16 +50,19 @@ class TokenProblem(Problem):
         self, tokenizer: Tokenizer | None = None, tasks: Sequence[Task] | None = None
     ) -> Dataset:
         files = self._prepared_files() or self.token_files()
-        splits = {split: Tokens(files[split]) for split in self.checked_splits(list(files))}
-        for split, tokens in splits.items():
-            if len(tokens) < 2:
-                raise UserError(f"the {split} split of {self.name} has too few tokens.")
+        splits = {
+            split: _Split(files[split], Tokens(files[split]))
+            for split in self.checked_splits(list(files))
+        }
+        for name, split in splits.items():
+            if len(split.tokens) < 2:
+                raise UserError(f"the {name} split of {self.name} has too few tokens.")
         if "train" in splits and "validation" not in splits:
-            whole = splits["train"].span
+            train, whole = files["train"], splits["train"].tokens.span
             held = min(-(-len(whole) // 10), _MOST_HELD_OUT)
             _log.info(f"The last {held:,} tokens of {self.name} are the validation split.")
-            splits["train"] = Tokens(files["train"], whole[:-held])
-            splits["validation"] = Tokens(files["train"], whole[-held:])
+            splits["train"] = _Split(train, Tokens(train, whole[:-held]))
+            splits["validation"] = _Split(train, Tokens(train, whole[-held:]))
         dataset = _TokenDataset(self, splits, self.fitting(tasks)[0])
         dataset.tokenizer = tokenizer or self._new_tokenizer(dataset)
         return dataset
@@ -76,8 +86,8 @@ class TokenProblem(Problem):
     def _new_tokenizer(self, dataset: Dataset) -> Tokenizer:
         config = self.config[DataConfig]
         if not config.tokenizer.startswith(PUBLISHED):
-            if own := self.own_tokenizer():
-                return own[1]
+            if stored := self.own_tokenizer():
+                return stored[1]
             if register.tokenizer[config.tokenizer].learns:
                 raise self._unnamed()
         return learn(config, dataset)
@@ -89,21 +99,24 @@ class TokenProblem(Problem):
         )
 
     def _require_tokenizer(self, tokenizer: Tokenizer, files: Sequence[TokenFile]) -> None:
-        """By the tokenizer that came with the files or that they name, and by their end tokens."""
-        name, own = self.config[DataConfig].tokenizer, self.own_tokenizer()
-        hint = None if own else self.tokenizer_hint()
-        if hint and PUBLISHED + hint != name:
+        """Refuses another tokenizer than the files hold or name, or than their end tokens show."""
+        name = self.config[DataConfig].tokenizer
+        maker_name, maker = self.own_tokenizer() or (self.tokenizer_hint(), None)
+        if maker_name and not maker and PUBLISHED + maker_name != name:
             try:
-                own = hint, published_tokenizer(PUBLISHED + hint)
+                maker = published_tokenizer(PUBLISHED + maker_name)
             except UserError:
-                _log.warning(f"{self.name} names the tokenizer {hint}, which cannot be had here.")
-        if own and not encode_alike(own[1], tokenizer):
+                _log.warning(
+                    f"{self.name} names the tokenizer {maker_name}, which cannot be had here."
+                )
+        if maker and not encode_alike(maker, tokenizer):
             raise UserError(
-                f"{self.name} was tokenised by {own[0]}, and this run's tokenizer is {name}, which "
-                "gives other ids. Use that one, or tokenise the text again."
+                f"{self.name} was tokenised by {maker_name}, and this run's tokenizer is {name}, "
+                "which gives other ids. Use that one, or tokenise the text again."
             )
-        ends = {int(f.read(at - 1, at)[0]) for f in files[:4] for at in f.document_ends if at}
-        ends |= {own[1].end_id} if own and self._manifest else set()
+        ends = {maker.end_id} if maker and self._manifest else set()
+        for file in files[:4]:
+            ends.update(int(file.read(end - 1, end)[0]) for end in file.document_ends if end)
         if len(ends) == 1 and ends != {tokenizer.end_id}:
             raise UserError(
                 f"the documents of {self.name} end in the id {min(ends):,}, and the end token of "
@@ -115,31 +128,31 @@ class TokenProblem(Problem):
 
 
 class _TokenDataset(StreamDataset):
-    def __init__(self, problem: TokenProblem, splits: dict[str, Tokens], task: Task) -> None:
-        super().__init__(problem.name, splits, task)
-        self._problem, self._tokens = problem, splits
+    def __init__(self, problem: TokenProblem, splits: dict[str, _Split], task: Task) -> None:
+        super().__init__(problem, splits, task)
+        self._problem, self._splits = problem, splits
         self.counts = functools.cache(self.counts)  # type: ignore[method-assign]
 
     def sample(self) -> Iterator[str]:
         raise self._problem._unnamed()
 
     def fingerprint(self) -> dict[str, str]:
-        """Of files with no checksum of their own, a few places stand for all."""
+        """Digests the files' SHA-256s or, where they have none, a few of their places."""
         lines = {}
-        for split, tokens in self._tokens.items():
+        for split, (files, tokens) in self._splits.items():
             digest = hashlib.sha256(repr(tokens.span).encode())
-            digest.update("".join(file.sha256 for file in tokens.files).encode())
-            for span in () if tokens.files[0].sha256 else tokens.probes(64, 2**12):
+            digest.update("".join(file.sha256 for file in files).encode())
+            for span in () if files[0].sha256 else tokens.probes(64, 2**12):
                 for *_, ids in tokens.pieces(*span):
                     digest.update(ids.astype("<i8").tobytes())
             lines[split] = f"{digest.hexdigest()[:16]} ({len(tokens):,} tokens)"
         return lines
 
     def open_stream(self, split: str) -> TokenStream:
-        tokens = self._tokens[split]
+        files, tokens = self._splits[split]
         if not self._streams:
-            self._problem._require_tokenizer(self.tokenizer, tokens.files)
-        stream = TokenStream(tokens, self.tokenizer, self._problem.config[DataConfig].tokenizer)
+            self._problem._require_tokenizer(self.tokenizer, files)
+        stream = TokenStream(tokens, self.tokenizer, self._config[DataConfig].tokenizer)
         for start, stop in tokens.probes(64, 2**16):  # So that a bad id shows now, if it can.
             stream[start + 1 : stop + 1]
         return stream

@@ -51,8 +51,8 @@ class ChatTemplate:
     def render_unfinished(self, messages: Sequence[Message]) -> str:
         """Returns the text up to the end of the last message's, which a model is to continue."""
         marked = {**messages[-1], "content": f"{messages[-1]['content']}{MARK} "}
-        text, found, rest = self.render([*messages[:-1], marked]).rpartition(MARK)
-        if not found:
+        text, mark, rest = self.render([*messages[:-1], marked]).rpartition(MARK)
+        if not mark:
             raise UserError("the chat template leaves out the message that is to be continued.")
         is_trimmed = not rest.startswith(" ")
         return text.rstrip() if is_trimmed else text

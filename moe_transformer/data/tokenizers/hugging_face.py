@@ -38,8 +38,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self._backend = backend(self.files[SPEC_FILE])
         self._start_ids = _added_before(self._backend)
         falls_back = getattr(self._backend.model, "byte_fallback", True)
-        found = {byte: self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
-        self._byte_ids = {byte: i for byte, i in found.items() if falls_back and i is not None}
+        byte_ids = {byte: self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        self._byte_ids = {byte: i for byte, i in byte_ids.items() if falls_back and i is not None}
         self._bytes_by_id = {i: byte for byte, i in self._byte_ids.items()}
 
     @staticmethod
@@ -50,7 +50,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @classmethod
     def from_backend(cls, made: Any, end: str) -> "HuggingFaceTokenizer":
-        """A `tokenizers.Tokenizer` whose token `end` both starts and ends a document."""
+        """Wraps a `tokenizers.Tokenizer` whose token `end` both starts and ends a document."""
         from tokenizers import processors
 
         made.add_special_tokens([end])
@@ -110,10 +110,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
 
     def _encode_texts(self, texts: list[str]) -> Sequence[Any]:
-        return [own.ids for own in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        """The ids of the whole text, from windows that overlap.
+        """Yields the ids of the whole text, from windows that overlap.
 
         A window hands over to the next only where both give the same tokens.
         """
@@ -149,7 +150,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def character_tokenizer(characters: Sequence[str]) -> Tokenizer:
-    """These have the ids from 0, and the end token follows. It leaves out any other character."""
+    """Returns a tokenizer of these characters, from id 0, and an end token. It drops others."""
     import tokenizers
 
     made = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, []))
@@ -158,7 +159,7 @@ def character_tokenizer(characters: Sequence[str]) -> Tokenizer:
 
 
 def backend(spec: str) -> Any:
-    """The `tokenizers.Tokenizer` of this JSON, which neither pads nor truncates."""
+    """Returns the `tokenizers.Tokenizer` of this JSON, which neither pads nor truncates."""
     import tokenizers
 
     try:
@@ -173,7 +174,7 @@ def backend(spec: str) -> Any:
 
 
 def byte_level(model: Any) -> Any:
-    """A `tokenizers.Tokenizer` that gives `model` a character for each byte, as GPT-2's does."""
+    """Returns a `tokenizers.Tokenizer` that gives `model` a character a byte, as GPT-2's does."""
     import tokenizers
 
     made = tokenizers.Tokenizer(model)
@@ -183,7 +184,7 @@ def byte_level(model: Any) -> Any:
 
 
 def _added_before(made: Any) -> tuple[int, ...]:
-    """What the post-processor puts before a text, seen on the spelling of an ordinary token."""
+    """Returns what the post-processor puts before a text, as seen on an ordinary token."""
     texts = (made.decode([token]) for token in reversed(range(made.get_vocab_size())))
     for encoding in map(made.encode, filter(None, texts)):
         if 0 in encoding.special_tokens_mask:
@@ -198,7 +199,7 @@ def _added_before(made: Any) -> tuple[int, ...]:
 
 
 def _without_prefix(part: Any) -> Any:
-    """These components, less each way of adding a space before a text or of taking it off."""
+    """Returns these components, less each way of adding a space before a text or removing it."""
     if isinstance(part, list):
         return [_without_prefix(item) for item in part]
     if not isinstance(part, dict):

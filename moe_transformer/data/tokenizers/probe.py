@@ -2,12 +2,11 @@
 
 import contextlib
 import reprlib
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterable
+from typing import Protocol, Self
 
+import numpy as np
 import pydantic
-
-if TYPE_CHECKING:
-    from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 _CHARACTERS = [chr(code) for code in range(0x180)]
 _PHRASES = [
@@ -22,6 +21,20 @@ _PHRASES = [
 _TOKENS_IN_A_TEXT = 8
 
 
+class _Tokenizer(Protocol):
+    """What a probe asks of a `Tokenizer`, which stores one."""
+
+    vocab_size: int
+    end_id: int
+
+    @property
+    def start_ids(self) -> tuple[int, ...]: ...
+
+    def encode(self, text: str) -> np.ndarray: ...
+
+    def decode(self, ids: Iterable[int]) -> str: ...
+
+
 class Probe(pydantic.BaseModel):
     """A tokenizer's special ids, and its ids for each of its tokens and for some fixed texts."""
 
@@ -29,7 +42,7 @@ class Probe(pydantic.BaseModel):
     ids_by_text: dict[str, list[int]]
 
     @classmethod
-    def of(cls, tokenizer: "Tokenizer") -> Self:
+    def of(cls, tokenizer: _Tokenizer) -> Self:
         spellings = []
         for token in range(tokenizer.vocab_size):
             with contextlib.suppress(Exception):  # A plug-in may raise anything.
@@ -41,7 +54,7 @@ class Probe(pydantic.BaseModel):
         ids_by_text = {text: ids for text, ids in encoded.items() if ids is not None}
         return cls(special_ids=_special_ids(tokenizer), ids_by_text=ids_by_text)
 
-    def difference(self, tokenizer: "Tokenizer") -> str | None:
+    def difference(self, tokenizer: _Tokenizer) -> str | None:
         """Describes the first thing that `tokenizer` does otherwise, if there is one."""
         for name, now in _special_ids(tokenizer).items():
             if (before := self.special_ids.get(name)) != now:
@@ -53,7 +66,7 @@ class Probe(pydantic.BaseModel):
         return None
 
 
-def _special_ids(tokenizer: "Tokenizer") -> dict[str, list[int]]:
+def _special_ids(tokenizer: _Tokenizer) -> dict[str, list[int]]:
     return {
         "vocab_size": [int(tokenizer.vocab_size)],
         "end_id": [int(tokenizer.end_id)],
@@ -61,7 +74,7 @@ def _special_ids(tokenizer: "Tokenizer") -> dict[str, list[int]]:
     }
 
 
-def _ids(tokenizer: "Tokenizer", text: str) -> list[int] | None:
+def _ids(tokenizer: _Tokenizer, text: str) -> list[int] | None:
     """Returns None for a text that it cannot encode, such as one outside its alphabet."""
     try:
         text.encode()  # JSON cannot hold a lone surrogate.

@@ -22,7 +22,7 @@ _USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
 
 def published_tokenizer(name: str) -> HuggingFaceTokenizer:
-    """`hf:` and then a name on the Hub, a folder, or its tokenizer.json."""
+    """Loads `hf:` and then a name on the Hub, a folder, or its tokenizer.json."""
     place = Path(text := name.removeprefix(PUBLISHED)).expanduser()
     source = ModelFolder(place.parent if place.name == SPEC_FILE and place.is_file() else text)
     source.fetch([*TOKENIZER_FILES, CONFIG_FILE])
@@ -33,7 +33,7 @@ def published_tokenizer(name: str) -> HuggingFaceTokenizer:
 def read_tokenizer(
     source: ModelFolder, vocab_size: int | None, eos_token_id: Any
 ) -> HuggingFaceTokenizer:
-    """Given a model's `vocab_size`, it has that size. Without a model, it guesses its end token."""
+    """Reads a tokenizer, of a model's `vocab_size`. With no model, it guesses the end token."""
     if not source.has(SPEC_FILE):
         raise UserError(
             f"{source.name} has no {SPEC_FILE}. Load its tokenizer in transformers, and call "
@@ -58,15 +58,17 @@ def read_tokenizer(
 
     tokens = [field(file, "eos_token") for file in _SETTINGS_FILES]
     spellings = (token.get("content") if isinstance(token, dict) else token for token in tokens)
-    own = ids([vocabulary.get(str(spelling)) for spelling in spellings if spelling])[:1]
+    named_end = ids([vocabulary.get(str(spelling)) for spelling in spellings if spelling])[:1]
     guessed = [] if vocab_size else ids([*map(vocabulary.get, _USUAL_ENDS)])[:1]
-    stop_ids = ids(field(GENERATION_FILE, "eos_token_id")) or ids(eos_token_id) or own or guessed
+    stop_ids = (
+        ids(field(GENERATION_FILE, "eos_token_id")) or ids(eos_token_id) or named_end or guessed
+    )
     if not stop_ids:
         raise UserError(
             f"{source.name} has no token to end a document with. Set eos_token_id in its "
             f"{CONFIG_FILE}, to an id below {size}."
         )
-    stop_ids.sort(key=lambda i: i not in own)
+    stop_ids.sort(key=lambda i: i not in named_end)
     return HuggingFaceTokenizer(HuggingFaceTokenizer.pack(files, size, stop_ids))
 
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import is_built_in, register
-from moe_transformer.data.cache import Key
-from moe_transformer.data.provenance import digest
+from moe_transformer.data.provenance import Key, digest
 from moe_transformer.data.tokenizers.probe import Probe
 from moe_transformer.storage.writing import write_atomically
 
@@ -37,7 +36,7 @@ class Tokenizer(abc.ABC):
 
     @classmethod
     def train(cls, sample: Iterable[str], vocab_size: int) -> bytes:
-        """A model of at most `vocab_size` tokens, always the same for the same sample."""
+        """Returns a model of at most `vocab_size` tokens, always the same for the same sample."""
         raise NotImplementedError
 
     @property
@@ -57,14 +56,14 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str) -> np.ndarray:
-        """int32 ids, with nothing added at the start or the end."""
+        """Returns int32 ids, with nothing added at the start or the end."""
 
     def encode_blocks(self, blocks: Iterable[str]) -> Iterator[np.ndarray]:
-        """The ids of one document, which comes in blocks that end before a space if they can."""
+        """Yields the ids of one document, whose blocks end before a space if they can."""
         return map(self.encode, blocks)
 
     def _encode_texts(self, texts: list[str]) -> Sequence[Any]:
-        """`encode` for each. Several threads call it at once, so it should release the GIL."""
+        """Encodes each text. Several threads call it at once, so it should release the GIL."""
         return [*map(self.encode, texts)]
 
     @abc.abstractmethod
@@ -81,7 +80,7 @@ class Tokenizer(abc.ABC):
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        """The tokenizer that was saved in `folder`, of whichever registered kind it is.
+        """Returns the tokenizer that was saved in `folder`, of whichever registered kind it is.
 
         A plug-in whose code now gives other ids is refused.
         """
@@ -124,7 +123,7 @@ class ByteTokenizer(Tokenizer):
 
 
 def identity(tokenizer: Tokenizer) -> dict[str, str]:
-    """What two tokenizers share only if they give the same ids. Compare all of it.
+    """Returns what two tokenizers share only if they give the same ids. Compare all of it.
 
     It has the "name", the "sha256" of the state and, for a plug-in, the digest of its probe.
     """

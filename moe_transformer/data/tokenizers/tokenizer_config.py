@@ -42,10 +42,10 @@ def chat_templates(files: Mapping[str, str]) -> dict[str, str]:
     """Returns the templates by name. Those in files of their own replace those in the settings."""
     if in_files := {name: files[file] for name, file in TEMPLATE_FILES.items() if files.get(file)}:
         return in_files
-    given = read_settings(files).get("chat_template") or {}
-    if isinstance(given, list):
-        return {entry["name"]: entry["template"] for entry in given}
-    return {"default": given} if isinstance(given, str) else given
+    templates = read_settings(files).get("chat_template") or {}
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    return {"default": templates} if isinstance(templates, str) else templates
 
 
 def add_declared_tokens(
