@@ -408,7 +408,7 @@ def test_a_stop_between_two_rows_leaves_a_pilots_flops_as_they_were(corpus, tmp_
 
     def flops(name):
         (tmp_path / name).mkdir(exist_ok=True)
-        rows = pilots.Pilots(definition, tmp_path / name, {}, "data=1")._measure(values)
+        rows = pilots.Pilots(definition, tmp_path / name, "data=1")._measure(values)
         return {row["step"]: row["flops"] for row in rows}
 
     def interrupt_at_step_8(self, step, stats):

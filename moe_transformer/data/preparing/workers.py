@@ -109,6 +109,7 @@ class Workers:
         try:
             with pool, lifeline, held_end:
                 pending = {pool.submit(_work, job, number, threads) for number in numbers}
+                pool.submit(int)  # The pool watches a new worker only from the next task on.
                 while pending:
                     finished, pending = concurrent.futures.wait(pending, 1, "FIRST_EXCEPTION")
                     for future in finished:

@@ -37,17 +37,15 @@ _QUICK: dict[str, Any] = {
 
 
 class Pilots:
-    def __init__(
-        self, definition: Definition, out: Path, fixed: Mapping[str, Any], mesh: Any
-    ) -> None:
+    def __init__(self, definition: Definition, out: Path, mesh: Any) -> None:
         self._definition, self._folder = definition, out / FOLDER
-        self._fixed, self._mesh = fixed, mesh
+        self._mesh = mesh
 
     def settings(self, values: Mapping[str, Any]) -> dict[Any, Any]:
         """What to change in a trial of these values."""
-        shared = self._candidate(values)
+        shared = candidate(values)
         rate = {_RATE: self._best_rate(shared)} if self._definition.tune_rate else {}
-        length = self._length(shared, {**values, **self._fixed, **rate})
+        length = self._length(shared, {**values, **rate})
         if length and self._definition.early_terminate:
             length |= self._intervals(shared, length[_STEPS])
         return length | rate
@@ -55,9 +53,6 @@ class Pilots:
     def saved_steps(self) -> int:
         """Counts the steps that all the pilots have saved."""
         return sum(max(saved_steps(pilot), default=0) for pilot in self._folder.glob("[!.]*"))
-
-    def _candidate(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return candidate(values) | dict(self._fixed)
 
     def _intervals(self, values: dict[str, Any], steps: int) -> dict[str, int]:
         """Stretches the logging with the schedule, so that a rung is at one cost for all trials."""
@@ -69,7 +64,7 @@ class Pilots:
     def _budget(self) -> float:
         if self._definition.budget:
             return self._definition.budget
-        first = self._candidate(self._definition.grid_point(0))
+        first = candidate(self._definition.grid_point(0))
         cost, varies = self._step_cost(first)
         if varies:
             return self._measure(first)[-1][str(self._definition.equal)]

@@ -24,13 +24,11 @@ _SCORES = ("loss", "accuracy", "bits_per_byte", "bits_per_dim", "perplexity", "w
 _OTHERS = ("train/loss", "train/aux_loss", "train/grad_norm", "tokens_per_second", "seconds")
 
 
-def validate(
-    definition: Definition, more: Mapping[str, Any] | None = None, *, is_new: bool = True
-) -> None:
+def validate(definition: Definition, *, is_new: bool = True) -> None:
     """Each listed value, and both ends and the inside of each range, must work in some trial.
 
     A combination that does not, such as more choices than experts, is only a failed trial.
-    `more` settings hold for every trial. If the sweep `is_new`, some trial must read each setting.
+    If the sweep `is_new`, some trial must read each setting.
     """
     parameters, rng = definition.parameters, random.Random(0)
     quantiles = [lambda: 1e-3, lambda: 1 - 1e-3, *[lambda: rng.uniform(0.01, 0.99)] * _ATTEMPTS]
@@ -39,7 +37,7 @@ def validate(
     sources: dict[Any, Any] = {}
 
     def attempt(values: Mapping[str, Any]) -> Recipe:
-        config, problem, data = found = recipe({**values, **(more or {})})
+        config, problem, data = found = recipe(values)
         config = resolve(config, register.problem[problem].sections)
         if (problem, data) not in sources:
             sources[problem, data] = register.problem[problem](config, data).prepare()

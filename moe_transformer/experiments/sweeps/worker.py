@@ -28,7 +28,6 @@ from moe_transformer.experiments.sweeps.pilots import Pilots
 from moe_transformer.experiments.sweeps.recipe import recipe
 from moe_transformer.experiments.sweeps.rungs import Rungs
 from moe_transformer.experiments.sweeps.same_data import (
-    records,
     require_same_data,
     require_same_plug_ins,
 )
@@ -116,12 +115,10 @@ class _Worker:
         if out.is_file() or (others and not (out / LEDGER_FILE).exists()):
             raise UserError(f"{out} holds files that are not a sweep's. Use a new --out.")
         earlier = read_ledger(out).trials if (out / LEDGER_FILE).exists() else []
-        is_old = any(r.config["data"].get("legacy_reading") for r in records(out, earlier))
-        self.reading = {"data.legacy_reading": True} if is_old else {}
-        self.pilots = Pilots(definition, out, self.reading, options["mesh"])
+        self.pilots = Pilots(definition, out, options["mesh"])
         require_same_data(out, earlier)
         require_same_plug_ins(out, earlier)
-        validate(definition, self.reading, is_new=not earlier)
+        validate(definition, is_new=not earlier)
         out.mkdir(parents=True, exist_ok=True)
         with self.editing() as ledger:
             self.require_same_sweep(ledger)
@@ -231,11 +228,9 @@ class _Worker:
         if trial.starts.count(trial.starts[-1]) > MAX_STARTS:
             raise TrainingError(f"its worker died {MAX_STARTS} times, perhaps for lack of memory.")
         folder, name = self.out / trial.name, self.definition.metric.name
-        require_same_data(
-            self.out, read_ledger(self.out).trials, recipe(trial.values | self.reading)
-        )
+        require_same_data(self.out, read_ledger(self.out).trials, recipe(trial.values))
         trial.found = trial.found or self.pilots.settings(trial.values)
-        config, problem, data = recipe(trial.values | self.reading | trial.found)
+        config, problem, data = recipe(trial.values | trial.found)
         rungs = Rungs(self.definition, folder, config.train.steps)
         train(config, folder, problem=problem, data=data, stop_when=rungs.stop_when, **self.options)
         rungs.catch_up()
