@@ -11,7 +11,7 @@ from moe_transformer.core.registry import load_user_dir, register
 from moe_transformer.distributed import cluster
 
 if TYPE_CHECKING:
-    from moe_transformer.core.config import Experiment, Section, hparams
+    from moe_transformer.core.config import Affects, Experiment, Section, hparams
     from moe_transformer.data.preparing.command import prepare
     from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
     from moe_transformer.experiments import check, compare, prune, report, scaling, sweep
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from moe_transformer.training import evaluate, evaluate_tasks, fork, train, watch
 
 __all__ = [
+    "Affects",
     "Chat",
     "Experiment",
     "Request",
@@ -58,6 +59,7 @@ keep_freed_memory()
 
 # Imported at first use, so that `moe --help` does not wait for JAX.
 _HOMES = {
+    "Affects": "core.config",
     "Experiment": "core.config",
     "Section": "core.config",
     "hparams": "core.config",

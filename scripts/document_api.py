@@ -15,7 +15,10 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 PACKAGES = (
     *("", ".layers", ".layers.attention", ".routing", ".models", ".data", ".decoding"),
     *(".runs", ".training", ".experiments", ".interop", ".kernels", ".kernels.attention"),
+    *(".optim", ".distributed.cluster"),
 )
+_ALIASES = {"State": "moe_transformer.layers.layer"}
+"""Names for types, which have their docstring in the source of these modules."""
 
 
 def page() -> str:
@@ -32,12 +35,22 @@ def _lines() -> Iterator[str]:
     seen = []
     for package in PACKAGES:
         module = importlib.import_module(f"moe_transformer{package}")
-        yield from ("", f"## {module.__name__}")
+        yield from ("", f"## {module.__name__.replace('.distributed', '')}")
         for name in module.__all__:
             thing = inspect.unwrap(getattr(module, name))
-            if (inspect.isclass(thing) or inspect.isfunction(thing)) and thing not in seen:
+            if name in _ALIASES:
+                yield from ("", f"### {name}", "", "```python", *_alias(name), "```")
+            elif (inspect.isclass(thing) or inspect.isfunction(thing)) and thing not in seen:
                 seen.append(thing)
                 yield from ("", f"### {name}", "", "```python", *_stub(_definition(thing)), "```")
+
+
+def _alias(name: str) -> Iterator[str]:
+    source = ast.parse(inspect.getsource(importlib.import_module(_ALIASES[name])))
+    for node, after in itertools.pairwise(source.body):
+        if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == name:
+            assert isinstance(after, ast.Expr)
+            yield from (ast.unparse(node), *_quoted(ast.literal_eval(after.value)))
 
 
 def _definition(thing: Any) -> Any:
@@ -65,6 +78,8 @@ def _members(node: Any) -> Iterator[str]:
             yield ast.unparse(member)
             if isinstance(after, ast.Expr):
                 yield from _quoted(inspect.cleandoc(ast.literal_eval(after.value)))
+        elif isinstance(member, ast.Assign) and ast.unparse(member).split()[0].isupper():
+            yield ast.unparse(member)  # An enumeration's member.
         elif isinstance(member, ast.FunctionDef) and (
             member.name[0] != "_" or member.name in ("__init__", "__call__")
         ):

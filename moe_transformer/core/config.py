@@ -28,9 +28,9 @@ class Affects(enum.Enum):
 
     OUTPUTS = "what given weights compute"
     TOKENIZER = "the ids of a text"
-    STATE = "what a run has stored: its place in the data, and its optimizer's arrays"
+    STATE = "a run's place in its data, or its optimizer's arrays"
     RECIPE = "how the weights are learned, throughout a run"
-    NEXT_STEPS = "how they are learned from now on"
+    NEXT_STEPS = "how the weights are learned from now on"
     METHOD = "how a result is computed, and not what it is"
     LOGS = "what is logged and saved"
 
@@ -109,13 +109,6 @@ class Experiment:
         changed._parent = self
         return changed
 
-    def lineage(self) -> list["Experiment"]:
-        """This config, and each that it was made from, back to a built-in set or a stored run's."""
-        configs = [self]
-        while (parent := configs[-1]._parent) is not None:
-            configs.append(parent)
-        return configs
-
     def including(self, sections: Iterable[str]) -> "Experiment":
         """A copy whose `to_dict` spells out these sections too, even if they hold only defaults."""
         spelled = Experiment({name: getattr(self, name).model_dump() for name in sections})
@@ -168,6 +161,14 @@ def hparams(name: str) -> Experiment:
             f"the hparam set {name} returns {type(config).__name__}, not an Experiment."
         )
     return Experiment(config.to_dict()) if is_built_in(function) else config
+
+
+def lineage(config: Experiment) -> list[Experiment]:
+    """Returns `config` and each that it was made from, back to a built-in set or a run's."""
+    configs = [config]
+    while (parent := configs[-1]._parent) is not None:
+        configs.append(parent)
+    return configs
 
 
 def section_name(section: type[Section]) -> str:

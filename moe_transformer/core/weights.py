@@ -76,9 +76,10 @@ class Weight:
     def dtype(self) -> Any:
         return self.stored.dtype
 
-    def unpack(self, stored: Array) -> Array:
+    @property
+    def unpack(self) -> Callable[[Array], Array]:
         """An array that is not a declared weight may have a dtype that is not in the table."""
-        return FORMATS[self.format].unpack(stored) if self.format in FORMATS else stored
+        return FORMATS.get(self.format, FORMATS["float32"]).unpack
 
     def base(self) -> Array:
         """Returns the matrix without its adapter."""

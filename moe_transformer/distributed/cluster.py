@@ -19,6 +19,8 @@ from typing import Any, TypeVar
 
 from moe_transformer.core.errors import TrainingError, UserError
 
+__all__ = ["is_leader", "join", "leaving"]
+
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 20

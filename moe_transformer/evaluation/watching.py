@@ -21,7 +21,7 @@ from moe_transformer.runs.metrics import MetricsLog
 from moe_transformer.runs.record import read_record
 from moe_transformer.runs.run import stored_run
 from moe_transformer.runs.task_scores import EVALUATIONS_FOLDER, flat_scores
-from moe_transformer.storage.locks import locked
+from moe_transformer.storage.locks import LOCK_FILE, locked
 from moe_transformer.storage.paths import absolute, locate
 
 _log = logging.getLogger(__name__)
@@ -52,7 +52,9 @@ def watch(
     asked |= {key: str(value) for key, value in flatten(settings or {}, keep_empty=True).items()}
     folder = run_dir / EVALUATIONS_FOLDER / _name("tasks" if has_tasks else split, asked)
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder, f"another process is making the same evaluation of {run_dir}. Stop it."):
+    with locked(
+        folder / LOCK_FILE, f"another process is making the same evaluation of {run_dir}. Stop it."
+    ):
         done = MetricsLog(folder, sys.maxsize)
         seen = {row["step"] for row in read_metrics(folder)}
         _log.info("watching %s; the results go to %s", run_dir, folder)

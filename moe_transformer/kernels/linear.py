@@ -33,9 +33,10 @@ def project(
     float32 operands, which is enough to change a choice.
     """
     weight, dtype = as_weight(w), dtype or x.dtype
+    unpack = weight.unpack  # A kernel's plain twin must not close over arrays.
 
     def plain(x: Array, stored: Array) -> Array:
-        matrix = weight.unpack(stored).astype(x.dtype)
+        matrix = unpack(stored).astype(x.dtype)
         matrix = matrix.mT if transposed else matrix
         return jnp.matmul(x, matrix, precision=precision, preferred_element_type=dtype)
 
@@ -58,9 +59,10 @@ def project_grouped(x_BxLxI: Array, w_ExIxO: nnx.Param | Weight | Array, ids: Ar
     axes may stand for [B, L].
     """
     weight = as_weight(w_ExIxO)
+    unpack = weight.unpack
 
     def plain(x: Array, ids: Array, stored: Array) -> Array:
-        return _in_tiles(x, ids, weight.unpack(stored))
+        return _in_tiles(x, ids, unpack(stored))
 
     if ffi.takes_whole(x_BxLxI, weight):
         y_BxLxO = native_grouped_linear(plain, x_BxLxI, ids, weight.stored)

@@ -100,12 +100,15 @@ class InitialValues:
         return self._draw(form, fold_name(self._key, path), np.float32(w.std / w.multiplier))
 
     def __call__(self, shapes: dict[Keys, Any]) -> dict[Keys, Array]:
-        """For `LayerPaths.fill`."""
-        return {keys: _placed(self[keys[0]], like.sharding) for keys, like in shapes.items()}
-
-
-def _placed(array: Array, sharding: Any) -> Array:
-    return array if sharding is None else jax.device_put(array, sharding)
+        """For `LayerPaths.fill`. An array with a sharding is made in its shards."""
+        values = {}
+        for keys, like in shapes.items():
+            if like.sharding is None:
+                values[keys] = self[keys[0]]
+                continue
+            with jax.set_mesh(like.sharding.mesh):
+                values[keys] = jax.device_put(self[keys[0]], like.sharding)
+        return values
 
 
 def _modules(

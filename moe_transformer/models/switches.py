@@ -10,7 +10,14 @@ from typing import Any
 
 from flax import nnx
 
-from moe_transformer.core.config import Affects, Experiment, affects, missing_switch, section_name
+from moe_transformer.core.config import (
+    Affects,
+    Experiment,
+    affects,
+    lineage,
+    missing_switch,
+    section_name,
+)
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import logical_axes, path_of
 from moe_transformer.core.registry import is_built_in, plug_ins_named, register
@@ -51,11 +58,11 @@ def idle_settings(
 
     One that was read before a later change turned its switch off, as for a baseline, is not idle.
     """
-    *lineage, root = config.lineage()
+    *derived, root = lineage(config)
     given = set(root.differences(config))
     given &= set(inherited.differences(config)) if inherited else given
     idle = _unread(config, given, problem)
-    for earlier in [*lineage[1:], root] if idle else ():
+    for earlier in [*derived[1:], root] if idle else ():
         with contextlib.suppress(UserError):  # A step on the way need not describe a model.
             idle = {key: idle[key] for key in _unread(earlier, set(idle), problem)}
     if given.intersection(_LAYER_STRINGS):

@@ -109,7 +109,7 @@ class CheckpointWriter:
         args = {name: _save_args(tree) for name, tree in items.items() if tree}
         with self._saving():
             self._folder.mkdir(parents=True, exist_ok=True)
-            for_orbax(self._folder)  # The cache, with its link, may have been deleted.
+            for_orbax(self._folder)  # A cleaner of temporary files may have deleted its link.
             self._manager.wait_until_finished()
             self._step, self._items = step, list(args)
             self._kept.is_whole[step] = TRAINED not in args

@@ -1,10 +1,12 @@
 """Reads checkpoints/STEP/, with the items `weights`, `optimizer` and perhaps `average`."""
 
 import contextlib
+import functools
 import glob
 import hashlib
 import importlib
 import os
+import tempfile
 from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,6 @@ import jax
 import numpy as np
 from etils import epath
 
-from moe_transformer.core.caches import cache_folder
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import ADD_ON
 from moe_transformer.models.by_layer import Keys, by_keys, keys_of
@@ -151,11 +152,16 @@ def for_orbax(folder: Path) -> str:
     path = str(absolute(folder))
     if is_remote(folder) or not glob.has_magic(path):
         return path
-    link = cache_folder().absolute() / "links" / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    link = Path(_links().name) / hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
     link.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
         link.symlink_to(path)
     return str(link)
+
+
+@functools.cache
+def _links() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="moe-links-")
 
 
 @contextlib.contextmanager

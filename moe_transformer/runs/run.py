@@ -98,9 +98,7 @@ def read_model(source: Source, model: Model, mesh: Mesh) -> Model:
         new = {
             k: like for k, like in wanted.items() if k[0] in reader.absent and k[0] in router_state
         }
-        with jax.set_mesh(mesh):
-            fresh = initial(new)
-        return reader.restore(wanted) | fresh
+        return reader.restore(wanted) | initial(new)
 
     weights = LayerPaths(model).fill(shapes, read)
     release_freed_memory()

@@ -91,12 +91,12 @@ def starting_state(trainer: Trainer, run_dir: Path) -> tuple[int, TrainState]:
 def _read(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
     """What the checkpoint lacks starts afresh: an adapter, an EMA, or a thawed weight's moments."""
     paths, by_layer = trainer.paths, trainer.paths.shapes(trainer.layout)
-    stored = Stored(run_dir, step, "weights")
+    stored, initial_values = Stored(run_dir, step, "weights"), trainer.initial_values()
     require_forms(stored.forms, by_layer.weights, (), stored.name)
 
     def read(shapes: dict[Keys, Any]) -> dict[Keys, Any]:
         absent = {keys: like for keys, like in shapes.items() if keys not in stored.forms}
-        return stored.restore(shapes) | trainer.initial_values(absent)
+        return stored.restore(shapes) | initial_values(absent)
 
     weights = paths.fill(trainer.layout.weights, read)
     release_freed_memory()

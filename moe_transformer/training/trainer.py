@@ -30,7 +30,7 @@ from moe_transformer.layers import Stats
 from moe_transformer.layers.loss_weights import collect_loss_weights
 from moe_transformer.models import Batch, Model, abstract_model, model_size
 from moe_transformer.models.building import InitialValues, try_kernels
-from moe_transformer.models.by_layer import Keys, LayerPaths, in_bfloat16
+from moe_transformer.models.by_layer import LayerPaths, in_bfloat16
 from moe_transformer.optim.param_groups import frozen_paths
 from moe_transformer.optim.state_axes import state_axes
 from moe_transformer.training.objectives import build_objective, output_loss_weights
@@ -102,13 +102,12 @@ class Trainer:
 
     def init(self) -> TrainState:
         """Returns the state before the first step, created already sharded."""
-        weights = self.paths.fill(self.layout.weights, self.initial_values)
+        weights = self.paths.fill(self.layout.weights, self.initial_values())
         return self.start_from(warm_start(self.config, self.abstract_model, weights))
 
-    def initial_values(self, shapes: dict[Keys, Any]) -> dict[Keys, jax.Array]:
-        """Returns the first values of these arrays, by each layer's path."""
-        with jax.set_mesh(self.mesh):
-            return self._initial_values(shapes)
+    def initial_values(self) -> InitialValues:
+        key = self._key("init")
+        return InitialValues(self.abstract_model, self.config, self.vocab_size, key, self._jit)
 
     def start_from(self, weights: Arrays) -> TrainState:
         """Consumes these weights, and adds an optimizer that has taken no step."""
@@ -187,11 +186,6 @@ class Trainer:
 
     def model(self, weights: Arrays) -> Model:
         return with_arrays(self.abstract_model, weights)
-
-    @functools.cached_property
-    def _initial_values(self) -> InitialValues:
-        key = self._key("init")
-        return InitialValues(self.abstract_model, self.config, self.vocab_size, key, self._jit)
 
     @functools.cached_property
     def _constants(self) -> Hyper:

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors.numpy
 
 import moe_transformer as moe
-from moe_transformer.core.parameters import arrays
 from moe_transformer.models import abstract_model
+from moe_transformer.models.by_layer import placeholders
 from moe_transformer.models.model import resolve
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.record import Record
@@ -140,7 +140,7 @@ def native_run(folder, settings, tokenizer=None):
     model, rng = abstract_model(config, tokenizer.vocab_size), np.random.default_rng(0)
     weights = {
         path: rng.normal(array.ndim == 1, 0.3, array.shape).astype(array.dtype)
-        for path, array in arrays(model).items()
+        for path, array in placeholders(model).items()
     }
     weights |= {path: np.float32(config.moe.k)[...] for path in weights if "trained_k" in path}
     fields = {"problem": None, "data": None, "fingerprint": {}, "history": [{"step": 0}]}

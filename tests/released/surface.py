@@ -1,8 +1,10 @@
-"""Lists the public surface, a line for each thing that a program may rely on."""
+"""Lists what the manual promises, a line for each thing that a program may rely on."""
 
+import ast
 import importlib
 import inspect
-import pkgutil
+import re
+import textwrap
 from pathlib import Path
 
 import typer
@@ -10,6 +12,7 @@ import typer
 import moe_transformer as moe
 from moe_transformer.cli import _app
 from moe_transformer.core.registry import Registry
+from scripts.document_api import PACKAGES
 
 PINNED = Path(__file__).with_name("names.txt")
 
@@ -27,20 +30,26 @@ def arguments(name, function):
             yield f"{name}({at}{p.name}{f'={p.default!r}' * is_plain})"
 
 
+def shown_members(kind):
+    """The methods and the annotated fields, which docs/api.md shows."""
+    definition = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0]
+    methods = [node.name for node in definition.body if isinstance(node, ast.FunctionDef)]
+    return {*methods, *inspect.get_annotations(kind)}
+
+
 def python_names():
-    packages = [found.name for found in pkgutil.iter_modules(moe.__path__) if found.ispkg]
-    inner = ["layers.attention", "kernels.attention"]
-    for module in [
-        moe,
-        *(importlib.import_module(f"moe_transformer.{p}") for p in packages + inner),
-    ]:
+    for package in PACKAGES:
+        module = importlib.import_module(f"moe_transformer{package}")
         for short in getattr(module, "__all__", ()):
-            name, thing = f"{module.__name__}.{short}", getattr(module, short)
+            name, thing = (
+                f"{module.__name__}.{short}".replace(".distributed", ""),
+                getattr(module, short),
+            )
             yield name
             if inspect.isfunction(thing):
                 yield from arguments(name, thing)
             elif inspect.isclass(thing) and is_ours(thing):
-                for member in {*vars(thing), *inspect.get_annotations(thing)}:
+                for member in shown_members(thing):
                     value = vars(thing).get(member)
                     if member == "__init__" or not member.startswith(("_", "model_config")):
                         is_method = inspect.isfunction(value)
@@ -54,12 +63,28 @@ def surface():
         yield from (f"moe {name} {flag}" for option in command.params for flag in option.opts)
     for kind, registry in vars(moe.register).items():
         if isinstance(registry, Registry):
-            yield from (f"{kind} {name}" for name in registry if is_ours(registry[name]))
+            yield from (f"{kind} {name}" for name in registry if name in registry.built_ins)
     for name in moe.register.section:
         if is_ours(section := moe.register.section[name]):
             yield from (f"--set {name}.{field}" for field in section.model_fields)
 
 
+def without_upgrade_step(lines):
+    """Those whose name the newest release's changelog does not have as code."""
+    newest = (PINNED.parents[2] / "CHANGELOG.md").read_text().split("\n## ")[1]
+    named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`(.*?)`", newest))))
+    return {line for line in lines if last_name(line) not in named}
+
+
+def last_name(line):
+    """An argument's name, or else the line's last word."""
+    argument = re.search(r"\((?:\d+: )?(\w+)", line)
+    return argument[1] if argument else re.findall(r"[\w-]+", line)[-1]
+
+
 if __name__ == "__main__":
-    lines = {*PINNED.read_text().splitlines(), *surface()}
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines)))
+    now = set(surface())
+    kept = without_upgrade_step(set(PINNED.read_text().splitlines()) - now)
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(now | kept)))
+    for line in sorted(kept):
+        print(f"{line} is gone, and the changelog has no upgrade step for it.")

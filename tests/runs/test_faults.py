@@ -16,7 +16,7 @@ import moe_transformer as moe
 from moe_transformer.cli import main
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.distributed import memory
-from moe_transformer.runs import checkpoints, checksums, read_metrics
+from moe_transformer.runs import checkpoint_writer, checkpoints, checksums, read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.creation import write_checkpoint
 from moe_transformer.runs.deferred import Deferred
@@ -145,7 +145,7 @@ def test_a_flipped_bit_is_noticed(run, said):
 
 
 def test_an_incomplete_save_is_not_reported_as_saved(run, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_MANIFEST", "never_written")
+    monkeypatch.setattr(checkpoint_writer, "_MANIFEST", "never_written")
     with pytest.raises(moe.TrainingError, match="step 61 was not saved"):
         moe.train(tiny(), run, steps=61, mesh="data=1")
     assert saved_steps(run) == [20, 40, 60]
@@ -175,7 +175,8 @@ def test_a_checkpoint_that_release_1_left_without_a_manifest_is_recovered(run, t
     step = run / "checkpoints/60"
     for path in [step / "checksums.json", *step.glob("*/manifest.ocdbt"), *step.glob("*/d/*")]:
         path.unlink()
-    loaded = moe.load(run, step=60, mesh="data=1")
+    files, loaded = set(run.rglob("*")), moe.load(run, step=60, mesh="data=1")
+    assert set(run.rglob("*")) == files
     assert moe.evaluate(loaded)["loss"] == curve(trained.directory)[-1]["eval/loss"]
 
 
@@ -215,8 +216,8 @@ def test_the_leader_reads_back_no_file_that_another_process_has_summed(tmp_path,
     for name in ("ocdbt.process_0/d/a", "ocdbt.process_1/d/b", "manifest.ocdbt"):
         (path := tmp_path / "weights" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(name)
-    read, checksum = [], checksums._checksum
-    monkeypatch.setattr(checksums, "_checksum", lambda f: read.append(f.name) or checksum(f))
+    read, checksum = [], checksums.size_and_crc
+    monkeypatch.setattr(checksums, "size_and_crc", lambda f: read.append(f.name) or checksum(f))
     for index in (1, 0):
         with monkeypatch.context() as patch:
             patch.setattr("jax.process_index", lambda index=index: index)

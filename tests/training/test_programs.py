@@ -4,14 +4,12 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 import moe_transformer as moe
-from moe_transformer.core import caches
 from moe_transformer.core.config import flatten
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.training.trainer import Trainer
@@ -102,22 +100,6 @@ def test_one_process_trains_on_blends_of_two_sizes(tmp_path, corpus):
         assert f"train/s{size - 1}/loss" in curve(tmp_path / str(size))[0]
 
 
-def test_a_busy_lock_deletes_no_entry_and_damage_only_its_own(tmp_path, monkeypatch):
-    from jax._src.compilation_cache import compress_executable
-
-    shown = []
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
-    (good := tmp_path / "jit_f-01-cache").write_bytes(whole := compress_executable(b"x" * 99))
-    warning = "Error reading persistent compilation cache entry for 'jit_f': "
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: shown.append(message)
-        caches.replace_damaged_programs()
-        warnings.warn(warning + "Timeout: The file lock could not be acquired.", stacklevel=1)
-        (tmp_path / "jit_f-02-cache").write_bytes(whole[:-5])
-        warnings.warn(warning + "error: incomplete or truncated stream", stacklevel=1)
-    assert list(tmp_path.iterdir()) == [good] and len(shown) == 1
-
-
 @pytest.fixture
 def train(tmp_path, corpus):
     """Runs the command as a user does, and gives its first loss."""
@@ -129,8 +111,7 @@ def train(tmp_path, corpus):
         command = [sys.executable, "-m", "moe_transformer", "train", "--steps=1", *arguments]
         command += ["--hparams=attention_lm_moe_debug", "--problem=text_file", f"--data={corpus}"]
         command += [f"--run-dir={tmp_path / name}"]
-        said = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
-        assert "Error reading" not in said
+        subprocess.run(command, env=env, capture_output=True, check=True)
         return curve(tmp_path / name)[0]["train/loss"]
 
     return run

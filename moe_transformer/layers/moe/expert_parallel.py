@@ -27,8 +27,8 @@ def run_experts(
     gates_BxLxK: Array,
     params: dict[str, Any],
 ) -> Array:
-    """Calls `expert.run` on the current mesh. Experts stay on their devices, and tokens move."""
-    run = functools.partial(expert.run, kernels=kernels)
+    """Runs the experts on the current mesh. Experts stay on their devices, and tokens move."""
+    run = functools.partial(expert._run, kernels=kernels)
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
         weights = jax.tree.map(as_weight, params, is_leaf=is_param)

@@ -106,7 +106,7 @@ class Expert(nnx.Module):
         y_NxD = self.apply(x_TxD.repeat(ids_TxK.shape[1], 0), linear, weights)
         return gated_sum(y_NxD, ids_TxK, gates_TxK).astype(x_TxD.dtype)
 
-    def run(
+    def _run(
         self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, weights: Any, *, kernels: Kernels
     ) -> Array:
         """What the layer calls, with a `Weight` for each matrix. It gives `__call__` arrays."""
@@ -135,7 +135,7 @@ class FFNExpert(Expert):
             "w_hidden": [matrix(*pair, "width", None) for pair in itertools.pairwise(sizes)],
         }
 
-    def run(
+    def _run(
         self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, weights: Any, *, kernels: Kernels
     ) -> Array:
         backend = kernels.of(self._spec(x_TxD, weights, ids_TxK.shape[1]))
