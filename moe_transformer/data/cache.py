@@ -36,108 +36,6 @@ def _entry_path(kind: str, key: Key, suffix: str) -> Path:
     return cache_folder() / "shards" / f"{kind}-{digest([CODE_VERSION, key])[:32]}{suffix}"
 
 
-class CachedShard:
-    """The records that `build` gives, each an array of `dtype`. It runs only if `key` is new.
-
-    Each block is checked when it is first read, so a start costs no pass over the files. A damaged
-    entry is built again. With no key it is built each time, in files that go with the process.
-    """
-
-    _has_escapes = True
-
-    def __init__(
-        self,
-        kind: str,
-        key: Key,
-        build: Callable[[], Iterable[np.ndarray]],
-        dtype: npt.DTypeLike = np.uint8,
-    ) -> None:
-        self.path, self._build, self._dtype = (
-            _entry_path(kind, key, ".tokens"),
-            build,
-            np.dtype(dtype),
-        )
-        self._is_kept = key is not None
-        self._shard = self._sound_shard(check=lambda shard: None)
-
-    def __len__(self) -> int:
-        return self._shard.records
-
-    @property
-    def tokens(self) -> int:
-        return self._shard.tokens
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Returns these places of all the records, end to end."""
-        return self._repairing(lambda shard: shard.values.read(start, stop))
-
-    def records(self, first: int, count: int) -> list[np.ndarray]:
-        """Returns `count` consecutive records, which are read-only."""
-        ends = self._repairing(lambda shard: shard.ends.read(max(first - 1, 0), first + count))
-        edges = ends.tolist() if first else [0, *ends.tolist()]
-        values = self.read(edges[0], edges[-1])
-        return [values[a - edges[0] : b - edges[0]] for a, b in itertools.pairwise(edges)]
-
-    def _repairing(self, read: Callable[["_OpenShard"], np.ndarray]) -> np.ndarray:
-        try:
-            return read(self._shard)
-        except Damaged:
-            self._shard = self._sound_shard(check=read)
-            return read(self._shard)
-
-    def _sound_shard(self, check: Callable[["_OpenShard"], object]) -> "_OpenShard":
-        """Returns the stored shard if it is whole and passes `check`, and else a new one."""
-        try:
-            if self._is_kept and (shard := self._stored(check)):
-                return shard
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            if not self._is_kept:
-                return _OpenShard(map(self._nameless_file, self._contents()), self._dtype)
-            with locked(self.path.with_suffix(".lock")):
-                # Another process may have built it while this one waited.
-                return self._stored(check) or self._written()
-        except OSError as error:
-            raise UserError(
-                f"the data cache {cache_folder()} cannot be used: {error.strerror or error}. "
-                "Set MOE_CACHE_DIR to a writable folder with free space."
-            ) from None
-
-    def _stored(self, check: Callable[["_OpenShard"], object]) -> "_OpenShard | None":
-        with contextlib.suppress(FileNotFoundError, Damaged):
-            check(shard := self._opened())
-            return shard
-        return None
-
-    def _opened(self) -> "_OpenShard":
-        files = (self.path.with_suffix(suffix).open("rb") for suffix in _SUFFIXES)
-        return _OpenShard(files, self._dtype)
-
-    def _written(self) -> "_OpenShard":
-        leftovers = list(self.path.parent.glob(f"{self.path.stem}*.partial"))
-        if leftovers or self.path.exists():
-            _log.warning("The cache entry %s is incomplete or damaged: making it again.", self.path)
-        for leftover in leftovers:
-            leftover.unlink()
-        for suffix, content in zip(_SUFFIXES, self._contents(), strict=True):
-            write_atomically(self.path.with_suffix(suffix), content)
-        return self._opened()
-
-    def _nameless_file(self, content: Iterable[bytes]) -> IO[bytes]:
-        file = tempfile.TemporaryFile(dir=self.path.parent)  # noqa: SIM115 (`_OpenShard` closes it)
-        file.writelines(content)
-        file.seek(0)
-        return file
-
-    def _contents(self) -> Iterator[Iterable[bytes]]:
-        """Yields what each file of `_SUFFIXES` holds. Use each before asking for the next."""
-        builder = ShardBuilder()
-        records = (np.asarray(record, self._dtype) for record in self._build())
-        yield (builder.add(record, [record.size]) for record in records)
-        yield [builder.crcs()]
-        yield [ends := builder.ends()]
-        yield [block_crcs(ends)]
-
-
 class _CheckedArray:
     """A memory-mapped file, which outlives a deletion of the cache."""
 
@@ -161,14 +59,107 @@ class _CheckedArray:
         return self._array[start:stop]
 
 
-class _OpenShard:
-    """The files of `_SUFFIXES`. It raises `Damaged` unless their sizes agree."""
+class CachedShard:
+    """The records that `build` gives, each an array of `dtype`. It runs only if `key` is new.
 
-    def __init__(self, files: Iterator[IO[bytes]], dtype: np.dtype) -> None:
-        self.values, self.ends = _CheckedArray(files, dtype), _CheckedArray(files, END_DTYPE)
-        self.tokens, self.records = self.values.size, self.ends.size
-        if not self.records or self.ends.read(self.records - 1, self.records)[0] != self.tokens:
+    Each block is checked when it is first read, so a start costs no pass over the files. A damaged
+    entry is built again. With no key it is built each time, in files that go with the process.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        key: Key,
+        build: Callable[[], Iterable[np.ndarray]],
+        dtype: npt.DTypeLike = np.uint8,
+    ) -> None:
+        self.path, self._is_kept = _entry_path(kind, key, ".tokens"), key is not None
+        self._build, self._dtype = build, np.dtype(dtype)
+        self._open(check=lambda: None)
+
+    def __len__(self) -> int:
+        return self._ends.size
+
+    @property
+    def tokens(self) -> int:
+        return self._values.size
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Returns these places of all the records, end to end."""
+        return self._repairing(lambda: self._values.read(start, stop))
+
+    def records(self, first: int, count: int) -> list[np.ndarray]:
+        """Returns `count` consecutive records, which are read-only."""
+        ends = self._repairing(lambda: self._ends.read(max(first - 1, 0), first + count))
+        edges = ends.tolist() if first else [0, *ends.tolist()]
+        values = self.read(edges[0], edges[-1])
+        return [values[a - edges[0] : b - edges[0]] for a, b in itertools.pairwise(edges)]
+
+    def _repairing(self, read: Callable[[], np.ndarray]) -> np.ndarray:
+        try:
+            return read()
+        except Damaged:
+            self._open(check=read)
+            return read()
+
+    def _open(self, check: Callable[[], object]) -> None:
+        """Maps the stored files if they are whole and pass `check`, and else new ones."""
+        try:
+            if self._is_kept and self._map_stored(check):
+                return
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self._is_kept:
+                self._map(map(self._nameless_file, self._contents()))
+                return
+            with locked(self.path.with_suffix(".lock")):
+                if not self._map_stored(check):  # Another process may have built it meanwhile.
+                    self._write()
+                    self._map(self._stored_files())
+        except OSError as error:
+            raise UserError(
+                f"the data cache {cache_folder()} cannot be used: {error.strerror or error}. "
+                "Set MOE_CACHE_DIR to a writable folder with free space."
+            ) from None
+
+    def _map(self, files: Iterator[IO[bytes]]) -> None:
+        values, ends = _CheckedArray(files, self._dtype), _CheckedArray(files, END_DTYPE)
+        if not ends.size or ends.read(ends.size - 1, ends.size)[0] != values.size:
             raise Damaged
+        self._values, self._ends = values, ends
+
+    def _map_stored(self, check: Callable[[], object]) -> bool:
+        with contextlib.suppress(FileNotFoundError, Damaged):
+            self._map(self._stored_files())
+            check()
+            return True
+        return False
+
+    def _stored_files(self) -> Iterator[IO[bytes]]:
+        return (self.path.with_suffix(suffix).open("rb") for suffix in _SUFFIXES)
+
+    def _write(self) -> None:
+        leftovers = list(self.path.parent.glob(f"{self.path.stem}*.partial"))
+        if leftovers or self.path.exists():
+            _log.warning("The cache entry %s is incomplete or damaged: making it again.", self.path)
+        for leftover in leftovers:
+            leftover.unlink()
+        for suffix, content in zip(_SUFFIXES, self._contents(), strict=True):
+            write_atomically(self.path.with_suffix(suffix), content)
+
+    def _nameless_file(self, content: Iterable[bytes]) -> IO[bytes]:
+        file = tempfile.TemporaryFile(dir=self.path.parent)  # noqa: SIM115 (`_map` closes it)
+        file.writelines(content)
+        file.seek(0)
+        return file
+
+    def _contents(self) -> Iterator[Iterable[bytes]]:
+        """Yields what each file of `_SUFFIXES` holds. Use each before asking for the next."""
+        builder = ShardBuilder()
+        records = (np.asarray(record, self._dtype) for record in self._build())
+        yield (builder.add(record, [record.size]) for record in records)
+        yield [builder.crcs()]
+        yield [ends := builder.ends()]
+        yield [block_crcs(ends)]
 
 
 def cached_bytes(kind: str, key: Key, make: Callable[[], bytes]) -> bytes:

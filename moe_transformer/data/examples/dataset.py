@@ -196,12 +196,13 @@ class ExampleDataset(Dataset):
 
     def _cached_examples(self, key: Key) -> Callable[[int], Example]:
         """Encodes the training split into the cache, and returns what reads an example back."""
-        dtypes = self._encoder.stored_types
+        fields = self._encoder.example_fields
+        dtypes = [np.dtype(np.int32)] * 3 + [*fields.values()]
 
         def build() -> Iterator[np.ndarray]:
             indices = range(len(self.source("train")))
             for index in progress(f"tokenising {self.name}", "examples", indices):
-                arrays = self._encoder.arrays(self._encoded("train", index))
+                arrays = _arrays(self._encoded("train", index))
                 for array, dtype in zip(arrays, dtypes, strict=True):
                     yield np.ascontiguousarray(array, dtype).view(np.uint8)
 
@@ -209,7 +210,8 @@ class ExampleDataset(Dataset):
 
         def read(index: int) -> Example:
             records = shard.records(index * len(dtypes), len(dtypes))
-            return self._encoder.from_arrays([*map(np.frombuffer, records, dtypes)])
+            inputs, targets, starts, *values = map(np.frombuffer, records, dtypes)
+            return Example(inputs, targets, dict(zip(fields, values, strict=True)), starts)
 
         return read
 
@@ -219,7 +221,7 @@ class ExampleDataset(Dataset):
         sample: list[list[Piece]] = []
         for index in sizes:
             example = self._encoded("train", index)
-            arrays += self._encoder.arrays(example)
+            arrays += _arrays(example)
             sample.append(self._training_pieces(example, index, index, layout))
         self._report_overlong(sample, seq_len)
         packed = sample[:PACKED_TOGETHER]
@@ -239,6 +241,10 @@ class ExampleDataset(Dataset):
         if overlong == len(sample):
             raise UserError(f"{message}. Raise it.")
         _log.warning("%s, and are left out.", message)
+
+
+def _arrays(example: Example) -> list[np.ndarray]:
+    return [example.inputs, example.targets, example.starts, *example.fields.values()]
 
 
 def _batched(items: Iterator[_T], size: int) -> Iterator[list[_T]]:

@@ -86,30 +86,13 @@ class Encoder:
         return Example(NOTHING, np.maximum(signed, ~signed), {MASK: signed >= 0})
 
     @property
-    def stored_types(self) -> list[np.dtype]:
-        """The types of an example's `arrays`."""
-        ids = np.dtype(np.int32)
-        if not self.tokenize:
-            return [ids, ids]
-        return [ids, ids, np.dtype(bool), *self.fields.values()]
-
-    def arrays(self, example: Example) -> list[np.ndarray]:
-        """Returns what the cache keeps of an example of ids."""
-        if not self.tokenize:
-            return [example.inputs, example.targets]
-        return [example.starts, example.targets, *example.fields.values()]
-
-    def from_arrays(self, arrays: Sequence[np.ndarray]) -> Example:
-        if not self.tokenize:
-            return Example(arrays[0], arrays[1])
-        starts, targets, *fields = arrays
-        return Example(
-            NOTHING, targets, dict(zip((MASK, *self.fields), fields, strict=True)), starts
-        )
+    def example_fields(self) -> dict[str, np.dtype]:
+        """The type of each field of an encoded example, in their order."""
+        return {MASK: np.dtype(bool), **self.fields} if self.tokenize else {}
 
     def _checked(self, fields: Fields, where: str) -> dict[str, np.ndarray]:
         """Returns one sequence's tokens, mask and fields, each with a value for every token."""
-        dtypes = {"tokens": np.dtype(np.int32), MASK: np.dtype(bool), **self.fields}
+        dtypes = {"tokens": np.dtype(np.int32), **self.example_fields}
         if fields.keys() != dtypes.keys():
             raise UserError(
                 f"{where} has {', '.join(fields) or 'no fields'}, and needs {', '.join(dtypes)}. "

@@ -1,16 +1,14 @@
 """Shares the groups of `moe prepare` among threads and processes."""
 
-import concurrent.futures
 import dataclasses
-import functools
 import importlib
 import logging
 import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from multiprocessing.connection import Connection
-from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +24,8 @@ from moe_transformer.data.shards.manifest import Manifest
 _log = logging.getLogger(__name__)
 _THREADS_IN_A_PROCESS = 4
 """Python reads and parses for about this many threads that tokenise."""
+
+_writers_in_worker: list[GroupWriter] = []
 
 Job = Callable[[GroupWriter, int, OnTokens], None]
 """A method of a writer, which takes the number of threads."""
@@ -58,17 +58,13 @@ class Workers:
             return
         _log.info(f"{doing} {len(writers):,} part{'s' * (len(writers) > 1)} on {self.cores} cores")
         processes = min(-(-self.cores // _THREADS_IN_A_PROCESS), len(writers))
+        if processes > 1 and (recipe := self._recipe()):
+            self._run_in_processes(doing, job, list(writers), recipe, processes)
+            return
         with progress(doing, "tokens") as bar:
-
-            def show(parts_done: int, tokens: int = 0) -> None:
-                bar.set_postfix_str(f"{parts_done:,} of {len(writers):,} parts", refresh=False)
-                bar.update(tokens)
-
-            if processes > 1 and (recipe := self._recipe()):
-                self._run_in_processes(job, list(writers), recipe, processes, show)
-                return
-            for done, writer in enumerate(writers.values()):
-                job(writer, self.cores, functools.partial(show, done))
+            for number, writer in enumerate(writers.values(), 1):
+                bar.set_postfix_str(f"part {number:,} of {len(writers):,}", refresh=False)
+                job(writer, self.cores, bar.update)
 
     def _recipe(self) -> _Recipe | None:
         """Returns None if a script, a notebook or a function defines a plug-in that is in use."""
@@ -91,46 +87,25 @@ class Workers:
         )
 
     def _run_in_processes(
-        self,
-        job: Job,
-        numbers: list[int],
-        recipe: _Recipe,
-        processes: int,
-        show: Callable[[int, int], None],
+        self, doing: str, job: Job, numbers: list[int], recipe: _Recipe, processes: int
     ) -> None:
-        context = multiprocessing.get_context("spawn")
-        tokens = context.Value("q")
+        context, threads = multiprocessing.get_context("spawn"), -(-self.cores // processes)
         # The workers end when this pipe closes, by an error here or by this process's death.
         lifeline, held_end = context.Pipe(duplex=False)
-        threads, shown = -(-self.cores // processes), 0
-        pool = concurrent.futures.ProcessPoolExecutor(
-            processes, context, _start_worker, (recipe, tokens, lifeline)
-        )
+        pool = ProcessPoolExecutor(processes, context, _start_worker, (recipe, lifeline))
         try:
             with pool, lifeline, held_end:
-                pending = {pool.submit(_work, job, number, threads) for number in numbers}
+                tasks = [pool.submit(_work, job, number, threads) for number in numbers]
                 pool.submit(int)  # The pool watches a new worker only from the next task on.
-                while pending:
-                    finished, pending = concurrent.futures.wait(pending, 1, "FIRST_EXCEPTION")
-                    for future in finished:
-                        future.result()
-                    made = tokens.get_obj().value  # A worker that was killed may hold its lock.
-                    show(len(numbers) - len(pending), made - shown)
-                    shown = made
-        except concurrent.futures.BrokenExecutor:
+                for task in progress(doing, "parts", as_completed(tasks), len(tasks)):
+                    task.result()
+        except BrokenExecutor:
             raise UserError(
                 "a worker was killed. Run this again, perhaps with fewer --workers."
             ) from None
 
 
-class _Worker:
-    """The state of a worker process."""
-
-    writers: list[GroupWriter]
-    tokens: "Synchronized[int]"
-
-
-def _start_worker(recipe: _Recipe, tokens: "Synchronized[int]", lifeline: Connection) -> None:
+def _start_worker(recipe: _Recipe, lifeline: Connection) -> None:
     def end_with_the_lifeline() -> None:
         lifeline.poll(None)
         os._exit(1)
@@ -145,13 +120,8 @@ def _start_worker(recipe: _Recipe, tokens: "Synchronized[int]", lifeline: Connec
         importlib.import_module(module)
     source = register.problem[recipe.problem](Experiment(recipe.config), recipe.data)
     groups = list(source.document_groups())
-    _Worker.writers = ShardFolder(recipe.out, recipe.manifest).writers(source, groups)
-    _Worker.tokens = tokens
+    _writers_in_worker.extend(ShardFolder(recipe.out, recipe.manifest).writers(source, groups))
 
 
 def _work(job: Job, number: int, threads: int) -> None:
-    def count(tokens: int) -> None:
-        with _Worker.tokens.get_lock():
-            _Worker.tokens.value += tokens
-
-    job(_Worker.writers[number], threads, count)
+    job(_writers_in_worker[number], threads, lambda tokens: None)

@@ -1,1 +1,1 @@
-"""Tokens on disk: the files of a shard, a folder's manifest, and the stream that they make."""
+"""Tokens on disk: the files of a shard, and the manifest of a folder of them."""

@@ -93,10 +93,6 @@ class TokenFile(NamedTuple):
             raise UserError(f"{path} cannot be read: {error.strerror}. {self._remedy}") from None
 
     @property
-    def _has_escapes(self) -> bool:
-        return bool(self.sha256)
-
-    @property
     def _remedy(self) -> str:
         again = "Delete it if it is there, and run the same `moe prepare` again."
         return again if self.sha256 else "Copy it again."

@@ -11,7 +11,7 @@ from moe_transformer.core.tasks import Task
 from moe_transformer.data.order import ShuffledRows, epoch_keys
 from moe_transformer.data.packing import NOTHING, Piece, Row, Rows
 from moe_transformer.data.problem import Dataset, Problem
-from moe_transformer.data.shards.stream import TokenStream
+from moe_transformer.data.text.stream import TokenStream
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
 

@@ -13,9 +13,9 @@ from moe_transformer.data.problem import (
     DocumentGroup,
     Problem,
 )
-from moe_transformer.data.shards.stream import Tokens, TokenStream
 from moe_transformer.data.text.corpus import Corpus
 from moe_transformer.data.text.dataset import StreamDataset
+from moe_transformer.data.text.stream import Tokens, TokenStream
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn
 

@@ -13,8 +13,8 @@ from moe_transformer.core.tasks import Task
 from moe_transformer.data.problem import Counts, DataConfig, Dataset, Problem
 from moe_transformer.data.shards.files import TokenFile
 from moe_transformer.data.shards.manifest import MANIFEST_FILE, PROGRESS_FOLDER, Manifest
-from moe_transformer.data.shards.stream import Tokens, TokenStream
 from moe_transformer.data.text.dataset import StreamDataset
+from moe_transformer.data.text.stream import Tokens, TokenStream
 from moe_transformer.data.tokenizers.published import PUBLISHED, encode_alike, published_tokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.data.vocabulary import learn

@@ -3,29 +3,15 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.data.shards.files import escape_id
+from moe_transformer.data.cache import CachedShard
+from moe_transformer.data.shards.files import TokenFile, escape_id
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 
-
-class TokenShard(Protocol):
-    """A `TokenFile`, or an entry of the cache."""
-
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def tokens(self) -> int: ...
-
-    @property
-    def _has_escapes(self) -> bool: ...
-
-    def read(self, start: int, stop: int) -> np.ndarray: ...
+TokenShard = TokenFile | CachedShard
 
 
 class Tokens:
@@ -73,7 +59,8 @@ class TokenStream:
         parts = [] if span.start else [np.array([self._tokenizer.end_id], np.int32)]
         for shard, first, ids in self._tokens.pieces(max(span.start - 1, 0), span.stop - 1):
             if ids.max() >= size or (ids.dtype.kind == "i" and ids.min() < 0):
-                is_escape = (ids == escape_id(ids.dtype)) & shard._has_escapes
+                is_ours = isinstance(shard, CachedShard) or bool(shard.sha256)
+                is_escape = (ids == escape_id(ids.dtype)) & is_ours
                 if len(bad := np.flatnonzero(((ids < 0) | (ids >= size)) & ~is_escape)):
                     raise UserError(
                         f"{shard.path} has the id {ids[bad[0]]:,} at token {first + bad[0]:,}, and "
