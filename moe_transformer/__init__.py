@@ -5,13 +5,13 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from moe_transformer.core.allocator import keep_freed_memory
-from moe_transformer.core.errors import TrainingError, UserError
+from moe_transformer.core.errors import TrainingError, UserError, suggest, without_secrets
 from moe_transformer.core.plug_in_files import accept_changed_code
 from moe_transformer.core.registry import load_user_dir, register
 from moe_transformer.distributed import cluster
 
 if TYPE_CHECKING:
-    from moe_transformer.core.config import Affects, Experiment, Section, hparams
+    from moe_transformer.core.config import Affects, Experiment, Section, hparams, name_in
     from moe_transformer.data.preparing.command import prepare
     from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
     from moe_transformer.experiments import check, compare, prune, report, scaling, sweep
@@ -42,6 +42,7 @@ __all__ = [
     "import_hf",
     "load",
     "load_user_dir",
+    "name_in",
     "prepare",
     "prune",
     "register",
@@ -49,10 +50,12 @@ __all__ = [
     "route",
     "scaling",
     "score",
+    "suggest",
     "sweep",
     "train",
     "upcycle",
     "watch",
+    "without_secrets",
 ]
 
 keep_freed_memory()
@@ -63,6 +66,7 @@ _HOMES = {
     "Experiment": "core.config",
     "Section": "core.config",
     "hparams": "core.config",
+    "name_in": "core.config",
     "prepare": "data.preparing.command",
     "Chat": "decoding",
     "Request": "decoding",

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from moe_transformer import UserError
-from moe_transformer.core.errors import suggest, without_secrets
+from moe_transformer import UserError, suggest, without_secrets
 
 _log = logging.getLogger(__name__)
 

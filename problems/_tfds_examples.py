@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from moe_transformer import UserError
-from moe_transformer.core.errors import suggest
+from moe_transformer import UserError, suggest
 from moe_transformer.data import Image, Label, Source, Text
 
 from ._tfds_builders import explain

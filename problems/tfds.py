@@ -4,8 +4,7 @@ import functools
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from moe_transformer import Experiment, Section, UserError, register
-from moe_transformer.core.config import Affects, name_in
+from moe_transformer import Affects, Experiment, Section, UserError, name_in, register
 from moe_transformer.data import ExampleProblem, Image, Label, Source, Text, locate
 
 from ._tfds_builders import prepared_builder

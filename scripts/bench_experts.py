@@ -24,7 +24,7 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.sharding import target_device
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.choice import choose
-from moe_transformer.kernels.moe.operands import ExpertWeights, Shapes
+from moe_transformer.kernels.moe.reference import ExpertWeights, Shapes
 from moe_transformer.kernels.moe.selection import ExpertsSpec
 
 

@@ -15,7 +15,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 PACKAGES = (
     *("", ".layers", ".layers.attention", ".routing", ".models", ".data", ".decoding"),
     *(".runs", ".training", ".experiments", ".interop", ".kernels", ".kernels.attention"),
-    *(".optim", ".distributed.cluster"),
+    *(".data.readers", ".optim", ".distributed.cluster"),
 )
 _ALIASES = {"State": "moe_transformer.layers.layer"}
 """Names for types, which have their docstring in the source of these modules."""

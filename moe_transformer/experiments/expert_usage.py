@@ -14,7 +14,7 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.registry import register
 from moe_transformer.distributed import cluster
 from moe_transformer.layers import State, Stats
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.by_layer import for_each, in_model_order, layer_modules, shared_modules
 from moe_transformer.runs import Run

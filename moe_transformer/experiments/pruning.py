@@ -18,7 +18,7 @@ from moe_transformer.evaluation.scores import batch_totals, fit_to_problem, open
 from moe_transformer.experiments.expert_usage import expert_usage, moe_layers
 from moe_transformer.experiments.reports.routing_analysis import first_batches
 from moe_transformer.interop.settings import spell_layers
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models import Batch, abstract_model
 from moe_transformer.models.by_layer import for_each, layer_variables, placeholders, shared_modules
 from moe_transformer.models.layer_string import Blocks, parse

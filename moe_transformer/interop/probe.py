@@ -12,7 +12,7 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.interop.settings import shown
 from moe_transformer.layers import Layer
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 
 TOKENS = 128
 TOLERANCE = 1e-4

@@ -20,7 +20,7 @@ from moe_transformer.interop.probe import require_same_outputs
 from moe_transformer.interop.room import require_room, total_bytes
 from moe_transformer.interop.settings import decides_outputs, spell_layers
 from moe_transformer.layers.ffn import UnitsConfig
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.by_layer import layer_modules, placeholders
 from moe_transformer.models.layer_string import Blocks, LayerSpec, parse

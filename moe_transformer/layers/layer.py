@@ -1,8 +1,8 @@
-"""The one contract that every layer keeps."""
+"""The one contract that every layer keeps, and the statistics and losses that it reports."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from jax import Array
 
 from moe_transformer.core.config import Experiment, Section
 from moe_transformer.core.context import Context
+from moe_transformer.core.parameters import path_of
 
 BY_SOURCE = " by source"
 """Ends the name of a statistic whose first axis is over the sources of a blend."""
@@ -118,3 +119,31 @@ class Layer(nnx.Module):
     def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:
         """`sections`, and those of any part that `config` chooses."""
         return cls.sections
+
+
+@dataclasses.dataclass(frozen=True)
+class LossWeights:
+    """The weights of a layer's auxiliary losses. A step takes them as arrays, so that a new value
+    compiles nothing."""
+
+    items: tuple[tuple[str, float], ...]
+    owner: str = ""
+
+    @classmethod
+    def of(cls, weights: Mapping[str, float]) -> Self:
+        return cls(tuple(weights.items()))
+
+    def read(self, context: Context) -> Mapping[str, Any]:
+        """The step's arrays or, outside a step, the layer's own weights that are not 0."""
+        return (context.loss_weights or {}).get(self.owner) or {n: w for n, w in self.items if w}
+
+
+def collect_loss_weights(model: nnx.Module) -> dict[str, dict[str, float]]:
+    """For `Context.loss_weights`. It tells each `LossWeights` in `model` which entry is its own."""
+    found = {}
+    for keys, module in list(nnx.iter_modules(model)):
+        for name, weights in list(vars(module).items()):
+            if isinstance(weights, LossWeights):
+                setattr(module, name, LossWeights(weights.items, path := path_of((*keys, name))))
+                found[path] = dict(weights.items)
+    return found

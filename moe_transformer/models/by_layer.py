@@ -15,13 +15,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core.allocator import release_freed_memory
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import WeightParam, arrays, path_of, variables, with_arrays
 from moe_transformer.models.repeats import Repeats, unstack_tree
 from moe_transformer.models.stack import Stack
 from moe_transformer.models.views import one_layer
 
-BATCH_BYTES = 2**27
+BATCH_BYTES = 2**26
 """How much `fill` asks for at once."""
 _M = TypeVar("_M", bound=nnx.Module)
 Keys = tuple[str, ...]
@@ -197,6 +198,7 @@ class LayerPaths:
                     insert = _inserter(shapes[leaf].sharding)
                     array = insert(_allocated(leaves[leaf]), array, np.int32(repeat))
                 leaves[leaf] = jax.block_until_ready(array)
+            release_freed_memory()
         return jax.tree.unflatten(structure, map(_allocated, leaves))
 
     def map(self, f: Callable[..., Any], *trees: Any) -> Any:

@@ -10,7 +10,7 @@ from moe_transformer.core.parameters import active_size, matmul_flops, variables
 from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Layer
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models.by_layer import layer_modules, layer_variables
 from moe_transformer.models.model import Model
 from moe_transformer.models.pixels import ImageInput, Pixels

@@ -22,7 +22,7 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import logical_axes, path_of
 from moe_transformer.core.registry import is_built_in, plug_ins_named, register
 from moe_transformer.layers import Layer
-from moe_transformer.layers.moe.base import WithExperts
+from moe_transformer.layers.moe.layer import WithExperts
 from moe_transformer.models.layer_kinds import layer_kinds
 from moe_transformer.models.layer_string import parse
 from moe_transformer.models.model import Model, body

@@ -39,7 +39,7 @@ _KINDS = {
     "outputs": _IN_MODELS,
     "decoding": _IN_MODELS,
     "training step": (*_IN_MODELS, "balance_loss", "loss", "objective", "optimizer", "schedule"),
-    "training batches": ("problem",),
+    "training batches": ("problem", "reader"),
 }
 """What has a digest, with the kinds of plug-in that take part in it."""
 TRACING_MESH: Any = sharding.abstract_mesh({}, sharding.Device("cpu", "cpu"))

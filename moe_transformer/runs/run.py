@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
-from moe_transformer.core.allocator import release_freed_memory
 from moe_transformer.core.config import Experiment, flatten
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import layout, with_arrays
@@ -100,9 +99,7 @@ def read_model(source: Source, model: Model, mesh: Mesh) -> Model:
         }
         return reader.restore(wanted) | initial(new)
 
-    weights = LayerPaths(model).fill(shapes, read)
-    release_freed_memory()
-    return with_arrays(model, weights)
+    return with_arrays(model, LayerPaths(model).fill(shapes, read))
 
 
 def as_run(run: Run | str | Path) -> Run:

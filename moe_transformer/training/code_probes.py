@@ -1,7 +1,7 @@
 """What plug-ins do in training, as digests that a resumed run is checked against."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,9 @@ import numpy as np
 from moe_transformer.core.registry import register
 from moe_transformer.data import Dataset, Problem
 from moe_transformer.data.blends.parts import ProblemOfParts
+from moe_transformer.data.packing import NO_FIELDS
 from moe_transformer.data.provenance import digest
+from moe_transformer.data.readers.formats import plug_in_readers
 from moe_transformer.runs.fingerprints import program_digest
 from moe_transformer.runs.plug_ins import TRACING_MESH, Probes, traced_config
 from moe_transformer.runs.record import Record
@@ -27,14 +29,16 @@ def training_probes(run_dir: Path, record: Record, dataset: Dataset) -> Probes:
         first = [part.train_batch(rows, train.seq_len, train.seed) for part in dataset.parts()]
         return digest(map(np.asarray, jax.tree.leaves(first)))
 
-    step = step_probe(run_dir, record, dataset.tokenizer.vocab_size)
+    step = step_probe(run_dir, record, dataset.tokenizer.vocab_size, dataset.fields)
     return {**step, "training batches": functools.cache(batches)}
 
 
-def step_probe(run_dir: Path, record: Record, vocab_size: int) -> Probes:
+def step_probe(
+    run_dir: Path, record: Record, vocab_size: int, fields: Mapping[str, np.dtype] = NO_FIELDS
+) -> Probes:
     def step() -> str:
         config, tasks = traced_config(record), record.model_tasks()
-        trainer = Trainer(config, vocab_size, TRACING_MESH, tasks, run_dir=run_dir)
+        trainer = Trainer(config, vocab_size, TRACING_MESH, tasks, run_dir=run_dir, fields=fields)
 
         def learned(*arguments: Any) -> Any:
             """What is only logged may change."""
@@ -51,6 +55,8 @@ def step_probe(run_dir: Path, record: Record, vocab_size: int) -> Probes:
 
 
 def part_names(problem: Problem) -> Iterator[str]:
-    """The registered names of the problems in a mixture or a blend."""
+    """Yields the names of the problems in a mixture or a blend, and of plug-in readers."""
+    yield from plug_in_readers(problem.files_read() or ())
     for part, _ in problem._parts.values() if isinstance(problem, ProblemOfParts) else ():
+        yield from part_names(part)
         yield from (name for name in register.problem if register.problem[name] is type(part))

@@ -15,8 +15,7 @@ from moe_transformer.core.tasks import Task
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.evaluation.losses import softmax, token_losses
 from moe_transformer.layers import Stats
-from moe_transformer.layers.layer import BY_SOURCE
-from moe_transformer.layers.loss_weights import LossWeights
+from moe_transformer.layers.layer import BY_SOURCE, LossWeights
 from moe_transformer.models import Model
 from moe_transformer.training.batch_sources import BatchSource, DatasetBatches
 

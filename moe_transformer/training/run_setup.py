@@ -278,6 +278,7 @@ def _trainer(
         model=model,
         bfloat16_paths=bfloat16_paths(config, run_dir),
         run_dir=run_dir,
+        fields=dataset.fields,
     )
 
 

@@ -18,9 +18,8 @@ from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.size import FlopCount
-from moe_transformer.optim.param_groups import Factors, ParamGroups, frozen_buffers, frozen_paths
 from moe_transformer.optim.qk_clip import QKClip
-from moe_transformer.optim.update import Updater
+from moe_transformer.optim.update import Factors, ParamGroups, Updater, frozen_buffers, frozen_paths
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import Objective
 

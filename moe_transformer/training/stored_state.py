@@ -8,7 +8,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from moe_transformer.core.allocator import release_freed_memory
 from moe_transformer.core.config import Experiment
 from moe_transformer.distributed import cluster
 from moe_transformer.models.by_layer import Keys, by_keys
@@ -99,7 +98,6 @@ def _read(trainer: Trainer, run_dir: Path, step: int) -> TrainState:
         return stored.restore(shapes) | initial_values(absent)
 
     weights = paths.fill(trainer.layout.weights, read)
-    release_freed_memory()
     items = {"optimizer": Stored(run_dir, step, "optimizer")} if step else {}
     if step and by_layer.ema and has_item(run_dir, step, "average"):
         items["ema"] = Stored(run_dir, step, "average")

@@ -1,7 +1,7 @@
 """Puts a step on a mesh: its model, the layout of its state and its batches, and its programs."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +21,18 @@ from moe_transformer.core.parameters import (
 )
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
-from moe_transformer.data.packing import Rows
+from moe_transformer.data.packing import NO_FIELDS, Rows
 from moe_transformer.distributed import cluster
 from moe_transformer.distributed.chips import peak_flops
 from moe_transformer.distributed.gpu_flags import compiler_options
 from moe_transformer.distributed.memory import require_memory
 from moe_transformer.layers import Stats
-from moe_transformer.layers.loss_weights import collect_loss_weights
+from moe_transformer.layers.layer import collect_loss_weights
 from moe_transformer.models import Batch, Model, abstract_model, model_size
 from moe_transformer.models.building import InitialValues, try_kernels
 from moe_transformer.models.by_layer import LayerPaths, in_bfloat16
-from moe_transformer.optim.param_groups import frozen_paths
 from moe_transformer.optim.state_axes import state_axes
+from moe_transformer.optim.update import frozen_paths
 from moe_transformer.training.objectives import build_objective, output_loss_weights
 from moe_transformer.training.settings import TrainConfig
 from moe_transformer.training.step import Hyper, TrainState, TrainStep
@@ -52,7 +52,8 @@ class Trainer:
 
     `will_run` also has each layer try its kernel, and refuses a state too large for the memory.
     `model` is the `abstract_model`, if the caller has made it. A frozen matrix whose path is in
-    `bfloat16_paths` is held so. `run_dir` is where the objective keeps its files.
+    `bfloat16_paths` is held so. `run_dir` is where the objective keeps its files. `fields` are
+    those that the data adds to a batch.
     """
 
     def __init__(
@@ -66,8 +67,10 @@ class Trainer:
         model: Model | None = None,
         bfloat16_paths: Collection[str] = (),
         run_dir: Path | None = None,
+        fields: Mapping[str, np.dtype] = NO_FIELDS,
     ) -> None:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
+        self._fields = fields
         self.train = train = config[TrainConfig]
         model = model or abstract_model(config, vocab_size, tasks)
         model = in_bfloat16(model, frozen_paths(config, model).intersection(bfloat16_paths))
@@ -146,7 +149,7 @@ class Trainer:
 
     def abstract_arguments(self, task: Task | None = None) -> tuple[TrainState, Batch, Hyper]:
         task = task or self.tasks[0]
-        row: Any = Rows(self.config, task, 0, self.train.seq_len).collate([[]])
+        row: Any = Rows(self.config, task, 0, self.train.seq_len, fields=self._fields).collate([[]])
         row = self.pure.objective.with_fields(row)
         batch: Any = {"task": task} | {
             name: jax.ShapeDtypeStruct(

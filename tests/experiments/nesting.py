@@ -5,7 +5,7 @@ import dataclasses
 from moe_transformer import register
 from moe_transformer.core.parameters import arrays, with_arrays
 from moe_transformer.layers import Layer, Stats
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models import abstract_model
 
 

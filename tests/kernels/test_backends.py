@@ -7,8 +7,8 @@ from moe_transformer.core.sharding import Device
 from moe_transformer.kernels import choice, expert_ffn
 from moe_transformer.kernels.moe import backends, tpu
 from moe_transformer.kernels.moe.backends import Backend
-from moe_transformer.kernels.moe.operands import ExpertWeights, Shapes
 from moe_transformer.kernels.moe.portable import portable_ffn
+from moe_transformer.kernels.moe.reference import ExpertWeights, Shapes
 from moe_transformer.kernels.moe.selection import ExpertsSpec
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.tiny import tiny

@@ -14,8 +14,7 @@ from moe_transformer.kernels.moe.gpu import gpu_ffn, unsupported_reason
 from moe_transformer.kernels.moe.gpu.dispatch import TILE, plan_tiles
 from moe_transformer.kernels.moe.gpu.rewrite import call_rewritten
 from moe_transformer.kernels.moe.layout import to_tiles, to_tokens
-from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
-from moe_transformer.kernels.moe.reference import reference_ffn
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, reference_ffn
 from tests.kernels.oracle import random_arrays, random_ids
 
 pytestmark = pytest.mark.skipif(

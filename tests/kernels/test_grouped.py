@@ -6,7 +6,7 @@ import pytest
 from moe_transformer.kernels import ACTIVATIONS
 from moe_transformer.kernels.moe import static
 from moe_transformer.kernels.moe.grouped import ragged_ffn
-from moe_transformer.kernels.moe.operands import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights
 from tests.accelerators import LAYERS, traced_layer
 from tests.kernels.oracle import random_arrays, random_ids
 from tests.kernels.test_experts import assert_close, both_passes, with_gradients

@@ -9,7 +9,7 @@ from moe_transformer.core.config import Needs
 from moe_transformer.experiments.sweeps.definition import parse_definition
 from moe_transformer.experiments.sweeps.validation import validate
 from moe_transformer.layers import Layer
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models import abstract_model
 from moe_transformer.models.switches import idle_settings, require_dense
 from tests.tiny import tiny

@@ -4,7 +4,7 @@ import pytest
 import moe_transformer as moe
 from moe_transformer.core.tasks import Image, Task
 from moe_transformer.layers import Layer, Stats
-from moe_transformer.layers.moe.sparse import MoE
+from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models import abstract_model, model_size
 from tests.tiny import tiny
 

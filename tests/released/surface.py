@@ -73,13 +73,13 @@ def without_upgrade_step(lines):
     """Those whose name the newest release's changelog does not have as code."""
     newest = (PINNED.parents[2] / "CHANGELOG.md").read_text().split("\n## ")[1]
     named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`(.*?)`", newest))))
-    return {line for line in lines if last_name(line) not in named}
+    return {line for line in lines if named.isdisjoint(names_in(line))}
 
 
-def last_name(line):
-    """An argument's name, or else the line's last word."""
-    argument = re.search(r"\((?:\d+: )?(\w+)", line)
-    return argument[1] if argument else re.findall(r"[\w-]+", line)[-1]
+def names_in(line):
+    """The line's last name and, if it is an argument's, that of its function."""
+    thing, _, argument = line.partition("(")
+    return [re.findall(r"[\w-]+", thing)[-1], *re.findall(r"[a-z_]\w*", argument)[:1]]
 
 
 if __name__ == "__main__":

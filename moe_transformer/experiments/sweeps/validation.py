@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from moe_transformer.core.config import Experiment
+from moe_transformer.core.config import Experiment, lineage
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.registry import register
 from moe_transformer.data import Dataset
@@ -89,7 +89,7 @@ def _require_switches(trials: Sequence[Mapping[str, Any]], first: int) -> None:
             config, problem, _ = as_given(values)
             unread = idle_settings(config, problem)
             idle |= unread if number < first else {}
-            read |= config.lineage()[-1].differences(config).keys() - unread.keys()
+            read |= lineage(config)[-1].differences(config).keys() - unread.keys()
     for key in sorted(idle.keys() - read):
         raise without_switch(key, idle[key])
 

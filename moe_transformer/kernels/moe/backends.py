@@ -14,9 +14,8 @@ from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe import native
 from moe_transformer.kernels.moe.grouped import ragged_ffn, tokamax_ragged_dot
-from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.portable import portable_ffn
-from moe_transformer.kernels.moe.reference import reference_ffn
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, reference_ffn
 from moe_transformer.kernels.moe.static import static_ffn
 from moe_transformer.kernels.native import ffi
 

@@ -14,7 +14,7 @@ from moe_transformer.core.weights import Weight, is_weight
 from moe_transformer.kernels.activations import Units, activation_of
 from moe_transformer.kernels.choice import choose
 from moe_transformer.kernels.moe.backends import BACKENDS, require_supported
-from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes, among_all_layers
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, among_all_layers
 from moe_transformer.kernels.moe.selection import ExpertsSpec
 from moe_transformer.kernels.moe.unfused import unfused_ffn
 

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.moe.layout import Layout, lay_out, to_tiles, to_tokens
-from moe_transformer.kernels.moe.operands import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights
 
 _PRODUCTS = "expert_products"
 _KEEP_PRODUCTS = jax.checkpoint_policies.save_only_these_names(_PRODUCTS)

@@ -10,8 +10,8 @@ from jax import Array
 
 from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import ACTIVATIONS, Activation, ClampedSwiGLU
-from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.portable import portable_ffn
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import run_kernel
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moe_transformer.kernels.activations import Activation, activate
-from moe_transformer.kernels.moe.operands import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights
 from moe_transformer.kernels.moe.tiles import (
     Groups,
     Step,

@@ -1,10 +1,68 @@
-"""The oracle: every expert runs on every token, and the router's choices pick from the results."""
+"""What every back end of `expert_ffn` is given, and the oracle of what it must compute."""
 
+from typing import Any, NamedTuple, Self
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from moe_transformer.core.weights import Slice, Weight, is_weight
 from moe_transformer.kernels.activations import Activation, activate
-from moe_transformer.kernels.moe.operands import ExpertWeights
+
+
+class ExpertWeights(NamedTuple):
+    """Each is a `Weight` until `expert_ffn` has chosen a back end, which gets arrays."""
+
+    in_ExDxF: Any
+    gate_ExDxF: Any
+    """None if the experts are not gated."""
+    hidden_ExFxF: tuple[Any, ...]
+    out_ExFxD: Any
+    biases_ExF: tuple[Any, ...] = ()
+    """None, or one for each of the `first` matrices."""
+
+    @property
+    def num_experts(self) -> int:
+        return self.in_ExDxF.shape[0]
+
+    @property
+    def first(self) -> list[Any]:
+        """The matrices that multiply x, in the order that `activate` takes their products."""
+        return [self.in_ExDxF] if self.gate_ExDxF is None else [self.in_ExDxF, self.gate_ExDxF]
+
+
+class Options(NamedTuple):
+    activation: Activation
+    interpret: bool = False
+
+
+class Shapes(NamedTuple):
+    """With a `jax.ShapeDtypeStruct` for each array."""
+
+    x_TxD: Any
+    w: ExpertWeights
+
+    @classmethod
+    def of(cls, x_TxD: Any, w: ExpertWeights) -> Self:
+        def shape(array: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+        return jax.tree.map(shape, cls(x_TxD, w), is_leaf=is_weight)
+
+
+def among_all_layers(ids: Array, weights: Any) -> tuple[Array, Any]:
+    """If every `Weight` in a tree is a `Slice`, gives the experts of all the stacked layers as one
+    set, with the ids of this layer's among them. Nothing is then copied."""
+    leaves = jax.tree.leaves(weights, is_leaf=is_weight)
+    if not all(isinstance(w.stored, Slice) and not w.adapter for w in leaves):
+        return ids, weights
+    experts, layer = leaves[0].shape[0], leaves[0].stored.layer
+
+    def joined(w: Weight) -> Weight:
+        return Weight(jax.lax.collapse(w.stored.stacked, 0, 2), format=w.format)
+
+    ids = jnp.where((ids >= 0) & (ids < experts), ids + layer * experts, -1)
+    return ids, jax.tree.map(joined, weights, is_leaf=is_weight)
 
 
 def reference_ffn(
@@ -15,6 +73,8 @@ def reference_ffn(
     act: Activation,
     interpret: bool,
 ) -> Array:
+    """Every expert runs on every token, and the router's choices pick from the results."""
+
     def matmul(a_ExTxI: Array, w_ExIxO: Array) -> Array:
         a_ExTxI, w_ExIxO = a_ExTxI.astype(x_TxD.dtype), w_ExIxO.astype(x_TxD.dtype)
         return jnp.matmul(a_ExTxI.astype(jnp.float32), w_ExIxO.astype(jnp.float32))

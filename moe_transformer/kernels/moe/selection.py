@@ -15,8 +15,7 @@ from moe_transformer.kernels.activations import Units, activate, activation_of
 from moe_transformer.kernels.autotuning import Benchmark
 from moe_transformer.kernels.choice import Spec
 from moe_transformer.kernels.moe.backends import BACKENDS, candidates, require_supported
-from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
-from moe_transformer.kernels.moe.reference import reference_ffn
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, reference_ffn
 
 TOKENS = 600  # Of a self-test. Enough for several full tiles, and part of one more.
 MAX_HIDDEN = 2048  # Enough for several hidden slices.

@@ -15,7 +15,7 @@ from jax import Array, lax
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe.grouped import Groups, grouped_ffn
 from moe_transformer.kernels.moe.layout import count_tiles
-from moe_transformer.kernels.moe.operands import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights
 
 OVERHEAD_ROWS = 96  # Copying a tile's weights takes about as long as multiplying this many rows.
 STEP_WEIGHTS = 2**25  # The most weights that a step copies, unless one matrix has more.

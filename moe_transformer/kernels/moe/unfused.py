@@ -6,7 +6,7 @@ from jax import Array
 
 from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.linear import project_grouped
-from moe_transformer.kernels.moe.operands import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights
 
 
 def unfused_ffn(

@@ -21,8 +21,7 @@ from moe_transformer.layers.attention.by_group import CapacityConfig, GroupAtten
 from moe_transformer.layers.attention.kv_cache import document_span, read
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.attention.traces import weight_traces
-from moe_transformer.layers.layer import State, Stats
-from moe_transformer.layers.loss_weights import LossWeights
+from moe_transformer.layers.layer import LossWeights, State, Stats
 from moe_transformer.routing.balance import token_mean
 
 _SMOOTHING = 1e-3

@@ -18,7 +18,7 @@ from moe_transformer.kernels.choice import Kernels
 from moe_transformer.kernels.linear import project_grouped
 from moe_transformer.kernels.moe.backends import known_backend
 from moe_transformer.kernels.moe.ffn import expert_weights
-from moe_transformer.kernels.moe.operands import Shapes, among_all_layers
+from moe_transformer.kernels.moe.reference import Shapes, among_all_layers
 from moe_transformer.kernels.moe.selection import TOKENS, ExpertsSpec
 from moe_transformer.kernels.moe.unfused import gated_sum
 from moe_transformer.layers.ffn import UnitsConfig

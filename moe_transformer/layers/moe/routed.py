@@ -13,8 +13,7 @@ from jax import Array
 from moe_transformer.core.config import Affects, Count, Experiment, Section, name_in, section_name
 from moe_transformer.core.context import Context
 from moe_transformer.core.registry import register
-from moe_transformer.layers.layer import BY_SOURCE, EXPERTS_PER_TOKEN, Stats
-from moe_transformer.layers.loss_weights import LossWeights
+from moe_transformer.layers.layer import BY_SOURCE, EXPERTS_PER_TOKEN, LossWeights, Stats
 from moe_transformer.routing import Router, Routing, balance
 from moe_transformer.routing.balance import token_mean
 

@@ -13,8 +13,8 @@ from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.kernels.linear import project
 from moe_transformer.layers.layer import State, Stats
-from moe_transformer.layers.moe.base import WithExperts
 from moe_transformer.layers.moe.experts import MoEConfig
+from moe_transformer.layers.moe.layer import WithExperts
 from moe_transformer.routing.documents import document_numbers
 
 

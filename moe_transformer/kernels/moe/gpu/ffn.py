@@ -16,7 +16,7 @@ from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.moe.gpu.dispatch import TILE, Plan, plan_tiles
 from moe_transformer.kernels.moe.gpu.matmul import grouped_matmul
 from moe_transformer.kernels.moe.layout import pad_to, to_tiles, to_tokens
-from moe_transformer.kernels.moe.operands import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights
 
 
 class Inputs(NamedTuple):

@@ -5,7 +5,7 @@ import re
 import jax
 
 from moe_transformer.core.sharding import Device
-from moe_transformer.kernels.moe.operands import Options, Shapes
+from moe_transformer.kernels.moe.reference import Options, Shapes
 
 
 def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str | None:

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe.layout import Layout, lay_out, pad_to
-from moe_transformer.kernels.moe.operands import ExpertWeights, Options, Shapes
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.tpu.passes import backward, forward
 from moe_transformer.kernels.moe.tpu.plan import Plan, make_plan
 

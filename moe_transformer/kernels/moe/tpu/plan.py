@@ -7,7 +7,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from moe_transformer.kernels.activations import Activation
-from moe_transformer.kernels.moe.operands import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights
 
 LANES = 128
 MIN_ROWS = 16  # The rows of a bfloat16 register.

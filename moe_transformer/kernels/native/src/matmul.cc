@@ -17,7 +17,8 @@ bool streams(const Matrix& c, const Matrix& b) { return c.rows <= kFewRows && !b
 
 template <Word W>
 void pack(const Matrix& b, float* out, Int stride) {
-  with_stored_type(b.format, [&](auto number) { pack_columns<W, decltype(number)>(b, out, stride); });
+  with_stored_type(b.format,
+                   [&](auto number) { pack_columns<W, decltype(number)>(b, out, stride); });
 }
 
 // Points the tile at a block of a, which is packed unless it can be read as it is.
@@ -28,7 +29,8 @@ void place_left(const Matrix& a, Int words, Scratch& scratch, Tile& tile) {
   Matrix placed = a;
   if (W != kFloat32 || a.format != Format::kFloat32 || aliases) {
     placed = a.transposed ? scratch.matrix(words, a.rows).t() : scratch.matrix(a.rows, words);
-    auto pack_left = with_stored_type(a.format, [](auto number) { return pack_rows<W, decltype(number)>; });
+    auto pack_left =
+        with_stored_type(a.format, [](auto number) { return pack_rows<W, decltype(number)>; });
     if (a.transposed) pack<W>(a.t(), placed.row(0), placed.stride);
     if (!a.transposed) pack_left(a, placed.row(0), placed.stride);
   }
