@@ -12,11 +12,13 @@ from jax import Array
 
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import fold_name
+from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import (
     Arrays,
     WeightParam,
     arrays,
     draw,
+    path_of,
     variables,
     with_arrays,
 )
@@ -119,6 +121,7 @@ def _modules(
     model = kind(config, vocab_size, tasks or [kind.usual_task(config)], rngs)
     if extend := getattr(register.objective[config.train.objective], "extend", None):
         extend(config, model, rngs)
+    _refuse_bare_arrays(model)
     params = variables(model, nnx.Param)
     for path, name in config[RulesConfig].values("dtype", params).items():
         params[path].set_value(FORMATS[name].pack(params[path].get_raw_value()))
@@ -127,6 +130,16 @@ def _modules(
             matrix.set_metadata(multiplier=matrix.std or matrix.fan_in**-0.5)
     add_adapters(model, config, rngs)
     return model
+
+
+def _refuse_bare_arrays(model: Model) -> None:
+    for keys, module in nnx.iter_modules(model):
+        for name, value in vars(module).items():
+            if isinstance(value, jax.core.Tracer):
+                raise UserError(
+                    f"{path_of((*keys, name))} is a bare array. Put it in an nnx.Param if it "
+                    "trains, or else in an nnx.Variable."
+                )
 
 
 def _initializer_names(model: Model, config: Experiment) -> dict[str, str]:

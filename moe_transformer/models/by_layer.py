@@ -148,11 +148,7 @@ class LayerPaths:
             for first, paths in self.repeats.items():
                 each = [result.pop(path) for path in paths if path in result]
                 if each and (len(each) < len(paths) or len({*map(jax.tree.structure, each)}) > 1):
-                    raise UserError(
-                        f"the layers that are stacked with {first} are not all treated alike, as "
-                        "when an optimizer's pattern names a layer's number. Set "
-                        "model.scan_repeats above the number of layers."
-                    )
+                    raise treated_unalike(first)
                 if each:
                     result[first] = jax.tree.map(lambda *leaves: stack(leaves), *each)
             return result
@@ -211,6 +207,13 @@ class LayerPaths:
 
     def is_by_path(self, node: Any) -> bool:
         return isinstance(node, dict) and bool(node) and node.keys() <= self._paths
+
+
+def treated_unalike(path: str) -> UserError:
+    return UserError(
+        f"the layers that are stacked with {path} are not all treated alike, as when an optimizer "
+        "goes by a layer's number. Set model.scan_repeats above the number of layers."
+    )
 
 
 def _layer_shape(stacked: Any) -> jax.ShapeDtypeStruct:

@@ -102,7 +102,7 @@ class Repeats(nnx.Module):
             old = {name: _take(stacked, layer) for name, stacked in state.items()}
             stream, new, stats = body(vars(with_arrays(self, values)), numbers, stream, old)
             # A prefill may change a state's form, which then cannot be updated in place.
-            replaced = {name: new[name] for name in new if _form(new[name]) != _form(old[name])}
+            replaced = {name: new[name] for name in new if form_of(new[name]) != form_of(old[name])}
             updated = {name: _put(state[name], new[name], layer) for name in new.keys() - replaced}
             return (stream, state | updated), (stats, replaced)
 
@@ -135,8 +135,8 @@ def _axis(stacked: Array) -> int:
     return min(stacked.ndim - 1, 1)
 
 
-def _form(state: State) -> Any:
-    return jax.tree.map(lambda a: (jnp.shape(a), jnp.result_type(a)), state)
+def form_of(tree: Any) -> Any:
+    return jax.tree.map(lambda a: f"{jnp.result_type(a)}{list(jnp.shape(a))}", tree)
 
 
 def _batch_first(stacked: State) -> State:

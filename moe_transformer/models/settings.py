@@ -84,7 +84,10 @@ class ModelConfig(Section):
     @pydantic.model_validator(mode="after")
     def _the_stream_is_written_last(self) -> Self:
         if self.residual != "add" and "a" in self.postprocess[:-1]:
-            raise ValueError(f"model.residual={self.residual} needs a last in model.postprocess.")
+            raise ValueError(
+                f"model.residual={self.residual} needs the step a to come last in "
+                f"model.postprocess, which is {self.postprocess}."
+            )
         return self
 
     @property

@@ -23,7 +23,7 @@ from moe_transformer.layers.norms import NormConfig, Process
 from moe_transformer.models import layer_string
 from moe_transformer.models.layer_kinds import layer_config, layer_kinds, require_causal
 from moe_transformer.models.layer_string import Blocks, LayerSpec
-from moe_transformer.models.repeats import Block, Repeats, part_names
+from moe_transformer.models.repeats import Block, Repeats, form_of, part_names
 from moe_transformer.models.residual import Place, Residual, Stream
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.views import refuse_change, view
@@ -183,7 +183,16 @@ def run_block(
         outputs.append(y_BxLxD.astype(x_BxLxD.dtype))
         new_states.append(state)
         all_stats.append(stats)
-    write = functools.partial(residual.write, stream, context=residual_context)
+
+    def write(y_BxLxD: Array) -> Stream:
+        written = residual.write(stream, y_BxLxD, residual_context)
+        if form_of(written) != form_of(stream):
+            raise UserError(
+                f"{type(residual).__name__}.write must keep the stream's shapes and dtypes. It "
+                f"turns {form_of(stream)} into {form_of(written)}."
+            )
+        return written
+
     result = post(functools.reduce(operator.add, outputs), post_context, write)
     return result if "a" in post.steps else residual.start(result), new_states, all_stats
 

@@ -32,11 +32,11 @@ def stack_repeats(model: nnx.Module, config: Experiment) -> None:
 
 
 def _form(stack: Stack, prefix: str, block: Block, rules: RulesConfig) -> list[Any]:
-    """Returns what equal blocks must share besides their text: a stacked array has one dtype, and
-    trains or not as a whole. A residual rule may also have kept its place in an attribute."""
-    names = part_names(block)
-    form: list[Any] = [jax.tree.structure(getattr(stack, names[0]))]
-    for name in names:
+    """Returns what equal blocks must share besides their text: all their attributes, since one
+    module stands for them. A stacked array also has one dtype, and trains or not as a whole."""
+    form: list[Any] = []
+    for name in part_names(block):
+        form.append(jax.tree.structure(getattr(stack, name)))
         for path, array in arrays(getattr(stack, name)).items():
             is_frozen = rules.value("freeze", f"{prefix}/{name}/{path}")
             form.append((path, array.shape, array.dtype, is_frozen))

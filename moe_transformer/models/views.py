@@ -13,16 +13,13 @@ _M = TypeVar("_M", bound=nnx.Module)
 
 
 def view(stacked: _M, repeat: int) -> _M:
-    """Returns the layer with copies of its arrays. Setting one of them sets the stacked array too.
+    """Returns the layer, whose variables read and write their slices of the stacked arrays.
 
     Nothing else in it can be set, as the repeats share all but their arrays.
     """
 
     def sliced(_: Any, variable: nnx.Variable) -> nnx.Variable:
-        kind = _writing_through(type(variable))
-        part = kind.from_metadata(
-            one_layer(variable.get_raw_value(), repeat), variable.get_metadata()
-        )
+        part = _slice_of(type(variable)).from_metadata(None, variable.get_metadata())
         # It is not metadata, which a clone would have too.
         object.__setattr__(part, "_source", (variable, repeat))
         return part
@@ -52,16 +49,28 @@ def refuse_change(name: str) -> NoReturn:
 
 
 @functools.cache
-def _writing_through(kind: Any) -> Any:
-    """Returns a subclass of a type of variable."""
+def _slice_of(kind: Any) -> Any:
+    """Returns a subclass of a type of variable. Flax keeps a variable's array in `_raw_value`."""
 
-    def set_value(variable: Any, value: Any, **index: Any) -> None:
-        kind.set_value(variable, value, **index)
-        if source := getattr(variable, "_source", None):
-            stacked, repeat = source
-            stacked.set_value(jnp.asarray(variable.get_raw_value(), stacked.dtype), index=repeat)
+    def read(variable: Any) -> Any:
+        if not (source := _source_of(variable)):
+            return kind._raw_value.__get__(variable)
+        stacked, repeat = source
+        return one_layer(stacked.get_raw_value(), repeat)
 
-    return _subclass(kind, __slots__=("_source",), set_value=set_value, set_raw_value=set_value)
+    def write(variable: Any, value: Any) -> None:
+        if not (source := _source_of(variable)):
+            return kind._raw_value.__set__(variable, value)
+        stacked, repeat = source
+        stacked.set_value(jnp.asarray(value, stacked.dtype), index=repeat)
+
+    def set_metadata(variable: Any, *entry: Any, **entries: Any) -> None:
+        if _source_of(variable):
+            refuse_change("metadata")
+        kind.set_metadata(variable, *entry, **entries)
+
+    members = {"_raw_value": property(read, write), "set_metadata": set_metadata}
+    return _subclass(kind, __slots__=("_source",), **members)
 
 
 @functools.cache
@@ -76,6 +85,14 @@ def _setting_only_arrays(kind: Any) -> Any:
         old.set_value(value[...] if multiplier == 1 else value[...] / multiplier)
 
     return _subclass(kind, __setattr__=set_attribute)
+
+
+def _source_of(variable: nnx.Variable) -> tuple[nnx.Variable, int] | None:
+    """Returns its stacked variable and its repeat. A copy of a view's variable has none."""
+    try:
+        return object.__getattribute__(variable, "_source")
+    except AttributeError:
+        return None
 
 
 def _subclass(kind: Any, **members: Any) -> Any:

@@ -13,8 +13,8 @@ from jax import Array
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import fold_name, name_number
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import ADD_ON, Arrays, WeightParam, is_diet, is_matrix
-from moe_transformer.core.registry import register
+from moe_transformer.core.parameters import ADD_ON, Arrays, WeightParam, arrays, is_diet, is_matrix
+from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.models import Model
 from moe_transformer.models.by_layer import LayerPaths, layer_variables
 from moe_transformer.models.lora import LoRAConfig
@@ -22,6 +22,7 @@ from moe_transformer.models.rules import RulesConfig
 from moe_transformer.models.settings import ModelConfig
 from moe_transformer.optim.low_memory import scale_by_factored_moments, stochastic_round
 from moe_transformer.optim.optimizers import WholeUpdate, is_muon_matrix, only
+from moe_transformer.optim.plug_in_checks import require_usable
 
 Factors = Mapping[str, Mapping[str, Any]]
 """By kind and path, arrays that broadcast against the stacked parameters."""
@@ -125,6 +126,10 @@ class Updater:
         _require_fit(config, model, bool(diet))
         self._clip_norm, self._groups, self._paths = train.clip_norm, groups, LayerPaths(model)
         self._diet, self._optimizer = diet, register.optimizer[train.optimizer](config)
+        if not is_built_in(register.optimizer[train.optimizer]):
+            params = arrays(model, nnx.Param)
+            taken = params.keys() - diet - frozen_paths(config, model)
+            require_usable(self._optimizer, {p: params[p] for p in sorted(taken)}, self._paths)
         self._stages = {}
         if not isinstance(self._optimizer, WholeUpdate):
             self._stages["direction"] = only(lambda path, _: path not in diet, self._optimizer)
@@ -178,12 +183,12 @@ class Updater:
             new_params[path] = self._groups.rounded(path, new, params[path].dtype, key)
         return new_params, state
 
-    def _whole(self, path: str, *arrays: Any) -> tuple[Array, Any]:
+    def _whole(self, path: str, *inputs: Any) -> tuple[Array, Any]:
         def update(grad: Array, state: Any, param: Array, rate: Array, decay: Array) -> Any:
             transformation = self._optimizer.of_array(path, rate.reshape(()), decay.reshape(()))
             return transformation.update(grad, state, param)
 
-        return (jax.vmap(update) if path in self._paths.repeats else update)(*arrays)
+        return (jax.vmap(update) if path in self._paths.repeats else update)(*inputs)
 
     def _by_repeat(
         self, update: Callable[..., Any], grads: Arrays, state: Any, params: Arrays

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 from moe_transformer.core import sharding
-from moe_transformer.core.config import Affects, Experiment, affects, flatten
+from moe_transformer.core.config import Affects, Experiment, affecting, flatten
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.plug_in_files import ACCEPTS_CHANGES, files_of
 from moe_transformer.core.registry import plug_ins_named, register, replacements_looked_up
@@ -148,9 +148,13 @@ def model_probes(record: Record, vocab_size: int) -> Probes:
 
 
 def traced_config(record: Record) -> Experiment:
-    """The stored settings, but with the usual way of computing each result."""
+    """The stored settings, but with the usual way of computing each result.
+
+    Layers stay stacked or apart, as some plug-ins work only on those that are apart.
+    """
     settings = flatten(Experiment(record.config).to_dict())
-    return Experiment({k: v for k, v in settings.items() if affects(k) is not Affects.METHOD})
+    methods = set(affecting(Affects.METHOD, settings)) - {"model.scan_repeats"}
+    return Experiment({key: value for key, value in settings.items() if key not in methods})
 
 
 def _used(record: Record, problems: Iterable[str]) -> dict[str, Any]:

@@ -153,7 +153,12 @@ def test_a_layer_of_a_loaded_run_is_a_view_that_takes_edits(tmp_path, corpus):
         decoder = run.model.decoder
         nnx.clone(decoder.ffn_0).w_out[...] = jnp.zeros((16, 16))
         decoder.ffn_1.w_out = nnx.Param(jnp.ones((16, 16)))
+        earlier_view = decoder.ffn_2
         decoder.ffn_2.w_in[3] = 7.0
+        earlier_view.w_in[4] = -7.0
+        nnx.update(decoder.ffn_0, jax.tree.map(lambda a: 3 * a, nnx.state(decoder.ffn_0)))
+        nnx.update(decoder.ffn_1_pre, {"norm": {"scale": jnp.arange(16.0)}})
+        decoder.ffn_1.w_in.copy_from(decoder.ffn_2.w_in)
         decoder.ffn_2_pre.norm.scale[...] *= 2
     assert LayerPaths(stacked.model).repeats and not LayerPaths(apart.model).repeats
     after = moe.evaluate(stacked)["loss"]

@@ -109,7 +109,7 @@ def test_an_optimizers_state_is_sharded_whatever_its_shape(monkeypatch):
             else {}
         )
 
-    shampoo = WholeUpdate(lambda *_: optax.GradientTransformation(init, None))
+    shampoo = WholeUpdate(lambda *_: optax.identity()._replace(init=init))
     monkeypatch.setitem(register.optimizer.plug_ins, "shampoo", lambda _: shampoo)
     settings = {"model.layers": "moe*5", "moe.hidden_sizes": 32, "train.optimizer": "shampoo"}
     layout = Trainer(tiny(settings), 11, make_mesh("expert=2,fsdp=2")).layout
@@ -118,10 +118,60 @@ def test_an_optimizers_state_is_sharded_whatever_its_shape(monkeypatch):
     assert state["rows"].sharding.shard_shape(state["rows"].shape) == (5, 2, 8)
 
 
-def test_an_optimizer_that_treats_stacked_layers_unalike_is_refused():
-    config = tiny(PLAIN | {"train.optimizer": "muon", "train.muon_matrices": "ffn_1/"})
-    with pytest.raises(moe.UserError, match=r"model\.scan_repeats"):
+def by_depth(path):
+    return optax.scale(0.5 if "ffn_1/" in path else 1.0)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        ("muon", "scan_repeats"),
+        (WholeUpdate(lambda path, *_: by_depth(path)), "scan_repeats"),
+        (
+            optax.stateless(lambda u, _: {p: by_depth(p).update(u[p], ())[0] for p in u}),
+            "scan_repeats",
+        ),
+        (
+            WholeUpdate(lambda _, rate, __: optax.inject_hyperparams(optax.sgd)(rate)),
+            "in its state",
+        ),
+    ],
+)
+def test_an_optimizer_that_would_be_applied_wrongly_is_refused(optimizer, message, monkeypatch):
+    monkeypatch.setitem(register.optimizer.plug_ins, "mine", lambda _: optimizer)
+    name = "muon" if optimizer == "muon" else "mine"
+    config = tiny(PLAIN | {"train.optimizer": name, "train.muon_matrices": "ffn_1/"})
+    with pytest.raises(moe.UserError, match=message):
         Trainer(config, 11, make_mesh("data=1"))
+
+
+def test_layers_that_a_body_gives_other_attributes_are_not_taken_for_repeats(monkeypatch):
+    class Body(register.model["attention_lm_moe"]):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.decoder.ffn_2.gain = 3
+
+    monkeypatch.setitem(register.model.plug_ins, "body", Body)
+    decoder = abstract_model(tiny(PLAIN | {"model.name": "body"}), 11).decoder
+    assert decoder.ffn_2.gain == 3 and not hasattr(decoder.ffn_1, "gain")
+
+
+def test_mistakes_in_a_rule_are_named(example, monkeypatch):
+    momentum = example("Momentum")
+
+    class Widens(momentum):
+        def write(self, stream, y, context):
+            return stream[0], y[..., None]
+
+    class Bare(momentum):
+        def __init__(self, config, width, rngs, place):
+            self.block = jnp.asarray(place.block) + 1
+
+    for rule, message in ((Widens, r"Widens\.write must keep"), (Bare, "block is a bare array")):
+        monkeypatch.setitem(register.residual.plug_ins, "mine", rule)
+        with pytest.raises(moe.UserError, match=message):
+            model = abstract_model(tiny(PLAIN | {"model.residual": "mine"}), 11)
+            jax.eval_shape(lambda model: model(BATCH), model)
 
 
 def test_a_run_on_its_own_samples_resumes_exactly_and_only_with_them(example, tmp_path, corpus):
