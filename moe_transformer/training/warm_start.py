@@ -1,5 +1,6 @@
 """Starts some of a new run's arrays from those of other runs."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,7 @@ from moe_transformer.models.by_layer import Keys, LayerPaths, layer_variables
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import TOKENIZER_FOLDER, read_record
+from moe_transformer.runs.recovery import newest_readable
 from moe_transformer.runs.source import Source, read_source
 from moe_transformer.runs.weights import WeightReader
 from moe_transformer.storage.paths import run_path
@@ -61,7 +63,7 @@ def warm_start(config: Experiment, model: Model, weights: Arrays) -> Arrays:
         if not names:
             raise UserError(f"rules.warm_start can load nothing from {text}:{_listed(faults)}")
         adapters = {f"{name}/lora_{half}" for name in names.values() for half in "ab"}
-        reader = source.weights(theirs, merge=adapters - set(names.values()))
+        source, reader = _opened(source, theirs, adapters - set(names.values()), step is None)
         weights = LayerPaths(model).fill(weights, _taker(reader, model, theirs, names))
         if cluster.is_leader():
             unused = layer_variables(theirs).keys() - names.values() - adapters
@@ -70,6 +72,18 @@ def warm_start(config: Experiment, model: Model, weights: Arrays) -> Arrays:
     if loaded and (fresh := sorted(layer_variables(model).keys() - loaded)) and cluster.is_leader():
         _log.info(f"started afresh:{_listed(fresh)}")
     return weights
+
+
+def _opened(
+    source: Source, model: Model, merge: set[str], may_go_back: bool
+) -> tuple[Source, WeightReader]:
+    """Returns the source with its weights. If no step was named, a damaged one is passed over."""
+
+    def at(step: int) -> tuple[Source, WeightReader]:
+        earlier = dataclasses.replace(source, step=step)
+        return earlier, earlier.weights(model, merge=merge)
+
+    return newest_readable(source.directory, source.step, at)[1] if may_go_back else at(source.step)
 
 
 def _match(

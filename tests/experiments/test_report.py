@@ -71,9 +71,7 @@ def test_route_gives_each_token_of_a_text_the_experts_that_its_id_hashes_to(trai
 def test_routes_are_those_that_the_layer_counts(trained):
     (routes,) = moe.route(trained, "the cat sat").values()
     batch = pack([[256, *b"the cat sat"]], length=16)
-    stats = jax.jit(lambda model: model(batch | {"context": {"trace": "routing"}})[2])(
-        trained.model
-    )
+    stats = jax.jit(lambda model: model.with_options(trace="routing")(batch)[2])(trained.model)
     first = np.bincount(stats.traces["decoder/moe_0/expert_ids"][0, 0], minlength=4)
     counts = np.bincount(routes.expert_ids.ravel(), minlength=4)
     np.testing.assert_array_equal(counts + first, stats.counts["decoder/moe_0/experts"])

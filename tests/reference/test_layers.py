@@ -40,4 +40,4 @@ def test_processing_sequences(case):
     for steps in ("n", "da", "dan"):
         weights = {"norm/scale": case["scale"], "norm/bias": case["bias"]} if "n" in steps else {}
         process = holding(Process(steps, norm, 0.5, x.shape[-1], nnx.Rngs(0)), weights)
-        close(process(x, case["previous"], whole(x)), case[f"y_{steps}"])
+        close(process(x, whole(x), lambda y: y + case["previous"]), case[f"y_{steps}"])

@@ -158,7 +158,9 @@ def test_a_run_that_is_killed_as_it_takes_the_new_format_still_resumes(release_2
 def test_what_release_2_recorded_of_kernels_and_of_displaced_built_ins_is_kept(
     release_2, monkeypatch
 ):
-    monkeypatch.setattr(moe.register.router, "built_ins", dict(moe.register.router.built_ins))
+    for registry in (moe.register.router, moe.register.section):
+        list(registry)
+        monkeypatch.setattr(registry, "built_ins", dict(registry.built_ins))
     path = release_2 / "hybrid" / "run" / "config.json"
     fields = json.loads(path.read_text())
     fault = f"fault of gpu on NVIDIA H100 PCIe under JAX {jax.__version__}"

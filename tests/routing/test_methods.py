@@ -49,7 +49,7 @@ def test_switch_jitters_the_routers_input_and_not_the_experts():
     routing = layer.router(X, TRAINING)
     assert routing.expert_ids.shape == (2, 300, 1)
     assert not np.allclose(routing.logits, logits(layer.router), atol=1e-3)
-    expected = layer.experts(X, routing.expert_ids, routing.gates)
+    expected = layer.experts(X, routing.expert_ids, routing.gates, TRAINING)
     np.testing.assert_allclose(layer(X, TRAINING)[0], expected, atol=1e-6)
     assert layer.w_in.active == 1 / 8
 

@@ -27,7 +27,8 @@ def layer(router, more=None, **settings):
 def every_output(own):
     """[T, E, D], from a router that sends every token to one expert with a gate of 1."""
     ones = np.ones((1, 101, 1), np.float32)
-    each = [own.experts(X, np.full(ones.shape, e, np.int32), ones)[0] for e in range(8)]
+    context = Context(positions=ones[..., 0], segments=ones[..., 0])
+    each = [own.experts(X, np.full(ones.shape, e, np.int32), ones, context)[0] for e in range(8)]
     return np.stack(each, 1)
 
 

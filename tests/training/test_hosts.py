@@ -116,7 +116,7 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
     for half, host in enumerate((leader, follower)):
         loaded = list(dict.fromkeys(host.rows[1:]))  # A save tries the last batch again.
         assert loaded[:24] == [row for row in range(48) if row % 4 // 2 == half]
-    assert list(leader.cache.glob("tokenizer-*")) and not list(follower.cache.glob("tokenizer-*"))
+    assert list(leader.cache.rglob("tokenizer-*")) and not list(follower.cache.rglob("tokenizer-*"))
     assert "step 1/20" in leader.err and "step" not in follower.err
     for host in (leader, follower):
         assert {ip.removeprefix("::ffff:") for ip in host.listening} == {"127.0.0.1"}
