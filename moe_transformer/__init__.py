@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
     from moe_transformer.experiments import check, compare, prune, report, scaling, sweep
     from moe_transformer.interop import export_hf, import_hf, upcycle
-    from moe_transformer.runs import average, load
+    from moe_transformer.runs import average, load, quantize
     from moe_transformer.training import evaluate, evaluate_tasks, fork, train, watch
 
 __all__ = [
@@ -45,6 +45,7 @@ __all__ = [
     "name_in",
     "prepare",
     "prune",
+    "quantize",
     "register",
     "report",
     "route",
@@ -85,6 +86,7 @@ _HOMES = {
     "upcycle": "interop",
     "average": "runs",
     "load": "runs",
+    "quantize": "runs",
     "evaluate": "training",
     "evaluate_tasks": "training",
     "fork": "training",

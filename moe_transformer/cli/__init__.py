@@ -20,6 +20,7 @@ from moe_transformer.cli import (
     plan,
     prepare,
     prune,
+    quantize,
     report,
     scaling,
     score,
@@ -58,6 +59,7 @@ _app.command("trial")(reading_runs(trial.command))
 _app.command("compare")(compare.command)
 _app.command("scaling")(scaling.command)
 _app.command("prune")(reading_runs(prune.command))
+_app.command("quantize")(reading_runs(quantize.command))
 _app.command("report")(reading_runs(report.command))
 _app.command("fork")(reading_runs(fork.command))
 _app.command("average")(reading_runs(average.command))

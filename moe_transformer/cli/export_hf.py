@@ -19,6 +19,9 @@ def command(
     shard_bytes: Annotated[
         int, typer.Option(metavar="N", help="The size above which weights go in another file.")
     ] = 5 * 10**9,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write only the LoRA adapters, for peft.")
+    ] = False,
     user_dir: options.UserDir = None,
 ) -> None:
     """Write a run's model and tokenizer as a folder that transformers can load."""
@@ -26,4 +29,12 @@ def command(
     from moe_transformer.core.config import parse_assignments
 
     changes = parse_assignments(settings or ())
-    export_hf(run_dir, out, step=step, settings=changes, dtype=dtype, shard_bytes=shard_bytes)
+    export_hf(
+        run_dir,
+        out,
+        step=step,
+        settings=changes,
+        dtype=dtype,
+        shard_bytes=shard_bytes,
+        adapter=adapter,
+    )

@@ -16,6 +16,9 @@ def command(
     by: Annotated[
         str, typer.Option(metavar="frequency|saliency", help="What makes an expert the best.")
     ] = "frequency",
+    table: Annotated[
+        bool, typer.Option(help="Whether to show the loss at several counts, which is slow.")
+    ] = True,
     problem: options.Problem = None,
     data: options.Data = None,
     step: options.Step = None,
@@ -28,10 +31,11 @@ def command(
     from moe_transformer import prune
 
     run = load_runs(run_dir, None, step, settings, mesh)
-    found = prune(run, out, keep=keep, by=by, problem=problem, data=data)
+    found = prune(run, out, keep=keep, by=by, problem=problem, data=data, table=table)
     if as_json:
         print(json.dumps(found))
         return
-    print(f"{'experts':>7}  {by:>9}  {'random':>9}")
+    if table:
+        print(f"{'experts':>7}  {by:>9}  {'random':>9}")
     for row in found["losses"]:
         print(f"{row['experts']:7}  {row[by]:9.4f}  {row['random']:9.4f}")

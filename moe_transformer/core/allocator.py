@@ -15,7 +15,9 @@ _SETTINGS = {
     "MALLOC_MMAP_MAX_": (-4, 0),
     "MALLOC_TRIM_THRESHOLD_": (-1, -1),
 }
+_LARGE_BYTES = 2**27
 _applied: set[str] = set()
+_heap_end = 0
 
 
 def keep_freed_memory() -> None:
@@ -35,6 +37,18 @@ def release_freed_memory() -> None:
     """After loading or compiling, which leave holes too small for a step's temporaries."""
     if "MALLOC_TRIM_THRESHOLD_" in _applied:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_if_grown() -> None:
+    """After a step. If a small object has split the hole that its temporaries reuse, the heap grows
+    by a new one, and the old would stay in memory."""
+    global _heap_end
+    if "MALLOC_TRIM_THRESHOLD_" in _applied:
+        sbrk = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_ssize_t)(("sbrk", ctypes.CDLL(None)))
+        if _heap_end and sbrk(0) > _heap_end + _LARGE_BYTES:
+            _heap_end = sbrk(0)
+            release_freed_memory()
+        _heap_end = _heap_end or sbrk(0)
 
 
 def threads_share_an_arena() -> bool:

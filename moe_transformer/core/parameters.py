@@ -20,8 +20,9 @@ from jax.typing import ArrayLike
 
 from moe_transformer.core import sharding
 from moe_transformer.core.config import Experiment
+from moe_transformer.core.errors import UserError
 from moe_transformer.core.sharding import Axes
-from moe_transformer.core.weights import Slice, Weight, sliced
+from moe_transformer.core.weights import PACKED, Slice, Weight, format_of, sliced
 
 Arrays = dict[str, Array]
 ADD_ON = re.compile(r"^mtp_\d+/|/lora_[ab]$")
@@ -34,7 +35,7 @@ _M = TypeVar("_M", bound=nnx.Module)
 
 
 class KernelParam(nnx.Param):
-    """A parameter that a kernel takes. In a decoding loop over layers, it holds a `Slice`."""
+    """A parameter that a kernel takes. In a loop over layers, it holds a `Slice`."""
 
     def get_value(self, **index: Any) -> Any:
         if isinstance(stored := self.get_raw_value(), Slice):
@@ -51,9 +52,19 @@ class WeightParam(KernelParam):
     """A matrix that `weight` declared. However it is read, it is `multiplier` times the stored."""
 
     def get_value(self, **index: Any) -> Any:
-        stored = super().get_value(**index)
+        if not is_packed(self):
+            stored = super().get_value(**index)
+        elif isinstance(self.get_raw_value(), jax.ShapeDtypeStruct):
+            stored = jax.ShapeDtypeStruct(shape_of(self), jnp.float32)
+        else:
+            stored = stored_weight(self).base()[index.get("index", ...)]
         is_plain = self.multiplier == 1 or isinstance(stored, jax.ShapeDtypeStruct)
         return stored if is_plain else stored * self.multiplier
+
+    def set_value(self, value: Any, **index: Any) -> None:
+        if is_packed(self) and getattr(value, "dtype", None) != jnp.uint8:
+            raise UserError("a quantised matrix cannot be set. Edit the run before quantising it.")
+        super().set_value(value, **index)
 
 
 class Adapted(nnx.Module):
@@ -97,10 +108,60 @@ def as_weight(w: Any) -> Weight:
     if isinstance(w, Adapted):
         return dataclasses.replace(as_weight(w.base), adapter=(w.lora_a[...], w.lora_b[...]))
     if isinstance(w, KernelParam) and w.get_metadata().get("multiplier", 1) == 1:
-        stored = w.get_raw_value()
-    else:
-        stored = jnp.asarray(w[...] if isinstance(w, nnx.Variable) else w)
+        return stored_weight(w)
+    stored = jnp.asarray(w[...] if isinstance(w, nnx.Variable) else w)
     return Weight(stored, format=stored.dtype.name)
+
+
+def stored_weight(param: nnx.Variable, stored: Any = None) -> Weight:
+    """Returns what a parameter holds, or else `stored` in its place, without any multiplier."""
+    stored = param.get_raw_value() if stored is None else stored
+    name = format_of(stored)
+    return Weight(stored, None, name, name in PACKED.values() and is_table(param))
+
+
+def is_table(param: nnx.Variable) -> bool:
+    """Whether it has a row for each id. Such a matrix is packed as its transpose."""
+    return param.get_metadata().get("axes", (None,))[:1] == ("vocab",)
+
+
+def is_packed(variable: nnx.Variable) -> bool:
+    return isinstance(variable, WeightParam) and stored_weight(variable).is_packed
+
+
+def shape_of(variable: nnx.Variable) -> tuple[int, ...]:
+    """Returns the shape that it is read in, whatever its format."""
+    return stored_weight(variable).shape if is_packed(variable) else variable.get_raw_value().shape
+
+
+def stored_axes(variable: nnx.Variable, ndim: int) -> Axes:
+    """Returns the logical axes of what it holds. One that declares none is replicated."""
+    axes = variable.get_metadata().get("axes", [None] * ndim)
+    if not is_packed(variable):
+        return axes
+    *leading, inputs, outputs = axes[::-1] if is_table(variable) else axes
+    return *leading, outputs, inputs, None
+
+
+class _Stream(nnx.RngStream):
+    """Gives Flax's keys by one cached call. Tracing its own would be most of building a model."""
+
+    def __call__(self) -> Array:
+        key, count = _next_key(self.key.get_value(), self.count.get_value())
+        self.count.set_value(count)
+        return key
+
+
+@jax.jit
+def _next_key(seed: Array, count: Array) -> tuple[Array, Array]:
+    return jax.random.fold_in(seed, count), count + 1
+
+
+def rngs_from(seed: int | Array) -> nnx.Rngs:
+    """Returns the same as `nnx.Rngs(seed)`, and is quicker to trace."""
+    rngs = nnx.Rngs()
+    rngs.default = _Stream(seed, tag="default")  # type: ignore[attr-defined]
+    return rngs
 
 
 def weight(
@@ -176,7 +237,7 @@ def arrays(model: nnx.Module, kind: Any = ...) -> Arrays:
 
 def active_size(param: nnx.Variable) -> float:
     """How many of its numbers one token uses."""
-    return param.get_raw_value().size * param.get_metadata().get("active", 1)
+    return math.prod(shape_of(param)) * param.get_metadata().get("active", 1)
 
 
 def matmul_flops(param: nnx.Variable) -> float:
@@ -197,8 +258,11 @@ def logical_axes(model: nnx.Module) -> dict[str, Axes]:
 
 def demands(model: nnx.Module) -> list[sharding.Demand]:
     """What a mesh has to divide."""
+    packed = {path for path, variable in variables(model).items() if is_packed(variable)}
     return [
-        sharding.Demand(f"the {axis} axis of {path} ({size})", size, axis)
+        sharding.Demand(
+            f"the {axis} axis of {path} ({size}{' blocks' * (path in packed)})", size, axis
+        )
         for path, array, axes in _with_axes(model)
         for axis, size in zip(axes, array.shape, strict=True)
     ]
@@ -222,5 +286,4 @@ def _with_axes(model: nnx.Module) -> Iterator[tuple[str, Any, Axes]]:
     """Each array with its path and its logical axes. One that declares none is replicated."""
     for keys, variable in nnx.to_flat_state(nnx.state(model)):
         array, first = variable.get_raw_value(), ["layers" for k in keys if str(k)[:1] == STACKED]
-        own = variable.get_metadata().get("axes", [None] * (array.ndim - len(first)))
-        yield path_of(keys), array, (*first, *own)
+        yield path_of(keys), array, (*first, *stored_axes(variable, array.ndim - len(first)))

@@ -15,11 +15,13 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Image, Text
 from moe_transformer.data.packing import NOTHING, Example
 from moe_transformer.decoding.framing import Frame, choose_task
+from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.models import Batch, Model
 from moe_transformer.runs import Run
 from moe_transformer.runs.run import as_run
 
-_ROWS = 16
+_ROWS, _TOKENS = 16, 2048
+"""The most in one pass, unless a single row is longer."""
 
 
 class _Choices(NamedTuple):
@@ -39,11 +41,13 @@ class Routes(_Choices):
     """[T, K]."""
     logits: np.ndarray
     """[T, E]: the router's."""
+    _computed: np.ndarray
+    """[T]: how many of a token's choices computed anything."""
 
     @classmethod
     def of(cls, *arrays: np.ndarray) -> "Routes":
         routes = cls(*arrays[:3])
-        routes.logits = arrays[3]
+        routes.logits, routes._computed = arrays[3:]
         return routes
 
 
@@ -67,12 +71,15 @@ def route(
         kept = slice(int(targets == Text()), None)  # The start token is none of the text's.
     else:
         raise UserError(f"this task is {frame.task.kinds}, so it takes a text and no target.")
-    rows = min(_ROWS, len(pieces))
+    rows = max(min(_ROWS, len(pieces), _TOKENS // frame.rows.length), 1)
     padded = [*pieces, *[None] * (-len(pieces) % rows)]
     batches = (frame.batch(padded[i : i + rows]) for i in range(0, len(padded), rows))
     if not (found := routes_of(run, batches)):
         raise UserError(f"no layer of {run.directory} routes these tokens to experts.")
-    return {layer: Routes.of(*(a[kept] for a in (*r, r.logits))) for layer, r in found.items()}
+    return {
+        layer: Routes.of(*(a[kept] for a in (*r, r.logits, r._computed)))
+        for layer, r in found.items()
+    }
 
 
 def routes_of(run: Run, batches: Iterator[Batch]) -> dict[str, Routes]:
@@ -84,7 +91,9 @@ def routes_of(run: Run, batches: Iterator[Batch]) -> dict[str, Routes]:
             ids_BxLxK, gates_BxLxK = found[f"{layer}/expert_ids"], found[f"{layer}/gates"]
             tokens_BxL, valid_BxL = slots(batch, layer, ids_BxLxK.shape[1])
             logits_BxLxE = found.get(f"{layer}/logits", gates_BxLxK[..., :0])
-            own = [a[valid_BxL] for a in (tokens_BxL, ids_BxLxK, gates_BxLxK, logits_BxLxE)]
+            computed_BxL = found.get(f"{layer}/{EXPERTS_PER_TOKEN}", (ids_BxLxK >= 0).sum(-1))
+            arrays = tokens_BxL, ids_BxLxK, gates_BxLxK, logits_BxLxE, computed_BxL
+            own = [a[valid_BxL] for a in arrays]
             parts.setdefault(layer, []).append(own)
     return {k: Routes.of(*map(np.concatenate, zip(*own, strict=True))) for k, own in parts.items()}
 

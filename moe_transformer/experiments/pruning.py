@@ -13,6 +13,7 @@ from flax import nnx
 
 from moe_transformer.core.config import Experiment, flatten
 from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.progress import progress
 from moe_transformer.core.registry import register
 from moe_transformer.evaluation.scores import batch_totals, fit_to_problem, open_data
 from moe_transformer.experiments.expert_usage import expert_usage, moe_layers
@@ -22,7 +23,8 @@ from moe_transformer.layers.moe.layer import MoE
 from moe_transformer.models import Batch, abstract_model
 from moe_transformer.models.by_layer import for_each, layer_variables, placeholders, shared_modules
 from moe_transformer.models.layer_string import Blocks, parse
-from moe_transformer.models.lora import without_adapters
+from moe_transformer.models.lora import LoRAConfig, without_adapters
+from moe_transformer.models.rules import unquantized
 from moe_transformer.routing import TopK, ZeroExperts
 from moe_transformer.runs import Run
 from moe_transformer.runs.creation import create_run
@@ -30,7 +32,7 @@ from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import require_vacant
 from moe_transformer.runs.record import environment, read_record
 from moe_transformer.runs.run import as_run, source_of
-from moe_transformer.storage.paths import run_path
+from moe_transformer.storage.paths import absolute, locate, run_path
 
 _log = logging.getLogger(__name__)
 CRITERIA, RANDOM_DRAWS = ("frequency", "saliency"), 3
@@ -45,12 +47,14 @@ def prune(
     by: str = "frequency",
     problem: str | None = None,
     data: str | Path | None = None,
+    table: bool = True,
 ) -> dict[str, Any]:
     """Makes a run at step 0. Returns the experts `kept`, and the `losses` at several counts.
 
     `frequency` is how often an expert is chosen, and `saliency` the mean norm of its gated output
     when it is (Lasby et al., 2025). Both are taken on the start of the training split, and the
-    losses on that of the validation split.
+    losses on that of the validation split. Those take many passes, and come after the run is
+    written. Without `table` there are none.
     """
     if by not in CRITERIA:
         raise UserError(f"--by {by} is not known. {suggest(by, CRITERIA)}")
@@ -66,21 +70,33 @@ def prune(
     config = _pruned_config(run.config, layers, keep)
     _require_prunable(run, config, keep)
     fitted = fit_to_problem(run, problem, data)
-    parts = open_data(fitted, "train", problem, data).parts()
+    dataset = open_data(fitted, "train", problem, data)
 
     def batches(split: str) -> list[Batch]:
-        own = [part for part in parts if split in part.splits]
+        own = [part for part in dataset.parts() if split in part.splits]
         return [batch for part in own for batch in first_batches(fitted, part, split)]
 
-    ranked = _ranked(fitted, batches("train"), by)
+    calibration = batches("train")
+    ranked = _ranked(fitted, calibration, by)
     kept = {path: np.sort(order[:keep]) for path, order in ranked.items()}
-    counts = {keep, most, *(n for n in (most >> i for i in range(1, 4)) if n >= least)}
-    losses = _losses(
-        fitted, batches("validation") or batches("train"), ranked, sorted(counts)[::-1], by, keep
-    )
-    _write(run, out, config, kept, {"keep": keep, "by": by})
+    kept_ids = {path: ids.tolist() for path, ids in kept.items()}
+    record = read_record(run.directory)
+    calibrated_on = {
+        "problem": problem or record.problem,
+        "data": str(absolute(locate(data))) if data else record.data,
+        "fingerprint": dataset.fingerprint()["train"],
+        "tokens": sum(int(np.count_nonzero(batch["segments"])) for batch in calibration),
+    }
+    how = {"keep": keep, "by": by, "kept": kept_ids, "calibration": calibrated_on}
+    _write(run, out, config, kept, how)
     _log.info(f"step {run.step} of {run.directory} is step 0 of {out}, with {keep} experts a layer")
-    return {"kept": {path: ids.tolist() for path, ids in kept.items()}, "losses": losses}
+    counts = sorted({keep, most, *(n for n in (most >> i for i in range(1, 4)) if n >= least)})
+    losses = []
+    if table:
+        losses = _losses(
+            fitted, batches("validation") or calibration, ranked, counts[::-1], by, keep
+        )
+    return {"kept": kept_ids, "losses": losses}
 
 
 def _require_prunable(run: Run, pruned: Experiment, keep: int) -> None:
@@ -97,7 +113,7 @@ def _require_prunable(run: Run, pruned: Experiment, keep: int) -> None:
 def _ranked(run: Run, batches: Sequence[Batch], by: str) -> dict[str, np.ndarray]:
     """Each layer's experts, the best first."""
     ranked = {}
-    for path, (choices_E, norms_E) in expert_usage(run, batches).items():
+    for path, (choices_E, norms_E) in expert_usage(run, batches, norms=by == "saliency").items():
         if not choices_E.any():
             raise UserError(
                 f"the experts of {path} cannot be ranked, as no token was seen to choose one. "
@@ -132,16 +148,26 @@ def _losses(
             if isinstance(layer.router, TopK) and count <= max(keep, counts[0] - 1):
                 layer.router.groups = dataclasses.replace(layer.router.groups, count=1, per_token=1)
         with jax.set_mesh(run.mesh):
-            nats, _, tokens = np.sum([jax.device_get(batch_totals(model, b)) for b in batches], 0)
+            totals = []
+            for batch in batches:
+                totals.append(jax.device_get(batch_totals(model, batch)))
+                bar.update()
+        nats, _, tokens = np.sum(totals, 0)
         return float(nats / tokens)
 
     draws = [
         {p: rng.permutation(len(own)) for p, own in ranked.items()} for _ in range(RANDOM_DRAWS)
     ]
-    return [
-        {"experts": n, by: loss(ranked, n), "random": float(np.mean([loss(d, n) for d in draws]))}
-        for n in counts
-    ]
+    passes = len(counts) * (1 + RANDOM_DRAWS) * len(batches)
+    with progress("comparing with random choices", "batches", total=passes) as bar:
+        return [
+            {
+                "experts": n,
+                by: loss(ranked, n),
+                "random": float(np.mean([loss(d, n) for d in draws])),
+            }
+            for n in counts
+        ]
 
 
 def _pruned_config(config: Experiment, layers: Mapping[str, MoE], keep: int) -> Experiment:
@@ -170,7 +196,8 @@ def _pruned_config(config: Experiment, layers: Mapping[str, MoE], keep: int) -> 
     for own in layers.values():
         if isinstance(own.router, ZeroExperts) and not config.zero_experts.count:
             changes["zero_experts.count"] = own.router.num_experts - own.config.num_experts
-    return without_adapters(config.override(changes))
+    pruned = without_adapters(config.override(changes))
+    return unquantized(pruned) if config[LoRAConfig].rank else pruned  # Adapters merge into floats.
 
 
 def _write(
@@ -178,7 +205,7 @@ def _write(
 ) -> None:
     record, sizes = read_record(run.directory), (run.tokenizer.vocab_size, run.model.tasks)
     old = abstract_model(run.config, *sizes)
-    _, weights = source_of(run).merged()
+    _, weights = source_of(run).merged(keeps_packed=True)
     new, old_variables, layers = (
         abstract_model(config, *sizes),
         layer_variables(old),

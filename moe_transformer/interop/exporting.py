@@ -7,28 +7,45 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.data import ChatTemplate, Tokenizer
 from moe_transformer.data.tokenizers.hub import CONFIG_FILE
-from moe_transformer.interop import serving, tokenizer_files
+from moe_transformer.interop import adapters, serving, tokenizer_files
 from moe_transformer.interop.describing import REFUSAL, describe
 from moe_transformer.interop.equivalents import Weights, exportable
+from moe_transformer.interop.family import Family
 from moe_transformer.interop.files import DTYPES, write_json, write_tensors
 from moe_transformer.interop.importing import KEPT_FIELDS
 from moe_transformer.interop.room import require_room, total_bytes
 from moe_transformer.interop.tensors import EMBEDDING, TRAINED_K, Place, places
 from moe_transformer.interop.vocabularies import as_hugging_face
-from moe_transformer.models import abstract_model
+from moe_transformer.models import Model, abstract_model
+from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import new_folder, require_vacant
 from moe_transformer.runs.run import Run, source_of
-from moe_transformer.runs.source import CheckpointStep
+from moe_transformer.runs.source import CheckpointStep, Source
 
 _log = logging.getLogger(__name__)
+_README = "README.md"
+
+
+class _Converted(NamedTuple):
+    """A run as the model of a family, with any adapters merged."""
+
+    model: Model
+    family: Family
+    keys: dict[str, Any]
+    """Those of config.json."""
+    weights: Weights
+    rewritten: set[str]
+    """The paths whose weights are not the run's own."""
+    files: dict[str, str]
+    """The tokenizer's, and any README.md."""
 
 
 def export_hf(
@@ -39,11 +56,12 @@ def export_hf(
     settings: Mapping[str, Any] | None = None,
     dtype: str | None = None,
     shard_bytes: int = 5 * 10**9,
+    adapter: bool = False,
 ) -> None:
     """Writes the run, as `load` would give it, to a new folder that transformers can load.
 
     `dtype` is by default that of the imported model if every weight is still exact in it, and else
-    float32.
+    float32. With `adapter`, it writes only the LoRA adapters, for peft.
     """
     if "://" in os.fspath(out):
         raise UserError(f"--out {out}: an export goes to a local folder.")
@@ -53,6 +71,56 @@ def export_hf(
         raise UserError(f"--shard-bytes {shard_bytes}: use 1 or more.")
     require_vacant(out := Path(out))
     source = source_of(run_dir, step, settings)
+    if adapter:
+        _write_adapters(source, out, dtype or "float32")
+    else:
+        _write_model(source, out, dtype, shard_bytes)
+
+
+def _write_model(source: Source, out: Path, dtype: str | None, shard_bytes: int) -> None:
+    model, family, keys, weights, _, files = _converted(source)
+    imported = source.record.origin.get("imported", {})
+    was = imported.get("tensors", {}) if imported.get("model_type") == family.model_type else {}
+    wanted = places(family, model, keys["vocab_size"], lambda place: place.form.name in was)
+    usual = imported.get("dtype", "float32")
+    dtypes = {place.name: dtype or was.get(place.form.name, usual) for place in wanted}
+    if not (dtype or _is_lossless(wanted, weights, dtypes)):
+        dtypes = dict.fromkeys(dtypes, "float32")
+    tensors, dtype = _tensors(wanted, weights, dtypes), dtypes[EMBEDDING]
+    require_room(weights, {out: total_bytes(tensors)})
+    with new_folder(out) as folder:
+        write_tensors(folder, tensors, shard_bytes)
+        _write_files(folder, files)
+        write_json(folder / CONFIG_FILE, keys | {"dtype": dtype, "torch_dtype": dtype})
+    _log.info(
+        f"step {source.step} of {source.directory} is in {out}, as {family.model_type} in {dtype}"
+    )
+
+
+def _write_adapters(source: Source, out: Path, dtype: str) -> None:
+    halves = adapters.adapters_of(source)
+    model, family, keys, _, rewritten, files = _converted(source)
+    if changed := rewritten & halves.keys():
+        raise UserError(
+            f"{min(changed)} changes to fit {family.model_type}, so its adapter would not fit. "
+            f"{adapters.MERGE_INSTEAD}"
+        )
+    wanted = places(family, model, keys["vocab_size"], adapters.is_in_memory)
+    fields, tensors = adapters.for_peft(halves, wanted, source.config[LoRAConfig])
+    tensors = {name: tensor.map(np.asarray, DTYPES[dtype]) for name, tensor in tensors.items()}
+    base = adapters.published_base(source)
+    with new_folder(out) as folder:
+        write_tensors(folder, tensors, total_bytes(tensors) + 1, adapters.WEIGHTS_FILE)
+        _write_files(folder, files)
+        write_json(folder / adapters.CONFIG_FILE, fields | base)
+    own_base = "what moe export-hf --set lora.rank=0 writes of this run"
+    _log.info(
+        f"the adapters of step {source.step} of {source.directory} are in {out}. Their base model "
+        f"is {base.get('base_model_name_or_path', own_base)}"
+    )
+
+
+def _converted(source: Source) -> _Converted:
     record, own = source.record, source.tokenizer
     config, tasks = source.config.override({"train.objective": "likelihood"}), record.model_tasks()
     model, tokenizer = abstract_model(config, own.vocab_size, tasks), as_hugging_face(own)
@@ -60,8 +128,8 @@ def export_hf(
         raise UserError(f"{REFUSAL} its {config.model.name} is not causal.")
     if config.model.parametrization != "standard":
         raise UserError(f"{REFUSAL} model.parametrization is {config.model.parametrization}.")
-    config, weights = dataclasses.replace(source, config=config).merged()
-    config = exportable(config, weights)
+    config, stored = dataclasses.replace(source, config=config).merged()
+    config = exportable(config, weights := dict(stored))
     imported = record.origin.get("imported", {})
     known = {
         "vocab_size": tokenizer.vocab_size,
@@ -88,27 +156,18 @@ def export_hf(
     notes = [_prompt_format(tokenizer)] if any(task.inputs for task in tasks) else []
     if ignored := serving.ignored_by_vllm(keys):
         notes.append(_vllm_note(family.model_type, ignored))
-    was = imported.get("tensors", {}) if keeps_family else {}
+    files = {**files, **({_README: "\n".join(notes)} if notes else {})}
+    rewritten = {path for path in stored if weights.get(path) is not stored[path]}
     model = abstract_model(config, own.vocab_size, tasks)
-    wanted = places(family, model, tokenizer.vocab_size, lambda place: place.form.name in was)
-    usual = imported.get("dtype", "float32")
-    dtypes = {place.name: dtype or was.get(place.form.name, usual) for place in wanted}
-    if not (dtype or _is_lossless(wanted, weights, dtypes)):
-        dtypes = dict.fromkeys(dtypes, "float32")
-    tensors, dtype = _tensors(wanted, weights, dtypes), dtypes[EMBEDDING]
-    require_room(weights, {out: total_bytes(tensors)})
-    with new_folder(out) as folder:
-        write_tensors(folder, tensors, shard_bytes)
-        for name, text in files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(text.encode())
-        write_json(folder / CONFIG_FILE, keys | {"dtype": dtype, "torch_dtype": dtype})
-        if notes:
-            (folder / "README.md").write_text(readme := "\n".join(notes), "utf-8")
-            _log.warning("%s", readme)
-    _log.info(
-        f"step {source.step} of {source.directory} is in {out}, as {family.model_type} in {dtype}"
-    )
+    return _Converted(model, family, keys, weights, rewritten, files)
+
+
+def _write_files(folder: Path, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(text.encode())
+    if _README in files:
+        _log.warning("%s", files[_README])
 
 
 def _prompt_format(tokenizer: Tokenizer) -> str:

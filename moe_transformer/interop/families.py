@@ -17,8 +17,9 @@ def _each(name: str, arrays: str, names: dict[str, str]) -> list[Tensor]:
     return [Tensor(name % theirs, arrays % ours) for ours, theirs in names.items()]
 
 
-def _fused_experts(gate_and_up: str, down: str) -> list[Tensor]:
-    return [Tensor(gate_and_up, "moe: w_gate w_in"), Tensor(down, "moe: w_out")]
+def _fused_experts(gate_and_up: str, down: str, *, renamed: bool = False) -> list[Tensor]:
+    names = {gate_and_up: "moe: w_gate w_in", down: "moe: w_out"}
+    return [Tensor(name, arrays, renamed=renamed) for name, arrays in names.items()]
 
 
 USUAL_TENSORS = (
@@ -76,7 +77,7 @@ def mixtral() -> Family:
         spellings=_ONE_SIZE,
         implied={"norm_topk_prob": True},
         tensors=[
-            Tensor("block_sparse_moe.gate.weight", "moe: router/w_logits"),
+            Tensor("block_sparse_moe.gate.weight", "moe: router/w_logits", renamed=True),
             *_each("block_sparse_moe.experts.{expert}.%s.weight", "moe: %s", matrices),
         ],
     )
@@ -111,9 +112,11 @@ def granitemoe() -> Family:
         spellings=_ONE_SIZE,
         implied={"norm_topk_prob": True},
         tensors=[
-            Tensor(f"{own}router.layer.weight", "moe: router/w_logits"),
+            Tensor(f"{own}router.layer.weight", "moe: router/w_logits", renamed=True),
             Tensor(f"{own}router.weight", "moe: router/w_logits"),
-            *_fused_experts(f"{own}input_linear.weight", f"{own}output_linear.weight"),
+            *_fused_experts(
+                f"{own}input_linear.weight", f"{own}output_linear.weight", renamed=True
+            ),
             *_fused_experts(f"{own}experts.gate_up_proj", f"{own}experts.down_proj"),
         ],
     )

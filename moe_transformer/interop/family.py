@@ -20,6 +20,8 @@ class Tensor:
     """Whether a matrix is `[out, in]`, as torch's are."""
     depthwise: bool = False
     """Whether it has a middle axis of 1, as a depthwise convolution's taps do."""
+    renamed: bool = False
+    """Whether transformers gives it another name as it loads. peft goes by that one."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

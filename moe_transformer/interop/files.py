@@ -103,14 +103,16 @@ def is_finite(array: np.ndarray) -> bool:
     return all(np.isfinite(flat[i : i + 2**22]).all() for i in range(0, flat.size, 2**22))
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Deferred], shard_bytes: int) -> None:
+def write_tensors(
+    folder: Path, tensors: Mapping[str, Deferred], shard_bytes: int, file_name: str = WEIGHTS_FILE
+) -> None:
     """One at a time, where the library would hold a whole shard."""
     import huggingface_hub
 
     split = huggingface_hub.split_state_dict_into_shards_factory(
         dict(tensors),
         get_storage_size=lambda tensor: tensor.nbytes,
-        filename_pattern="model{suffix}.safetensors",
+        filename_pattern=file_name.replace(".", "{suffix}."),
         max_shard_size=shard_bytes,
     )
     bar = progress("writing", "B", total=sum(tensor.nbytes for tensor in tensors.values()))

@@ -2,13 +2,16 @@
 
 import collections
 import functools
+import json
 import logging
 import re
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
 from moe_transformer.data.tokenizers.hub import CONFIG_FILE
 from moe_transformer.data.tokenizers.published import TOKENIZER_FILES, read_tokenizer
@@ -24,6 +27,7 @@ from moe_transformer.models.model import resolve
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.runs.folders import require_vacant
+from moe_transformer.runs.quantizing import packed_weights
 from moe_transformer.runs.record import Record, environment
 from moe_transformer.storage.paths import run_path
 
@@ -51,9 +55,8 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
     tokenizer = read_tokenizer(repository, shape.vocab_size, shape.eos_token_id)
     weights = {path: Deferred.of(zeros) for path, zeros in placeholders(model).items()}
     least = {path: own.map(np.asarray, np.float16) for path, own in weights.items()}
-    require_room(
-        least, {repository.folder: repository.bytes_to_fetch(), folder: total_bytes(least)}
-    )
+    least_bytes = total_bytes(least) // (4 if _is_mxfp4(keys) else 1)
+    require_room(least, {repository.folder: repository.bytes_to_fetch(), folder: least_bytes})
 
     stored = repository.tensors()
     usual = stored[EMBEDDING].dtype if EMBEDDING in stored else np.dtype(np.float32)
@@ -67,7 +70,10 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
     weights |= {p: _assembled(p, own, tensors, repository.name) for p, own in by_path.items()}
     trained_k = Deferred.of(np.float32(max(shape.num_experts_per_tok, 2)))  # So that k = 1 is too.
     weights |= {path: trained_k for path in weights if path.endswith(TRAINED_K)}
-    require_room(weights, {folder: total_bytes(weights)})
+    floats = dict(weights)
+    in_mxfp4 = {path for path, own in by_path.items() if f"{own[0].name}_blocks" in stored}
+    config = _kept_in_mxfp4(config, in_mxfp4, weights, shape.vocab_size)
+    require_room(floats, {folder: total_bytes(weights)})
     if shape.num_experts_per_tok == 1 and config.top_k.normalize and config.moe.k == 1:
         _log.warning(
             "at k = 1 every gate is 1, so only the balance losses would train the routers."
@@ -92,6 +98,24 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
     create_run(folder, record, tokenizer, weights)
     size = sum(tensors[place.name].size for place in wanted)
     _log.info(f"{family.model_type} with {size:,} parameters is step 0 of {folder}")
+
+
+def _is_mxfp4(keys: Mapping[str, Any]) -> bool:
+    return (keys.get("quantization_config") or {}).get("quant_method") == "mxfp4"
+
+
+def _kept_in_mxfp4(
+    config: Experiment, paths: Set[str], weights: dict[str, Deferred], vocab_size: int
+) -> Experiment:
+    """Packs these `weights` again, which loses nothing. Returns the settings that say so."""
+    if not paths:
+        return config
+    by_name = {re.sub(r"_\d+/", r"_\\d+/", path) + "$" for path in paths}
+    is_in_all_layers = paths == {p for p in weights if any(re.search(n, p) for n in by_name)}
+    patterns = by_name if is_in_all_layers else {f"{path}$" for path in paths}
+    config = config.override({"rules.dtype": json.dumps(dict.fromkeys(sorted(patterns), "mxfp4"))})
+    weights |= packed_weights(abstract_model(config, vocab_size), weights)
+    return config
 
 
 def _assembled(path: str, own: Sequence[Place], tensors: Tensors, source: str) -> Deferred:

@@ -106,6 +106,6 @@ def _forward(*inputs: Array, save: bool) -> tuple[Sequence[Array], Sequence[Arra
 
 
 def _backward(
-    inputs: Sequence[Array], _: Sequence[Array], cotangents: Sequence[Array]
+    inputs: Sequence[Array], saved: Sequence[Array], cotangents: Sequence[Array], _: Any
 ) -> Sequence[Array]:
     return ffi.call("delta_rule_backward", [*inputs, *cotangents], [a.shape for a in inputs])

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from moe_transformer.core import sharding
+from moe_transformer.core.packed import round_inputs
 from moe_transformer.core.parameters import as_weight
 from moe_transformer.core.weights import Weight, sliced
 from moe_transformer.kernels.moe.layout import lay_out
@@ -33,16 +34,18 @@ def project(
     float32 operands, which is enough to change a choice.
     """
     weight, dtype = as_weight(w), dtype or x.dtype
-    unpack = weight.unpack  # A kernel's plain twin must not close over arrays.
+    # A kernel's plain twin must not close over arrays.
+    unpack, flips = weight.unpack, transposed != weight.is_transposed
+    rounds = weight.is_packed and not flips
 
     def plain(x: Array, stored: Array) -> Array:
         matrix = unpack(stored).astype(x.dtype)
-        matrix = matrix.mT if transposed else matrix
+        x, matrix = round_inputs(x) if rounds else x, matrix.mT if flips else matrix
         return jnp.matmul(x, matrix, precision=precision, preferred_element_type=dtype)
 
     fits = weight.ndim == 2 and x.shape[-1:] == (weight.shape[transposed],)
-    if fits and ffi.takes_whole(x, weight):
-        y = native_linear(plain, x, weight.stored, transposed, dtype)
+    if fits and ffi.takes_whole(x, weight) and (rounds or not weight.is_packed):
+        y = native_linear(plain, x, weight.stored, weight.shape[not transposed], flips, dtype)
     else:
         y = plain(x, sliced(weight.stored))
     if weight.adapter:
@@ -59,13 +62,13 @@ def project_grouped(x_BxLxI: Array, w_ExIxO: nnx.Param | Weight | Array, ids: Ar
     axes may stand for [B, L].
     """
     weight = as_weight(w_ExIxO)
-    unpack = weight.unpack
+    unpack, rounds = weight.unpack, weight.is_packed
 
     def plain(x: Array, ids: Array, stored: Array) -> Array:
-        return _in_tiles(x, ids, unpack(stored))
+        return _in_tiles(unpack, round_inputs(x) if rounds else x, ids, stored)
 
     if ffi.takes_whole(x_BxLxI, weight):
-        y_BxLxO = native_grouped_linear(plain, x_BxLxI, ids, weight.stored)
+        y_BxLxO = native_grouped_linear(plain, x_BxLxI, ids, weight.stored, weight.shape[-1])
     else:
         stored = (sliced(weight.stored),)
         y_BxLxO = sharding.per_shard(plain, ("batch", "length"), x_BxLxI, ids, replicated=stored)
@@ -75,13 +78,14 @@ def project_grouped(x_BxLxI: Array, w_ExIxO: nnx.Param | Weight | Array, ids: Ar
     return y_BxLxO
 
 
-@jax.checkpoint  # Each tile's copy of its matrix is not kept for the backward pass.
-def _in_tiles(x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
+# Each tile's copy of its matrix is not kept for the backward pass.
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _in_tiles(unpack: Any, x_BxLxI: Array, ids_BxL: Array, w_ExIxO: Array) -> Array:
     ids_Tx1, experts = ids_BxL.reshape(-1, 1), len(w_ExIxO)
     rows = min(MAX_ROWS, 1 << ((len(ids_Tx1) - 1) // (2 * experts)).bit_length())
     layout, _ = lay_out(ids_Tx1, jnp.zeros(ids_Tx1.shape), experts, rows)
     x_TxI = x_BxLxI.reshape(len(ids_Tx1), -1)
-    w_MxIxO = w_ExIxO[layout.experts_M].astype(x_TxI.dtype)
+    w_MxIxO = unpack(w_ExIxO[layout.experts_M]).astype(x_TxI.dtype)
     y_MxRxO = x_TxI.at[layout.tokens_MxR].get(mode="fill", fill_value=0) @ w_MxIxO
     y = y_MxRxO.reshape(-1, y_MxRxO.shape[-1])
     return y.at[layout.rows_TxK.reshape(ids_BxL.shape)].get(mode="fill", fill_value=0)

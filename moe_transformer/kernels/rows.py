@@ -57,5 +57,16 @@ def top_k(scores: Array, k: int) -> tuple[Array, Array]:
     return jnp.take_along_axis(scores, ids, -1, mode="promise_in_bounds"), ids
 
 
+def take_rows(table_VxD: Array, ids: Array) -> Array:
+    """`table[ids]`. On a CPU, XLA would widen all of a bfloat16 table to read one row."""
+
+    def plain(table: Array, ids: Array) -> Array:
+        return table[ids]
+
+    if table_VxD.dtype == jnp.bfloat16 and ids.size and ffi.takes_whole(table_VxD):
+        return native.take_rows(plain, table_VxD, ids.astype(jnp.int32))
+    return plain(table_VxD, ids)
+
+
 def _takes_float32(z: Array) -> bool:
     return z.dtype == jnp.float32 and ffi.takes_whole(z)

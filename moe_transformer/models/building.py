@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from moe_transformer.core import packed
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import fold_name
 from moe_transformer.core.errors import UserError
@@ -18,13 +19,17 @@ from moe_transformer.core.parameters import (
     WeightParam,
     arrays,
     draw,
+    is_table,
     path_of,
+    rngs_from,
+    shape_of,
+    stored_weight,
     variables,
     with_arrays,
 )
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
-from moe_transformer.core.weights import FORMATS
+from moe_transformer.core.weights import FORMATS, PACKED
 from moe_transformer.kernels.choice import Kernels
 from moe_transformer.layers import Layer
 from moe_transformer.models.by_layer import Keys, LayerPaths, layer_variables
@@ -95,11 +100,11 @@ class InitialValues:
         if path not in self._matrices:
             return self._others()[path]
         w, name = self._matrices[path], self._names[path]
-        stored = w.get_raw_value()
-        form = _Form(
-            name, register.initializer[name], self._init, stored.shape, w.axes, stored.dtype.name
-        )
-        return self._draw(form, fold_name(self._key, path), np.float32(w.std / w.multiplier))
+        stored = stored_weight(w)
+        initializer, dtype = register.initializer[name], stored.dtype.name
+        form = _Form(name, initializer, self._init, stored.shape, w.axes, dtype)
+        values = self._draw(form, fold_name(self._key, path), np.float32(w.std / w.multiplier))
+        return in_format(w, values, stored.format) if stored.is_packed else values
 
     def __call__(self, shapes: dict[Keys, Any]) -> dict[Keys, Array]:
         """For `LayerPaths.fill`. An array with a sharding is made in its shards."""
@@ -117,19 +122,31 @@ def _modules(
     config: Experiment, vocab_size: int, seed: int | Array, tasks: Sequence[Task]
 ) -> Model:
     """Makes the modules of each layer. It is only ever traced."""
-    kind, rngs = body(config), nnx.Rngs(seed)
+    kind, rngs = body(config), rngs_from(seed)
     model = kind(config, vocab_size, tasks or [kind.usual_task(config)], rngs)
     if extend := getattr(register.objective[config.train.objective], "extend", None):
         extend(config, model, rngs)
     _refuse_bare_arrays(model)
     params = variables(model, nnx.Param)
     for path, name in config[RulesConfig].values("dtype", params).items():
-        params[path].set_value(FORMATS[name].pack(params[path].get_raw_value()))
+        if can_store(params[path], name):
+            params[path].set_raw_value(in_format(params[path], params[path].get_raw_value(), name))
     if config[ModelConfig].parametrization == "unit":
         for matrix in variables(model, WeightParam).values():
             matrix.set_metadata(multiplier=matrix.std or matrix.fan_in**-0.5)
     add_adapters(model, config, rngs)
     return model
+
+
+def can_store(param: nnx.Variable, name: str) -> bool:
+    """Only a matrix of whole blocks is packed. Any other array stays as it is."""
+    shape = shape_of(param)[::-1] if is_table(param) else shape_of(param)
+    return name not in PACKED.values() or (isinstance(param, WeightParam) and packed.fits(shape))
+
+
+def in_format(param: nnx.Variable, values: Array, name: str) -> Array:
+    """Returns what the parameter stores of these values, in the format of this name."""
+    return FORMATS[name].pack(values.mT if name in PACKED.values() and is_table(param) else values)
 
 
 def _refuse_bare_arrays(model: Model) -> None:

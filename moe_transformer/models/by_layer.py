@@ -17,7 +17,14 @@ from jax import Array
 
 from moe_transformer.core.allocator import release_freed_memory
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import WeightParam, arrays, path_of, variables, with_arrays
+from moe_transformer.core.parameters import (
+    WeightParam,
+    arrays,
+    is_packed,
+    path_of,
+    variables,
+    with_arrays,
+)
 from moe_transformer.models.repeats import Repeats, unstack_tree
 from moe_transformer.models.stack import Stack
 from moe_transformer.models.views import one_layer
@@ -80,8 +87,10 @@ def in_bfloat16(model: _M, paths: Collection[str]) -> _M:
     A stacked one is so only if all of its layers are listed.
     """
     repeats, shapes = LayerPaths(model).repeats, arrays(model)
-    for path in variables(model, WeightParam):
-        if all(layer_path in paths for layer_path in repeats.get(path, [path])):
+    for path, matrix in variables(model, WeightParam).items():
+        if not is_packed(matrix) and all(
+            layer_path in paths for layer_path in repeats.get(path, [path])
+        ):
             shapes[path] = jax.ShapeDtypeStruct(shapes[path].shape, jnp.bfloat16)  # type: ignore[assignment]
     return with_arrays(model, shapes)
 
@@ -197,6 +206,17 @@ class LayerPaths:
             release_freed_memory()
         return jax.tree.unflatten(structure, map(_allocated, leaves))
 
+    def fill_on_host(self, shapes: Any, read_into: Callable[[dict[Keys, np.ndarray]], None]) -> Any:
+        """As `fill`, for one CPU device. It takes over the memory that `read_into` has filled."""
+        buffers = jax.tree.map(_aligned_zeros, shapes)
+
+        def layers(stacked: np.ndarray) -> list[np.ndarray]:
+            return [stacked[repeat, ...] for repeat in range(len(stacked))]
+
+        read_into(by_keys(self.unstack(buffers, layers)))
+        release_freed_memory()
+        return jax.device_put(buffers, jax.tree.map(lambda a: a.sharding, shapes), may_alias=True)
+
     def map(self, f: Callable[..., Any], *trees: Any) -> Any:
         """Applies `f` to each dict by path."""
         return jax.tree.map(
@@ -229,6 +249,14 @@ def _batches(shapes: Mapping[Keys, Any]) -> Iterator[dict[Keys, Any]]:
             batch, size = {}, 0
     if batch:
         yield batch
+
+
+def _aligned_zeros(like: Any) -> np.ndarray:
+    """JAX copies an array that does not start at a multiple of 64 bytes."""
+    size = like.size * like.dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(like.dtype).reshape(like.shape)
 
 
 def _allocated(leaf: Any) -> Array:

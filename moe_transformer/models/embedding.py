@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.parameters import weight
+from moe_transformer.core.parameters import as_weight, weight
 from moe_transformer.core.sharding import constrain
 from moe_transformer.kernels.linear import project
+from moe_transformer.kernels.rows import take_rows
 from moe_transformer.models.settings import ModelConfig
 
 VOCAB_MULTIPLE = 128
@@ -35,9 +36,11 @@ class Embedding(nnx.Module):
     def embed(self, ids_BxL: Array) -> Array:
         scale = self.config.hidden_size**0.5 if self.config.scale_embeddings else 1
         scale *= self.config.embedding_multiplier
-        # With its width sharded, the compiler would gather every device's tokens and not the table.
-        table_VxD = constrain(self.embedding[...], "vocab", None)
-        x_BxLxD = constrain(table_VxD[ids_BxL], "batch", "length", None)
+        if (table := as_weight(self.embedding)).is_packed:
+            x_BxLxD = table.rows(ids_BxL)
+        else:  # With its width sharded, the compiler would gather all tokens and not the table.
+            x_BxLxD = take_rows(constrain(table.merged(), "vocab", None), ids_BxL)
+        x_BxLxD = constrain(x_BxLxD, "batch", "length", None)
         return (x_BxLxD.astype(float) * scale).astype(self.config.dtype)
 
     def logits(self, x_BxLxD: Array) -> Array:

@@ -75,15 +75,18 @@ class Repeats(nnx.Module):
         return _batch_first(jax.vmap(one, axis_size=len(self.names[0]))(arrays(self)))
 
     def _scan(self, body: Body, numbers: Any, stream: Any, train: bool) -> tuple[Any, Any]:
-        """For whole documents. `scan` slices the weights, as their gradients need."""
+        """For whole documents. Gradients need `scan`'s own slices. Kernels still read in place."""
+        stacked = jax.lax.stop_gradient(arrays(self, KernelParam))
 
         def step(stream: Any, inputs: Any) -> tuple[Any, Any]:
-            numbers, values = inputs
-            repeat = with_arrays(self, values)
+            layer, numbers, values = inputs
+            slices = {path: Slice(a, layer, part=values[path]) for path, a in stacked.items()}
+            repeat = with_arrays(self, values | slices)
             stream, _, stats = body(vars(repeat), numbers, stream, None)
             return stream, (stats, arrays(repeat, _BUFFER) if train else {})
 
-        stream, (stats, buffers) = jax.lax.scan(step, stream, (numbers, arrays(self)))
+        inputs = np.arange(len(self.names[0])), numbers, arrays(self)
+        stream, (stats, buffers) = jax.lax.scan(step, stream, inputs)
         for path, variable in variables(self, _BUFFER).items() if train else ():
             variable.set_value(buffers[path])
         return stream, stats

@@ -1,5 +1,6 @@
 """Settings for some of a model's arrays, chosen by regular expressions on their paths."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, TypeVar
@@ -8,10 +9,10 @@ import pydantic
 from flax.core import FrozenDict
 from pydantic import NonNegativeFloat
 
-from moe_transformer.core.config import Affects, Needs, Section, name_in
+from moe_transformer.core.config import Affects, Experiment, Needs, Section, name_in
 from moe_transformer.core.errors import UserError, suggest
 from moe_transformer.core.registry import register
-from moe_transformer.core.weights import FORMATS
+from moe_transformer.core.weights import FORMATS, PACKED
 
 _V = TypeVar("_V")
 
@@ -61,7 +62,8 @@ class RulesConfig(Section):
     noise: Rule[NonNegativeFloat] = _NONE
     """The deviation of normal noise that each training micro-batch adds to the parameter."""
     dtype: Rule[Annotated[str, pydantic.AfterValidator(_known_format)]] = _NONE
-    """How it is stored: float32 or bfloat16. Steps in bfloat16 take stochastic rounding."""
+    """How it is stored: float32, bfloat16, whose steps take stochastic rounding, or one of the
+    packed formats int8, int4 and mxfp4, which cannot train."""
     init: Rule[Annotated[str, name_in(register.initializer)]] = _NONE
     """In place of `init.kind`, for a matrix."""
     warm_start: Rule[str] = _NONE
@@ -90,3 +92,12 @@ class RulesConfig(Section):
                 )
             winners |= dict.fromkeys(found, pattern)
         return winners
+
+
+def unquantized(config: Experiment) -> Experiment:
+    """Returns `config` without the rules that pack matrices."""
+    formats = config[RulesConfig].dtype
+    kept = {pattern: name for pattern, name in formats.items() if name not in PACKED.values()}
+    return (
+        config if len(kept) == len(formats) else config.override({"rules.dtype": json.dumps(kept)})
+    )

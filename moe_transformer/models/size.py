@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from moe_transformer.core.parameters import active_size, matmul_flops, variables
+from moe_transformer.core.parameters import active_size, matmul_flops, shape_of, variables
 from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Layer
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
@@ -27,7 +27,7 @@ def model_size(model: Model, length: int) -> dict[str, int]:
     length, count = getattr(model.tasks[0].targets, "size", length), FlopCount(model)
     params = layer_variables(model, nnx.Param)
     return {
-        "params_total": sum(param.get_raw_value().size for param in params.values()),
+        "params_total": sum(math.prod(shape_of(param)) for param in params.values()),
         "params_active": round(sum(count.share(p) * active_size(w) for p, w in params.items())),
         "flops_per_token": round(sum(count.share(c.path) * c.flops for c in count.costs(length))),
     }
@@ -61,7 +61,7 @@ def _is_traced(layer: Layer) -> bool:
 
 
 def _is_routed(layer: Layer | None, path: str, param: nnx.Variable) -> bool:
-    return hasattr(layer, "router") and param.get_raw_value().ndim == 3 and "/router/" not in path
+    return hasattr(layer, "router") and len(shape_of(param)) == 3 and "/router/" not in path
 
 
 class Cost(NamedTuple):
@@ -99,7 +99,7 @@ class FlopCount:
                 flops += undeclared_flops(layer, self._width(path), own, self._image_shape(own))
             yield Cost(path, flops)
         for path, param in layer_variables(self._model, nnx.Param).items():
-            owner, shape = path, param.get_raw_value().shape
+            owner, shape = path, shape_of(param)
             while owner and owner not in self._layers:
                 owner = owner.rpartition("/")[0]
             if _is_routed(self._layers.get(owner), path, param):

@@ -14,7 +14,7 @@ from jax import Array
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import Context, fold_name, name_number
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import STACKED
+from moe_transformer.core.parameters import STACKED, rngs_from
 from moe_transformer.core.registry import register
 from moe_transformer.core.sharding import constrain
 from moe_transformer.kernels.native.primitive import is_matmul
@@ -61,7 +61,7 @@ class Stack(Layer):
         rule: type[Residual] = register.residual[model.residual]
 
         def rngs_of(name: str) -> nnx.Rngs:
-            return nnx.Rngs(fold_name(key, name))
+            return rngs_from(fold_name(key, name))
 
         def process(steps: str) -> Process:
             norm = config[NormConfig]

@@ -1,6 +1,6 @@
 """From gradients to new parameters: each array's rate, decay and penalties, and the optimizer."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,15 @@ from jax import Array
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import fold_name, name_number
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import ADD_ON, Arrays, WeightParam, arrays, is_diet, is_matrix
+from moe_transformer.core.parameters import (
+    ADD_ON,
+    Arrays,
+    WeightParam,
+    arrays,
+    is_diet,
+    is_matrix,
+    is_packed,
+)
 from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.models import Model
 from moe_transformer.models.by_layer import LayerPaths, layer_variables
@@ -30,13 +38,27 @@ Factors = Mapping[str, Mapping[str, Any]]
 
 def frozen_paths(config: Experiment, model: Model) -> set[str]:
     params = layer_variables(model, nnx.Param)
-    usual = {p: config[LoRAConfig].rank > 0 and not ADD_ON.search(p) for p in params}
-    frozen = {
-        p for p, is_so in (usual | config[RulesConfig].values("freeze", params)).items() if is_so
-    }
+    frozen = _asked_to_freeze(config, params) | {p for p, w in params.items() if is_packed(w)}
     if frozen == params.keys():
         raise UserError("rules.freeze leaves no parameter to train.")
     return frozen
+
+
+def refuse_to_train_packed(config: Experiment, model: Model) -> None:
+    params = layer_variables(model, nnx.Param)
+    frozen = _asked_to_freeze(config, params)
+    if unfrozen := [path for path, w in params.items() if is_packed(w) and path not in frozen]:
+        raise UserError(
+            f"{unfrozen[0]} is quantised, and cannot train. Train adapters, as with --set "
+            "lora.rank=8, or first make a run of floats: moe fork --set 'rules.dtype={}'."
+        )
+
+
+def _asked_to_freeze(config: Experiment, paths: Collection[str]) -> set[str]:
+    usual = {p: config[LoRAConfig].rank > 0 and not ADD_ON.search(p) for p in paths}
+    return {
+        p for p, is_so in (usual | config[RulesConfig].values("freeze", paths)).items() if is_so
+    }
 
 
 def frozen_buffers(config: Experiment, model: Model, frozen: Container[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from moe_transformer.runs.averaging import average
 from moe_transformer.runs.metrics import read_metrics
+from moe_transformer.runs.quantizing import quantize
 from moe_transformer.runs.run import Run, load
 
-__all__ = ["Run", "average", "load", "read_metrics"]
+__all__ = ["Run", "average", "load", "quantize", "read_metrics"]

@@ -215,7 +215,8 @@ def _handler() -> Any:
         (np.ndarray, usual(np.ndarray)),
     ):
         types.add(kind, handler, override=True, ignore_warnings=True)
-    return Summing(type_handler_registry=types)
+    # zstd saves a fifth of the bytes at most, and would take most of the time to load.
+    return Summing(type_handler_registry=types, use_compression=False)
 
 
 @functools.cache

@@ -7,7 +7,8 @@ import hashlib
 import importlib
 import os
 import tempfile
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -67,9 +68,11 @@ def base_step(run_dir: Path, step: int) -> int:
 
 def stored_form(run_dir: Path, step: int, item: str, *, checked: bool = False) -> Any:
     """The item's tree of shapes and dtypes."""
-    if checked and (damage := find_damage(_folder(run_dir, step), item)):
-        raise DamagedCheckpoint(_folder(run_dir, step), damage, is_proven=True)
-    with _reading(run_dir, step, item) as (handler, folder):
+    with ThreadPoolExecutor(1) as meanwhile:
+        meanwhile.submit(orbax)
+        if checked and (damage := find_damage(_folder(run_dir, step), item)):
+            raise DamagedCheckpoint(_folder(run_dir, step), damage, is_proven=True)
+    with _reading(run_dir, step, item, orbax().PyTreeCheckpointHandler()) as (handler, folder):
         return handler.metadata(folder).tree
 
 
@@ -107,25 +110,44 @@ class Stored:
     def read(self, keys: Keys) -> np.ndarray:
         """Returns one array, in the host's memory and as it is stored."""
         form = self.forms[keys]
-        like = np.broadcast_to(np.zeros((), form.dtype), form.shape)
-        return np.asarray(self.restore({keys: like})[keys])
+        self.read_into({keys: (array := np.empty(form.shape, form.dtype))})
+        return array
+
+    def read_into(self, arrays: Mapping[Keys, np.ndarray]) -> None:
+        """Fills these arrays of the host's, and holds only a few others at a time."""
+        from moe_transformer.runs.host_reading import Into, filling_handler
+
+        def into(target: Any) -> Any:
+            return jax.tree.map(lambda array: Into(out=array), target)
+
+        self._restore(arrays, into, filling_handler)
 
     def restore(self, shapes: Mapping[Keys, Any]) -> dict[Keys, Any]:
         """Returns those of these arrays that it has, on whatever mesh `shapes` name."""
-        arrays: dict[Keys, Any] = {}
-        for place in self._trees:
-            if wanted := {k: like for k, like in shapes.items() if self._homes.get(k) == place}:
-                arrays |= self._restore(*place, wanted)
-        return arrays
+        restore_args = orbax().checkpoint_utils.construct_restore_args
+        return self._restore(shapes, restore_args, orbax().PyTreeCheckpointHandler)
 
-    def _restore(self, step: int, item: str, wanted: Mapping[Keys, Any]) -> dict[Keys, Any]:
-        ocp, tree = orbax(), self._trees[step, item]
-        target = jax.tree.map_with_path(lambda p, _: wanted.get(keys_of(p), ocp.PLACEHOLDER), tree)
-        restore_args = ocp.checkpoint_utils.construct_restore_args(target)
-        with _reading(self._run_dir, step, item) as (handler, folder):
-            args = ocp.args.PyTreeRestore(target, restore_args=restore_args)
-            restored = by_keys(handler.restore(folder, args=args))
-        return {keys: restored[keys] for keys in wanted}
+    def _restore(
+        self,
+        shapes: Mapping[Keys, Any],
+        restore_args: Callable[[Any], Any],
+        make_handler: Callable[[], Any],
+    ) -> dict[Keys, Any]:
+        ocp, arrays = orbax(), dict[Keys, Any]()
+        for place, tree in self._trees.items():
+            if not (
+                wanted := {k: like for k, like in shapes.items() if self._homes.get(k) == place}
+            ):
+                continue
+            paths, structure = jax.tree.flatten_with_path(tree)
+            target = jax.tree.unflatten(
+                structure, [wanted.get(keys_of(p), ocp.PLACEHOLDER) for p, _ in paths]
+            )
+            args = ocp.args.PyTreeRestore(target, restore_args=restore_args(target))
+            with _reading(self._run_dir, *place, make_handler()) as (handler, folder):
+                restored = by_keys(handler.restore(folder, args=args))
+            arrays |= {keys: restored[keys] for keys in wanted}
+        return arrays
 
 
 def copy_checkpoint(run_dir: Path, step: int, to: Path, *, weights_only: bool = False) -> None:
@@ -165,9 +187,9 @@ def _links() -> tempfile.TemporaryDirectory[str]:
 
 
 @contextlib.contextmanager
-def _reading(run_dir: Path, step: int, item: str) -> Iterator[tuple[Any, epath.Path]]:
-    """Gives Orbax's handler, and the item's folder."""
-    with contextlib.closing(orbax().PyTreeCheckpointHandler()) as handler:
+def _reading(run_dir: Path, step: int, item: str, handler: Any) -> Iterator[tuple[Any, epath.Path]]:
+    """Gives the handler, which it closes afterwards, and the item's folder."""
+    with contextlib.closing(handler):
         try:
             yield handler, epath.Path(for_orbax(readable_item(_folder(run_dir, step) / item)))
         except Exception as error:  # Orbax reports a damaged file by many types, this one too.

@@ -1,6 +1,8 @@
 """checksums.json: the size and CRC-32 of each file of a checkpoint's items."""
 
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -61,9 +63,14 @@ def _own_damage(folder: Path, item: str) -> str | None:
     except (ValueError, TypeError):
         return f"{CHECKSUMS_FILE} is damaged"
     names = [name for name in sums if name.startswith(f"{item}/")]
-    for name in names[jax.process_index() :: cluster.size()]:
+
+    def damage_of(name: str) -> str | None:
         if not (folder / name).exists():
             return f"{name} is missing"
         if size_and_crc(folder / name) != sums[name]:
             return f"{name} does not match its checksum"
-    return None
+        return None
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        faults = pool.map(damage_of, names[jax.process_index() :: cluster.size()])
+        return next(filter(None, faults), None)

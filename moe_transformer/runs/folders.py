@@ -58,6 +58,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
             _claim(staging, names)
             for name in names:
                 (content / name).rename(folder / name)
+            (staging / _CLAIMS).unlink()  # It is whole, even if it has no config.json.
         finally:
             _discard(staging, folder)
 

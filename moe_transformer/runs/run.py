@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
@@ -23,6 +25,7 @@ from moe_transformer.models.building import InitialValues, try_kernels, use_kern
 from moe_transformer.models.by_layer import (
     Keys,
     LayerPaths,
+    by_keys,
     in_bfloat16,
     layer_variables,
 )
@@ -61,13 +64,17 @@ def load(
     cluster.require_same(
         {"--step": source.step, "--mesh": dict(devices.shape), **flatten(source.config.to_dict())}
     )
-    model = source.abstract_model(source.config)
+    with ThreadPoolExecutor(1) as meanwhile:  # An error there is met again in reading.
+        if source.model is None and cluster.size() == 1:
+            meanwhile.submit(lambda: source.stored)
+        model = source.abstract_model(source.config)
     with jax.set_mesh(devices):
         try_kernels(model, source.config.model.dtype)
         use_kernels(model, Kernels(faulty=source.record.kernels.faulty(target_device())))
 
     def read(step: int) -> Model:
-        return read_model(dataclasses.replace(source, step=step), model, devices)
+        at_step = source if step == source.step else dataclasses.replace(source, step=step)
+        return read_model(at_step, model, devices)
 
     if step is None and not isinstance(run_dir, Run):
         number, model = newest_readable(source.directory, source.step, read)
@@ -93,13 +100,22 @@ def read_model(source: Source, model: Model, mesh: Mesh) -> Model:
         require_memory(f"the weights of {source.directory}", shapes)
     initial = InitialValues(model, source.config, source.tokenizer.vocab_size, jax.random.key(0))
 
-    def read(wanted: dict[Keys, Any]) -> dict[Keys, Any]:
-        new = {
-            k: like for k, like in wanted.items() if k[0] in reader.absent and k[0] in router_state
-        }
-        return reader.restore(wanted) | initial(new)
+    def new_values(wanted: dict[Keys, Any]) -> dict[Keys, Any]:
+        """Another router than the stored one starts from its own first state."""
+        is_new = {path for path in reader.absent if path in router_state}
+        return initial({keys: like for keys, like in wanted.items() if keys[0] in is_new})
 
-    return with_arrays(model, LayerPaths(model).fill(shapes, read))
+    def read_into(buffers: dict[Keys, np.ndarray]) -> None:
+        reader.read_into(buffers)
+        for keys, values in new_values(by_keys(paths.shapes(shapes))).items():
+            buffers[keys][...] = values
+
+    paths = LayerPaths(model)
+    if mesh.size == 1 and mesh.devices.flat[0].platform == "cpu":
+        return with_arrays(model, paths.fill_on_host(shapes, read_into))
+    return with_arrays(
+        model, paths.fill(shapes, lambda some: reader.restore(some) | new_values(some))
+    )
 
 
 def as_run(run: Run | str | Path) -> Run:

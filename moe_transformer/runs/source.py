@@ -1,6 +1,7 @@
 """A run at one step, as a command takes it: everything but its weights, and a way to read those."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.models import Model, abstract_model
 from moe_transformer.models.lora import LoRAConfig, without_adapters
+from moe_transformer.models.rules import unquantized
 from moe_transformer.models.switches import require_switches
 from moe_transformer.runs import plug_ins
 from moe_transformer.runs.checkpoints import Stored, base_step, saved_steps
@@ -55,16 +57,24 @@ class Source:
         """Those that it evaluates with. `lora.rank=0` on a LoRA run asks for the base model's."""
         trained, asked = self.own_config[LoRAConfig], self.config[LoRAConfig]
         scale = asked.scale if asked.rank in (0, trained.rank) else trained.scale
-        if self.model is not None:
-            return WeightReader(InMemory(self.model), model, scale, optional, merge)
-        wants_base = trained.rank and not asked.rank
-        step = base_step(self.directory, self.step) if wants_base else self.step
-        stored = Stored(self.directory, step, evaluated_item(self.directory, step, self.config))
-        return WeightReader(stored, model, scale, optional, merge)
+        arrays = self.stored if self.model is None else InMemory(self.model)
+        return WeightReader(arrays, model, scale, optional, merge)
 
-    def merged(self) -> tuple[Experiment, dict[str, Deferred]]:
-        """The settings and the weights of the same model without adapters."""
+    @functools.cached_property
+    def stored(self) -> Stored:
+        """The checkpoint's item that it evaluates with, once its checksums are checked."""
+        wants_base = self.own_config[LoRAConfig].rank and not self.config[LoRAConfig].rank
+        step = base_step(self.directory, self.step) if wants_base else self.step
+        return Stored(self.directory, step, evaluated_item(self.directory, step, self.config))
+
+    def merged(self, *, keeps_packed: bool = False) -> tuple[Experiment, dict[str, Deferred]]:
+        """The settings and the weights of the same model without adapters, and in floats.
+
+        With `keeps_packed`, quantised matrices stay so, unless the run has adapters.
+        """
         config = without_adapters(self.config)
+        if config is not self.config or not keeps_packed:
+            config = unquantized(config)
         return config, self.weights(self.abstract_model(config)).deferred()
 
 

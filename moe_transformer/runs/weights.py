@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from moe_transformer.core.config import Experiment
-from moe_transformer.core.parameters import arrays
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.parameters import WeightParam, arrays, is_packed, stored_weight
+from moe_transformer.core.weights import Weight
 from moe_transformer.models import Model
 from moe_transformer.models.by_layer import Keys, LayerPaths, by_keys, layer_variables, placeholders
 from moe_transformer.runs.checkpoints import Stored, has_item, require_forms
@@ -39,6 +41,10 @@ class InMemory:
     def restore(self, shapes: Mapping[Keys, Any]) -> dict[Keys, Any]:
         return {k: _placed(self._array(k), like) for k, like in shapes.items() if k in self.forms}
 
+    def read_into(self, arrays: Mapping[Keys, np.ndarray]) -> None:
+        for keys, out in arrays.items():
+            out[...] = self._array(keys)
+
     def _array(self, keys: Keys) -> Any:
         array = self._arrays[keys[0]]
         return array() if callable(array) else array
@@ -49,6 +55,7 @@ class WeightReader:
 
     A trained adapter that the model has no place for, or that is listed to `merge`, is multiplied
     by `scale` and added to its matrix, in float32. One that the source lacks is `absent`.
+    A packed matrix is unpacked for a model that holds it as floats.
     """
 
     def __init__(
@@ -65,10 +72,19 @@ class WeightReader:
         }
         self.dropped = dropped_adapters(source.forms, self._shapes)
         self._forms = {k: form for k, form in source.forms.items() if k[0] not in self.dropped}
-        require_forms(self._forms, self._shapes, optional, source.name)
+        self.absent = {path for path in self._shapes if (path,) not in self._forms}
         adapted = {path.rpartition("/")[0] for path in self.dropped}
         self._merged = adapted & self._shapes.keys() if scale else set()
-        self.absent = {path for path in self._shapes if (path,) not in self._forms}
+        if packed := [path for path in self._merged if is_packed(self._variables[path])]:
+            raise UserError(
+                f"{min(packed)} is quantised, and would round its adapter away. To merge them into "
+                "floats, add --set 'rules.dtype={}'."
+            )
+        self.unpacked = {path for path in self._shapes.keys() - self.absent if self._unpacks(path)}
+        for path in self.unpacked:
+            shape = stored_weight(self._variables[path], self._forms[(path,)]).shape
+            self._forms[(path,)] = jax.ShapeDtypeStruct(shape, np.float32)
+        require_forms(self._forms, self._shapes, optional, source.name)
         self.dtypes = {
             path: np.dtype(self._forms.get((path,), like).dtype)
             for path, like in self._shapes.items()
@@ -81,9 +97,17 @@ class WeightReader:
         merged = {
             k: _placed(self._read(k[0]), like)
             for k, like in present.items()
-            if k[0] in self._merged
+            if k[0] in self._merged | self.unpacked
         }
         return merged | self._source.restore({k: present[k] for k in present if k not in merged})
+
+    def read_into(self, arrays: Mapping[Keys, np.ndarray]) -> None:
+        """Fills all but the absent."""
+        computed = {keys for keys in arrays if keys[0] in self._merged | self.unpacked}
+        for keys in computed:
+            arrays[keys][...] = self._read(keys[0])
+        plain = (keys for keys in arrays if keys not in computed and keys[0] not in self.absent)
+        self._source.read_into({keys: arrays[keys] for keys in plain})
 
     def deferred(self) -> dict[str, Deferred]:
         """Returns each array as it is stored, for the host. An absent one is zero."""
@@ -92,10 +116,18 @@ class WeightReader:
             for path, like in self._shapes.items()
         }
 
+    def _unpacks(self, path: str) -> bool:
+        """Whether a matrix is packed in the source, and not in the model."""
+        variable = self._variables[path]
+        is_matrix = isinstance(variable, WeightParam) and not is_packed(variable)
+        return is_matrix and stored_weight(variable, self._forms[(path,)]).is_packed
+
     def _read(self, path: str) -> np.ndarray:
         if path in self.absent:
             return np.zeros(self._shapes[path].shape, self.dtypes[path])
         w = self._source.read((path,))
+        if path in self.unpacked:
+            w = np.array(jax.jit(Weight.base)(stored_weight(self._variables[path], w)))
         if path in self._merged:
             w = w.astype(np.float32, copy=False)
             a, b = (self._source.read((f"{path}/lora_{n}",)).astype(np.float32) for n in "ab")

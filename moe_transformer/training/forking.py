@@ -126,7 +126,7 @@ def _rewritten(
         held = WeightReader(InMemory(source.model), model, source.config[LoRAConfig].scale)
         in_memory = held.deferred()
         replaced |= {path: in_memory[path] for path in differing(held, stored[evaluated])}
-    if not (replaced or dropped):
+    if not (replaced or dropped or stored["weights"].unpacked):
         return None
     items: dict[str, Any] = {"optimizer": optimizer}
     for name, weights in stored.items():

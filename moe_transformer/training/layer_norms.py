@@ -9,13 +9,16 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from moe_transformer.core.parameters import Arrays
+from moe_transformer.core.parameters import Arrays, is_packed, variables
 from moe_transformer.models import Model
 from moe_transformer.models.by_layer import LayerPaths, layer_order, layer_variables
 
 
 class LayerNorms:
-    """A layer counts with the norms around it. What no layer holds goes by its first name."""
+    """A layer counts with the norms around it. What no layer holds goes by its first name.
+
+    Quantised matrices are left out.
+    """
 
     def __init__(self, model: Model) -> None:
         paths = LayerPaths(model)
@@ -24,12 +27,17 @@ class LayerNorms:
         held = set(owners.values())
         self.names = [*sorted(held.difference(layers)), *(name for name in layers if name in held)]
         """The layers come last, in the order in which they run."""
+        self._packed = {path for path, w in variables(model).items() if is_packed(w)}
         numbers = {name: i for i, name in enumerate(self.names)}
         self._numbers = paths.stack({p: np.int32(numbers[o]) for p, o in owners.items()}, np.stack)
 
     def __call__(self, params: Arrays) -> Array:
         """One for each of `names`, from some or all of the stacked parameters."""
-        numbers = {path: own for path, own in self._numbers.items() if path in params}
+        numbers = {
+            path: own
+            for path, own in self._numbers.items()
+            if path in params and path not in self._packed
+        }
         squares = [
             (params[path].astype(float) ** 2).sum(range(own.ndim, params[path].ndim)).ravel()
             for path, own in numbers.items()

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from moe_transformer.core.allocator import release_freed_memory
+from moe_transformer.core.allocator import release_freed_memory, release_if_grown
 from moe_transformer.core.caches import keep_compiled_programs
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import TrainingError, UserError
@@ -233,6 +233,7 @@ class _Loop:
             # Looking one step behind lets the device work while the next batch is made.
             while len(unchecked) > (0 if logs or saves else 1):
                 self.note_ended(*unchecked.pop(0))
+            release_if_grown()
             if logs:
                 self.log(stats, latest)
                 latest = {}

@@ -32,7 +32,7 @@ from moe_transformer.models import Batch, Model, abstract_model, model_size
 from moe_transformer.models.building import InitialValues, try_kernels
 from moe_transformer.models.by_layer import LayerPaths, in_bfloat16
 from moe_transformer.optim.state_axes import state_axes
-from moe_transformer.optim.update import frozen_paths
+from moe_transformer.optim.update import frozen_paths, refuse_to_train_packed
 from moe_transformer.training.objectives import build_objective, output_loss_weights
 from moe_transformer.training.settings import TrainConfig
 from moe_transformer.training.step import Hyper, TrainState, TrainStep
@@ -74,6 +74,8 @@ class Trainer:
         self.train = train = config[TrainConfig]
         model = model or abstract_model(config, vocab_size, tasks)
         model = in_bfloat16(model, frozen_paths(config, model).intersection(bfloat16_paths))
+        if will_run:
+            refuse_to_train_packed(config, model)
         require_mesh_fit(config, model, mesh)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.kernel_names = try_kernels(model, config.model.dtype) if will_run else []

@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer.core.weights import format_of
 from moe_transformer.interop import Tensor
 from moe_transformer.interop.describing import describe
 from moe_transformer.interop.files import Repository, write_tensors
 from moe_transformer.interop.hf_config import experiment
+from moe_transformer.interop.quantization import dequantized
 from moe_transformer.interop.shape import read_shape
+from moe_transformer.interop.tensors import places
 from moe_transformer.models import abstract_model, model_size
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.deferred import Deferred
@@ -98,6 +101,42 @@ def test_mxfp4_imports(tmp_path):
     moe.import_hf(tmp_path / "model", tmp_path / "run")
     found = moe.load(tmp_path / "run", mesh="data=1").model.decoder.moe_1.w_out[...]
     assert (found == np.array([1.5, -6] * 3 + [0.375, -1.5] * 3)[:, None]).all()
+
+
+def test_mxfp4_experts_of_whole_blocks_stay_in_their_4_bits(tmp_path):
+    keys = {"hidden_size": 64, "intermediate_size": 32}
+    folder = copy_of(
+        "gpt_oss", tmp_path / "model", **keys, quantization_config={"quant_method": "mxfp4"}
+    )
+    family, shape = read_shape(json.loads((folder / "config.json").read_bytes()))
+    model, rng = (
+        abstract_model(experiment(family, shape), shape.vocab_size),
+        np.random.default_rng(0),
+    )
+    tensors = {}
+    for place in places(family, model, shape.vocab_size, lambda _: True):
+        if len(place.shape) == 3:
+            blocks = place.shape[0], place.shape[2], place.shape[1] // 32
+            tensors[f"{place.name}_blocks"] = rng.integers(0, 256, (*blocks, 16), "u1")
+            tensors[f"{place.name}_scales"] = rng.integers(115, 125, blocks, "u1")
+        else:
+            tensors[place.name] = rng.normal(0, 0.2, place.shape).astype(ml_dtypes.bfloat16)
+    tensors = {name: Deferred.of(array) for name, array in tensors.items()}
+    write_tensors(folder, tensors, 10**9)
+    moe.import_hf(folder, tmp_path / "run")
+    moe.export_hf(run := moe.load(tmp_path / "run", mesh="data=1"), tmp_path / "out")
+    layer = run.model.decoder.moe_1
+    assert {format_of(w.get_raw_value()) for w in (layer.w_in, layer.w_gate, layer.w_out)} == {
+        "mxfp4"
+    }
+    wanted = dequantized(tensors, {"quant_method": "mxfp4"}, np.dtype(ml_dtypes.bfloat16))
+    for name, found in Repository(tmp_path / "out", None).tensors().items():
+        np.testing.assert_array_equal(found.read(), wanted[name].read(), name, strict=True)
+    moe.import_hf(tmp_path / "out", tmp_path / "floats")
+    packed, floats = (
+        stored.logits(r, np.arange(9)) for r in (run, moe.load(tmp_path / "floats", mesh="data=1"))
+    )
+    assert np.median(abs(packed - floats)) < 0.01 * floats.std()
 
 
 def test_a_family_of_ones_own_goes_both_ways(tmp_path):

@@ -1,10 +1,12 @@
 """Against transformers itself. `scripts/test --peers` installs it and runs these."""
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 
 import moe_transformer as moe
+from moe_transformer.core.parameters import variables
 from moe_transformer.interop.quantization import dequantized
 from moe_transformer.runs.deferred import Deferred
 from tests.data.test_tokenizers import CODE, learn
@@ -12,6 +14,16 @@ from tests.interop import peers, stored
 from tests.interop.stored import CASES, MODELS, NEW_TOKENS, PROMPT, STORED, TEXT, native_run
 from tests.interop.test_export import REWRITTEN
 
+ADAPTED = (
+    "llama",
+    "mixtral",
+    "olmoe",
+    "granitemoe",
+    "qwen2_moe",
+    "qwen3_next",
+    "deepseek_v3",
+    "gpt_oss",
+)
 pytest.importorskip("transformers", reason="scripts/test --peers runs this")
 
 
@@ -76,6 +88,33 @@ def test_an_upcycled_llama_is_a_mixtral_with_the_same_logits(imported, tmp_path)
     moe.export_hf(tmp_path / "run", tmp_path / "out")
     found, wanted = peers.outputs(tmp_path / "out"), peers.outputs(MODELS / "llama")
     np.testing.assert_allclose(found["logits"], wanted["logits"], 0, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [(name, None) for name in ADAPTED]
+    + [("granitemoe", "w_in,w_logits"), ("mixtral", "moe_1/w_out,w_q")],
+)
+def test_peft_loads_the_adapters_to_our_logits(tmp_path, name, targets):
+    import peft
+    import torch
+    import transformers
+
+    peers.save_model(name, source := tmp_path / "source")
+    moe.import_hf(source, tmp_path / "run")
+    settings = {"lora.rank": 3, "lora.alpha": 5} | ({"lora.targets": targets} if targets else {})
+    run = moe.load(tmp_path / "run", mesh="data=1", settings=settings)
+    ids, rng = peers.outputs(source)["ids"], np.random.default_rng(0)
+    before = stored.logits(run, ids)
+    for path, half in variables(run.model).items():
+        if path.endswith(("lora_a", "lora_b")):
+            half.set_raw_value(jnp.asarray(0.1 * rng.standard_normal(half.shape, "f")))
+    moe.export_hf(run, tmp_path / "adapter", adapter=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    theirs = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(torch.tensor(ids[None]))
+    wanted = stored.logits(run, ids)
+    assert np.abs(wanted - before).max() > 0.01
+    np.testing.assert_allclose(theirs.logits[0].detach(), wanted, 0, 2e-4)
 
 
 def test_fp8_is_dequantised_as_transformers_does_it():

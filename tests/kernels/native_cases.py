@@ -1,14 +1,15 @@
 """A call of each native kernel with awkward sizes, beside a plain formula for the same thing."""
 
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moe_transformer.core.weights import Slice, Weight
+from moe_transformer.core.weights import FORMATS, Slice, Weight
 from moe_transformer.kernels import ClampedSwiGLU, expert_ffn, rows
 from moe_transformer.kernels.attention import Scoring, Span
 from moe_transformer.kernels.attention.spans import fastest_span_attention
@@ -177,7 +178,90 @@ def grouped():
     )
 
 
+def packed(name, *shape):
+    """The weight, and the floats that it stands for."""
+    (floats,) = normal(shape, scale=shape[-2] ** -0.5)()
+    weight = Weight(np.asarray(jax.jit(FORMATS[name].pack)(floats)), format=name)
+    return weight, np.asarray(jax.jit(Weight.base)(weight))
+
+
+def in_8_bits(x):
+    groups = x.astype(F32).reshape(len(x), -1, 32)
+    steps = abs(groups).max(-1, keepdims=True).clip(1e-30) / 127
+    return x + jax.lax.stop_gradient((jnp.round(groups / steps) * steps).reshape(x.shape) - x)
+
+
+def packed_projection(name, rows, inputs, outputs, dtype=F32):
+    weight = cache(lambda: _eagerly(packed, name, inputs, outputs))
+    return Case(
+        lambda x: project(x, weight()[0]),
+        lambda x: (in_8_bits(x) @ weight()[1]).astype(dtype),
+        normal((rows, inputs), dtypes=[dtype]),
+    )
+
+
+def packed_experts():
+    ids, shapes = (
+        random_ids(9, 2, 3),
+        (("int4", 3, 64, 32), ("int8", 3, 64, 32), ("mxfp4", 3, 32, 64)),
+    )
+    weights = cache(lambda: [_eagerly(packed, *shape) for shape in shapes])
+
+    def native(x, gates):
+        (w_in, _), (w_gate, _), (w_out, _) = weights()
+        return expert_ffn(x, ids, gates, w_in, w_out, w_gate=w_gate, backend="native")
+
+    def oracle(x, gates):
+        y = 0
+        for e, (w_in, w_gate, w_out) in enumerate(zip(*(w for _, w in weights()), strict=True)):
+            hidden = jax.nn.silu(in_8_bits(x) @ w_gate) * (in_8_bits(x) @ w_in)
+            y += in_8_bits((gates * (ids == e)).sum(1, keepdims=True) * hidden) @ w_out
+        return y
+
+    return Case(native, oracle, normal((9, 64), (9, 2)))
+
+
+def adapted_experts(trains_base, rows):
+    """`w_gate` has no adapter, and the last expert no row. The oracle adds the adapters in."""
+    ids = random_ids(rows, 2, 3)
+    matrices = (4, 19, 35), (4, 19, 35), (4, 35, 7), (4, 7, 19)
+    halves = (4, 19, 3), (4, 3, 35), (4, 35, 1), (4, 1, 7), (4, 7, 17), (4, 17, 19)
+
+    def on(backend, form, x, gates, *arrays):
+        w_in, w_gate, *rest = arrays[:4] if trains_base else jax.lax.stop_gradient(arrays[:4])
+        adapters = zip((w_in, *rest), arrays[4::2], arrays[5::2], strict=True)
+        w_in, w_hidden, w_out = (form(Weight(w, (a, b))) for w, a, b in adapters)
+        more = {"w_gate": w_gate, "w_hidden": [w_hidden], "backend": backend}
+        return expert_ffn(x, ids, gates, w_in, w_out, **more)
+
+    return Case(
+        partial(on, "native", lambda weight: weight),
+        partial(on, "reference", Weight.merged),
+        normal((rows, 19), (rows, 2), *matrices, *halves, dtypes=[F32] * 12, scale=0.3),
+    )
+
+
+def table_rows():
+    ids = np.array([[3, 0, 6], [-1, 3, 5]])
+    return Case(
+        partial(rows.take_rows, ids=ids), lambda table: table[ids], normal((7, 21), dtypes=[BF16])
+    )
+
+
+def _eagerly(f, *arguments):
+    with ThreadPoolExecutor(1) as pool:  # Where no trace is under way.
+        return pool.submit(f, *arguments).result()
+
+
 CASES = {
+    "8 bits": packed_projection("int8", 15, 288, 272),
+    "4 bits": packed_projection("int4", 9, 96, 48),
+    "4 bits of one row in bfloat16": packed_projection("int4", 1, 512, 528, BF16),
+    "mxfp4": packed_projection("mxfp4", 7, 64, 48),
+    "packed experts": packed_experts(),
+    "adapters on frozen experts": adapted_experts(False, 700),
+    "adapters on experts that train": adapted_experts(True, 9),
+    "rows of a table": table_rows(),
     "a matrix for each token": grouped(),
     "experts with biases and a clamp": biased_experts(),
     "the delta rule": delta(37, 5, 19),

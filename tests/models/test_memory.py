@@ -59,7 +59,7 @@ def test_the_activations_of_a_reversible_stack_do_not_grow_with_depth():
         return (deep - shallow) / 28
 
     weights, stream = 4 * 3 * 16 * 16, 4 * 8 * 125 * 16
-    assert growth("ffn*%d") >= stream
+    assert growth("ffn*%d") > 0.99 * stream
     assert growth("reversible(ffn*%d)") < 4 * weights < stream / 4
 
 

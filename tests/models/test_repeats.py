@@ -120,7 +120,7 @@ def test_decoding_neither_grows_with_depth_nor_copies_a_layers_weights_or_kv_cac
         return cached.step.lower(model, Task(), slots, orders(1)).compile().as_text()
 
     assert (shallow := text(5)).count(" = ") * 1.02 > text(30).count(" = ")
-    assert "f32[20,16,24]" in shallow
+    assert "f32[5,4,16,24]" in shallow
     assert len(re.findall(r"f32\[1,5,40,2,8\]\S* copy\(", shallow)) <= 2
     for one_layer in ("4,16,24", "16,16", "1,40,2,8"):
         assert f"f32[{one_layer}]" not in shallow and f"f32[1,{one_layer}]" not in shallow

@@ -27,10 +27,11 @@ T next() {
 
 // Each array has an allocation of its exact size, for AddressSanitizer. It starts as NaN.
 moe::Array next_array(std::vector<std::vector<char>>& memory) {
-  Int bytes = next<Int>();
-  moe::Array array{nullptr, bytes == 2 ? moe::Format::kBFloat16 : moe::Format::kFloat32,
-                   std::vector<Int>(next<Int>())};
+  const Int item_bytes = next<Int>();
+  Int bytes = item_bytes;
+  moe::Array array{nullptr, {}, std::vector<Int>(next<Int>())};
   for (Int& size : array.shape) bytes *= size = next<Int>();
+  array.format = moe::format_of(item_bytes, array.shape.empty() ? 1 : array.shape.back());
   array.data = memory.emplace_back(bytes, char(0xff)).data();
   return array;
 }

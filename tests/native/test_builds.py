@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from moe_transformer.core import native_build as build
+from moe_transformer.core.weights import sliced
 from moe_transformer.kernels.native import ffi
 from tests.kernels.native_cases import CASES, both_passes
 
@@ -41,7 +42,7 @@ def calls():
             recorded.append((kernel, options, *jax.tree.map(np.array, (inputs, outputs))))
 
         outputs = call(kernel, inputs, shapes, *options, **dtype)
-        jax.debug.callback(note, inputs, outputs)
+        jax.debug.callback(note, [*map(sliced, inputs)], outputs)
         return outputs
 
     def run(case, *arrays):
@@ -82,7 +83,8 @@ def replay(command, calls, threads):
 
 def assert_as_recorded(calls, data):
     for kernel, _, inputs, outputs in calls:
-        tolerance = 2e-2 if any(a.dtype == jnp.bfloat16 for a in inputs) else 2e-5
+        # An input that lies near a tie may be rounded to its other neighbour.
+        tolerance = 2e-2 if any(a.itemsize < 4 for a in inputs) else 2e-5
         for i, want in enumerate(outputs):
             got, data = np.frombuffer(data, want.dtype, want.size), memoryview(data)[want.nbytes :]
             if not (kernel.startswith(("experts", "grouped")) and i == 1):  # The workspace.
@@ -111,7 +113,7 @@ def test_each_instruction_set_on_1_to_8_threads(name, calls, tmp_path):
     assert not differing, "these numbers of threads gave other bits than one thread"
 
 
-@pytest.mark.parametrize("march", ["armv8-a", "armv8.6-a+bf16"])
+@pytest.mark.parametrize("march", ["armv8-a", "armv8.6-a+bf16+dotprod"])
 @pytest.mark.slow
 def test_arm_under_emulation(march, calls, tmp_path):
     if not (shutil.which(ARM) and shutil.which("qemu-aarch64")):

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from moe_transformer.core.packed import round_inputs
 from moe_transformer.core.sharding import MESH_AXES, mesh_text
-from moe_transformer.kernels import rows
+from moe_transformer.core.weights import FORMATS, PACKED, Weight
+from moe_transformer.kernels import expert_ffn, rows
 from moe_transformer.kernels.autotuning import Benchmark
 from moe_transformer.kernels.linear import project
 
@@ -31,18 +33,53 @@ def native_benchmarks() -> dict[str, Benchmark]:
     x, heads = (_ROWS, _COLUMNS), (8, _ROWS // 8, 8, _COLUMNS // 8)
     table: dict[str, Any] = {
         "linear": (project, jnp.matmul, x, (_COLUMNS, _COLUMNS)),
+        "linear of one row": (project, jnp.matmul, (1, _COLUMNS), (_COLUMNS, _COLUMNS)),
+        "experts with adapters": (
+            functools.partial(_adapted_experts, "native"),
+            functools.partial(_adapted_experts, "cpu"),
+            (_ROWS // 8, 64),
+            (4, 64, 64),
+            (4, 64, 8),
+            (4, 8, 64),
+        ),
         "rms_norm": (functools.partial(rows.rms_norm, epsilon=1e-6), rms_norm, x, x[1:]),
         "rope": (rows.rope, rope, heads, (*heads[:2], heads[3] // 2)),
         "softmax": (rows.softmax, jax.nn.softmax, x),
         "logsumexp": (rows.logsumexp, functools.partial(jax.nn.logsumexp, axis=-1), x),
         "top_k": (lambda z: rows.top_k(z, 8)[0], lambda z: lax.top_k(z, 8)[0], (_ROWS, 64)),
     }
-    return {
+    floats = {
         f"{name}: float32 {list(shapes[0])}": Benchmark(
             {"native": kernel, "plain JAX": plain}, plain, functools.partial(_normal, shapes)
         )
         for name, (kernel, plain, *shapes) in table.items()
     }
+    packed = {
+        f"linear: {name} {[count, _COLUMNS]}": _packed_linear(name, count)
+        for name in PACKED.values()
+        for count in (1, _ROWS)
+    }
+    return floats | packed
+
+
+def _packed_linear(name: str, count: int) -> Benchmark:
+    def inputs(key: Array) -> tuple[Array, Array]:
+        x, w = _normal([(count, _COLUMNS), (_COLUMNS, _COLUMNS)], key)
+        return x, FORMATS[name].pack(w)
+
+    def native(x: Array, stored: Array) -> Array:
+        return project(x, Weight(stored, format=name))
+
+    def plain(x: Array, stored: Array) -> Array:
+        return round_inputs(x) @ FORMATS[name].unpack(stored)
+
+    return Benchmark({"native": native, "plain JAX": plain}, plain, inputs)
+
+
+def _adapted_experts(backend: str, x_TxD: Array, w_ExDxD: Array, a: Array, b: Array) -> Array:
+    weight, ids_Tx1 = Weight(w_ExDxD, (a, b)), jnp.arange(len(x_TxD))[:, None] % len(w_ExDxD)
+    matrix = weight if backend == "native" else weight.merged()
+    return expert_ffn(x_TxD, ids_Tx1, jnp.ones(ids_Tx1.shape), matrix, matrix, backend=backend)
 
 
 def collective_benchmarks(mesh: Mesh) -> dict[str, Benchmark]:

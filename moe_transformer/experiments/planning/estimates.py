@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 
 from moe_transformer.core import sharding
-from moe_transformer.core.parameters import logical_axes, matmul_flops
+from moe_transformer.core.parameters import logical_axes, matmul_flops, shape_of
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.layers import Layer
 from moe_transformer.models.by_layer import layer_modules, layer_variables
@@ -96,7 +96,7 @@ class Estimator:
         owned: dict[str, list[_Matrix]] = collections.defaultdict(list)
         self._dense_flops = 0.0
         for path, param in layer_variables(model, nnx.Param).items():
-            if len(shape := param.get_raw_value().shape) > 1:
+            if len(shape := shape_of(param)) > 1:
                 facts, owner = param.get_metadata(), path
                 while owner and owner not in layers:
                     owner = owner.rpartition("/")[0]

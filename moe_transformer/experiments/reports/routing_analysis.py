@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from moe_transformer.core import sharding
+from moe_transformer.core.progress import progress
 from moe_transformer.data import Dataset
 from moe_transformer.decoding import Routes
 from moe_transformer.decoding.routes import routes_of, slots, traces
 from moe_transformer.experiments.expert_usage import moe_layers
 from moe_transformer.experiments.reports import experts, pictures
-from moe_transformer.layers.layer import EXPERTS_PER_TOKEN
 from moe_transformer.models import Batch
 from moe_transformer.runs import Run
 from moe_transformer.runs.checkpoints import DamagedCheckpoint, saved_steps
@@ -46,7 +46,7 @@ def first_batches(run: Run, part: Dataset, split: str, tokens: int = TOKENS) -> 
 def analyse_routing(run: Run, part: Dataset, split: str, *, draws: bool = True) -> dict[str, Any]:
     """If it `draws`, what the page shows, and else its numbers."""
     batches, pieces = first_batches(run, part, split), sharding.shards("batch", run.mesh)
-    found = routes_of(run, iter(batches))
+    found = routes_of(run, iter(progress("routing", "batches", batches)))
     # A plug-in may pass on a layer's traces under any name, so the name cannot lead to its router.
     sizes = {
         name: max(routes.logits.shape[1], routes.expert_ids.max(initial=0) + 1)
@@ -56,11 +56,10 @@ def analyse_routing(run: Run, part: Dataset, split: str, *, draws: bool = True) 
     layers = {name: _layer(run, own, sizes[name]) for name, own in found.items()}
     steps, since, until = _changes(run, batches, found)
     if not draws:
-        computed = _experts_per_token(run, batches, found)
         return {
             name: {
                 "tokens": own["tokens"],
-                "experts_per_token": computed[name],
+                "experts_per_token": float(found[name]._computed.mean(dtype=float)),
                 "load": [float(share) for share, _ in own["experts"]],
                 "dead": own["dead"],
                 "typical_tokens": [tokens for _, tokens in own["experts"]],
@@ -147,21 +146,6 @@ def _attention(run: Run, batch: Batch) -> str | None:
         shown |= {f"{layer}, head {h}": weights_LxHxS[:, h, :seen].clip(0) for h in range(heads)}
         columns = 3 if heads == 3 else MAX_HEADS
     return pictures.matrices(shown, "key", "query", columns, power=0.4)
-
-
-def _experts_per_token(
-    run: Run, batches: Sequence[Batch], routes: dict[str, Routes]
-) -> dict[str, float]:
-    """A `moe` layer says how many of a token's choices computed anything. Elsewhere all do."""
-    counts: dict[str, list[np.ndarray]] = {}
-    for batch in batches:
-        traced = traces(run, batch, "routing")
-        for name in routes:
-            is_chosen_BxLxK = traced[f"{name}/expert_ids"] >= 0
-            counts_BxL = traced.get(f"{name}/{EXPERTS_PER_TOKEN}", is_chosen_BxLxK.sum(-1))
-            valid_BxL = slots(batch, name, counts_BxL.shape[1])[1]
-            counts.setdefault(name, []).append(counts_BxL[valid_BxL])
-    return {name: float(np.concatenate(each).mean(dtype=float)) for name, each in counts.items()}
 
 
 def unreported_layers(run: Run, parts: Iterable[Iterable[str]]) -> list[str]:

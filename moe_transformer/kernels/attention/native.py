@@ -31,29 +31,26 @@ def native_attention(
     stop: Array,
 ) -> Sequence[Array]:
     """`plain(q, k, v, start, stop)`: the values [B, L, H, C], and their log-sum-exps."""
-    stacked = ffi.in_place(k, v) if jax.sharding.get_abstract_mesh().size <= 1 else []
+    if jax.sharding.get_abstract_mesh().size > 1 or type(k) is not type(v):
+        k, v = sliced(k), sliced(v)
 
-    def on_a_device(k: Array, v: Array, q: Array, start: Array, stop: Array) -> Sequence[Array]:
-        kernel = Kernel(lambda *inputs: plain(*inputs[:5]), _forward, _backward)
-        return kernel(q, k, v, start[..., 0], stop[..., 0], *stacked)
+    def on_a_device(k: Any, v: Any, q: Array, start: Array, stop: Array) -> Sequence[Array]:
+        return Kernel(plain, _forward, _backward)(q, k, v, start[..., 0], stop[..., 0])
 
     shape = *q.shape[:2], k.shape[2]  # With an axis of heads, the bounds shard as the rest does.
     bounds = (jnp.broadcast_to(a[..., None], shape).astype(jnp.int32) for a in (start, stop))
-    return sharding.per_shard(
-        on_a_device, ("batch", None, "heads"), sliced(k), sliced(v), q, *bounds
-    )
+    return sharding.per_shard(on_a_device, ("batch", None, "heads"), k, v, q, *bounds)
 
 
-def _forward(*inputs: Array, save: bool) -> tuple[Sequence[Array], Sequence[Array]]:
-    q, _, v, start, stop, *stacked = inputs
-    if stacked:
-        inputs = q, *stacked[:2], start, stop, stacked[2]
+def _forward(q: Array, k: Any, v: Any, *bounds: Array, save: bool) -> tuple[Any, Any]:
+    if isinstance(k, Slice):  # The layers of a KV cache are its second axis.
+        inputs = q, k.stacked, v.stacked, *bounds, k.layer
+    else:
+        inputs = q, k, v, *bounds
     outputs = ffi.call("attention_forward", inputs, [(*q.shape[:3], v.shape[3]), q.shape[:3]])
     return outputs, outputs if save else []
 
 
-def _backward(
-    inputs: Sequence[Array], saved: Sequence[Array], cotangents: Sequence[Array]
-) -> list[Any]:
-    shapes = [a.shape for a in inputs[:3]]
-    return [*ffi.call("attention_backward", [*inputs[:5], *saved, *cotangents], shapes), None, None]
+def _backward(inputs: Any, saved: Sequence[Array], cotangents: Sequence[Array], _: Any) -> Any:
+    arrays, shapes = [*map(sliced, inputs), *saved, *cotangents], [a.shape for a in inputs[:3]]
+    return [*ffi.call("attention_backward", arrays, shapes), None, None]

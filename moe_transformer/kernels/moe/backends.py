@@ -30,6 +30,8 @@ class Backend(NamedTuple):
     reads_in_place: Callable[[int, int], bool] = lambda *_: False
     """Given the assignments and the experts: whether it can be handed the experts of all stacked
     layers at no cost, which saves decoding a copy of its own layer's."""
+    takes_weights: bool = False
+    """Whether it takes each `Weight` as it is stored, with its adapter. Others take floats."""
     is_dependable: bool = True
     """Whether `auto` may take it without having measured it."""
 
@@ -70,7 +72,7 @@ BACKENDS = {  # In the order that `auto` prefers them, unless it has measured th
     "gpu": _pallas("gpu", "a Hopper GPU"),
     "ragged_dot": _ragged(lax.ragged_dot, "jax"),
     "tokamax": _ragged(tokamax_ragged_dot, "tokamax"),
-    "native": Backend(native.native_ffn, native.unsupported_reason, reads_in_place=lambda *_: True),
+    "native": Backend(native.native_ffn, native.unsupported_reason, takes_weights=True),
     "static": Backend(static_ffn, reads_in_place=operator.le),
     "cpu": Backend(portable_ffn, reads_in_place=lambda *_: True),
     "reference": Backend(reference_ffn),

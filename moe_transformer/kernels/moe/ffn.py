@@ -16,7 +16,7 @@ from moe_transformer.kernels.choice import choose
 from moe_transformer.kernels.moe.backends import BACKENDS, require_supported
 from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, among_all_layers
 from moe_transformer.kernels.moe.selection import ExpertsSpec
-from moe_transformer.kernels.moe.unfused import unfused_ffn
+from moe_transformer.kernels.moe.unfused import needs_unfused, unfused_ffn
 
 
 def expert_ffn(
@@ -65,8 +65,9 @@ def expert_ffn(
     require_supported(backend, options, shapes, device)
     if ids.size == 0:
         return jnp.zeros_like(x)
-    if any(weight.adapter for weight in jax.tree.leaves(w, is_leaf=is_weight)):
-        ids = jnp.where((ids >= 0) & (ids < w.num_experts), ids, -1)
+    if BACKENDS[backend].takes_weights:
+        y = BACKENDS[backend].run(x, ids, gates, w, *options)
+    elif needs_unfused(w):
         y = unfused_ffn(x, ids, gates, w, options.activation)
     else:
         if BACKENDS[backend].reads_in_place(ids.size, w.num_experts):

@@ -51,10 +51,14 @@ class Shapes(NamedTuple):
 
 
 def among_all_layers(ids: Array, weights: Any) -> tuple[Array, Any]:
-    """If every `Weight` in a tree is a `Slice`, gives the experts of all the stacked layers as one
-    set, with the ids of this layer's among them. Nothing is then copied."""
+    """Gives the experts of all stacked layers as one set, and the ids of this layer's among them.
+
+    It does so if every `Weight` is a `Slice` that is not yet cut. Nothing is then copied.
+    """
     leaves = jax.tree.leaves(weights, is_leaf=is_weight)
-    if not all(isinstance(w.stored, Slice) and not w.adapter for w in leaves):
+    if any(
+        not isinstance(w.stored, Slice) or w.stored.part is not None or w.adapter for w in leaves
+    ):
         return ids, weights
     experts, layer = leaves[0].shape[0], leaves[0].stored.layer
 

@@ -1,17 +1,26 @@
-"""Experts as a grouped matmul for each matrix, which is how one with an adapter is multiplied."""
+"""Experts as a grouped matmul for each matrix, for adapters and for packed matrices."""
 
 import functools
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
+from moe_transformer.core.weights import is_weight
 from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.linear import project_grouped
 from moe_transformer.kernels.moe.reference import ExpertWeights
 
 
+def needs_unfused(w: ExpertWeights) -> bool:
+    """Whether a back end that takes only arrays of floats cannot run these `Weight`s."""
+    return any(m.adapter or m.is_packed for m in jax.tree.leaves(w, is_leaf=is_weight))
+
+
 def unfused_ffn(
     x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: ExpertWeights, act: Activation
 ) -> Array:
+    ids_TxK = jnp.where((ids_TxK >= 0) & (ids_TxK < w.num_experts), ids_TxK, -1)
     ids_N, x_NxD = ids_TxK.ravel(), x_TxD.repeat(ids_TxK.shape[1], 0)
     times = functools.partial(project_grouped, ids=ids_N)
     products = [times(x_NxD, w_ExDxF) for w_ExDxF in w.first]
@@ -20,10 +29,7 @@ def unfused_ffn(
     h_NxF = activate(act, products).astype(x_TxD.dtype)
     for w_ExFxF in w.hidden_ExFxF:
         h_NxF = act(times(h_NxF, w_ExFxF))
-    return gated_sum(times(h_NxF, w.out_ExFxD), ids_TxK, gates_TxK).astype(x_TxD.dtype)
-
-
-def gated_sum(y_NxD: Array, ids_TxK: Array, gates_TxK: Array) -> Array:
-    """[T, D]: adds up each token's K rows, each times its gate. The id -1 adds nothing."""
-    y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
-    return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0)
+    # As in the native kernel, the gates come before the last matmul.
+    h_NxF *= jnp.where(ids_N >= 0, gates_TxK.ravel(), 0)[:, None]
+    y_NxD = times(h_NxF.astype(x_TxD.dtype), w.out_ExFxD)
+    return y_NxD.reshape(*ids_TxK.shape, -1).sum(1).astype(x_TxD.dtype)

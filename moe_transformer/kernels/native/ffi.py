@@ -18,7 +18,7 @@ from moe_transformer.core.weights import FORMATS, Slice
 
 _log = logging.getLogger(__name__)
 TARGET = "moe_native"
-DTYPES = tuple(row.dtype for row in FORMATS.values())
+DTYPES = tuple(row.dtype for row in FORMATS.values() if not row.block_bytes)
 
 
 def unsupported_reason(device: sharding.Device | None = None) -> str | None:
@@ -48,27 +48,26 @@ def takes_whole(*arrays: Any) -> bool:
 
 def call(
     kernel: str,
-    inputs: Sequence[Array],
+    inputs: Sequence[Array | Slice],
     shapes: Sequence[Sequence[int]],
     *options: float,
     dtype: Any = jnp.float32,
 ) -> Sequence[Array]:
-    """Its outputs, which have these shapes. Kernels write float32, and leave casting to XLA."""
-    outputs = [jax.ShapeDtypeStruct(tuple(shape), dtype) for shape in shapes]
-    with jax.named_scope(kernel):  # For profiles.
-        run = jax.ffi.ffi_call(TARGET, outputs)
-        return run(*inputs, kernel=kernel, options=np.array(options, np.float64))
+    """Its outputs, which have these shapes. Kernels write float32, and leave casting to XLA.
 
-
-def in_place(*arrays: Array | Slice) -> list[Array]:
-    """Returns the stacked arrays and the layer, if these are slices of one layer, or else nothing.
-
-    A forward kernel reads those. Gradients still go through the slices.
+    A `Slice` of a first axis reaches the kernel as an ordinary array, inside the stacked one.
     """
-    slices = [array for array in arrays if isinstance(array, Slice)]
-    if len(slices) < len(arrays):
-        return []
-    return jax.lax.stop_gradient([*(part.stacked for part in slices), slices[0].layer])
+    outputs = [jax.ShapeDtypeStruct(tuple(shape), dtype) for shape in shapes]
+    slices = {i: a for i, a in enumerate(inputs) if isinstance(a, Slice)}
+    arrays = [a.stacked if isinstance(a, Slice) else a for a in inputs]
+    with jax.named_scope(kernel):  # For profiles.
+        return jax.ffi.ffi_call(TARGET, outputs)(
+            *arrays,
+            *(part.layer for part in slices.values()),
+            kernel=kernel,
+            options=np.array(options, np.float64),
+            stacked=np.array(list(slices), np.int64),
+        )
 
 
 def _not_wanted(device: sharding.Device | None = None) -> str | None:

@@ -16,29 +16,64 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from moe_transformer.core.weights import Slice, sliced
+
 Function = Callable[..., Sequence[Array]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
-    """Each function takes arrays and returns a sequence of them."""
+    """Each function takes arrays and returns a sequence of them.
+
+    An input may be a `Slice`. `forward` and `backward` then get it as one, to read it in place.
+    """
 
     plain: Function
     forward: Callable[..., tuple[Sequence[Array], Sequence[Array]]]
     """(*inputs, save) -> (outputs, what `backward` needs besides the inputs)"""
-    backward: Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], Sequence[Any]]
-    """(inputs, saved, cotangents) -> a gradient for each input, or None for one of integers"""
+    backward: Callable[[Sequence[Any], Sequence[Array], Sequence[Array], Sequence[int]], Any]
+    """(inputs, saved, cotangents, the inputs that need one) -> a gradient or None for each input"""
     is_matmul: bool = False
 
-    def __call__(self, *inputs: Array) -> Sequence[Array]:
-        def native(*inputs: Array) -> Sequence[Array]:
-            return self.forward(*inputs, save=False)[0]
-
+    def __call__(self, *inputs: Array | Slice) -> Sequence[Array]:
+        arrays = [sliced(a) for a in inputs]
         # Under `shard_map(check_vma=True)`, JAX finds where to add devices' gradients from the
         # operations themselves, and cannot see into a kernel.
-        if any(jax.typeof(a).manual_axis_type.varying for a in inputs):
-            return self.plain(*inputs)
-        return _Op(native, self.plain, self.is_matmul, jvp=self._jvp).bind(*inputs)
+        if any(jax.typeof(a).manual_axis_type.varying for a in arrays):
+            return self.plain(*arrays)
+        slices = {i: a for i, a in enumerate(inputs) if isinstance(a, Slice)}
+        count, flat = len(inputs), self._on_arrays(len(inputs), {i: slices[i].axis for i in slices})
+
+        def native(*arrays: Array) -> Sequence[Array]:
+            return flat.forward(*arrays, save=False)[0]
+
+        def jvp(arrays: Sequence[Array], tangents: dict[int, Array]) -> tuple[Any, Any]:
+            return flat._jvp(arrays, {i: t for i, t in tangents.items() if i < count})
+
+        stacked = [array for part in slices.values() for array in (part.stacked, part.layer)]
+        return _Op(native, flat.plain, self.is_matmul, jvp=jvp).bind(*arrays, *stacked)
+
+    def _on_arrays(self, count: int, axes: dict[int, int]) -> "Kernel":
+        """Returns the kernel of the inputs, and after them each slice's stacked array and layer.
+
+        Its result follows from the inputs alone. But native code reads only the stacked arrays, so
+        XLA never cuts the slices.
+        """
+
+        def with_slices(arrays: Sequence[Array]) -> list[Any]:
+            inputs: list[Any] = list(arrays[:count])
+            for i, stacked, layer in zip(
+                axes, arrays[count::2], arrays[count + 1 :: 2], strict=True
+            ):
+                inputs[i] = Slice(stacked, layer, axes[i], part=inputs[i])
+            return inputs
+
+        return Kernel(
+            lambda *arrays: self.plain(*arrays[:count]),
+            lambda *arrays, save: self.forward(*with_slices(arrays), save=save),
+            lambda arrays, *rest: self.backward(with_slices(arrays), *rest),
+            self.is_matmul,
+        )
 
     def _jvp(self, inputs: Sequence[Array], tangents: dict[int, Array]) -> tuple[Any, Any]:
         """The tangent is an operation of its own, whose transpose is the backward kernel."""
@@ -59,7 +94,7 @@ class Kernel:
             return _plain_jvp(self.plain, arrays[:count], given)[1]
 
         def pull(*arrays: Array) -> list[Array]:
-            grads = self.backward(arrays[:count], arrays[count:known], arrays[known:])
+            grads = self.backward(arrays[:count], arrays[count:known], arrays[known:], moving)
             return [grads[i].astype(arrays[i].dtype) for i in moving]
 
         def pull_plainly(*arrays: Array) -> Sequence[Array]:
@@ -81,7 +116,7 @@ def run_kernel(
     plain: Callable[..., Array],
     forward: Any,
     backward: Any,
-    *inputs: Array,
+    *inputs: Array | Slice,
     is_matmul: bool = False,
 ) -> Array:
     """A `Kernel` whose plain function returns one array."""

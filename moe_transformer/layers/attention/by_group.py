@@ -79,7 +79,7 @@ class GroupAttention(Attention):
         k, v = super().init_state(context, max_length, dtype)
         key_ids = jnp.zeros((*k.shape[:3], self.memberships), jnp.int32)
         ids = jnp.zeros((*k.shape[:2], self.heads * self.rounds), jnp.int32)
-        return KVCache((k, v, key_ids, ids if self.query_capacity else None))
+        return KVCache.of((k, v, key_ids, ids if self.query_capacity else None))
 
     def _limit_to(self, limits: CapacityConfig, *, shared_first: bool) -> None:
         latest = limits.keep == "latest"

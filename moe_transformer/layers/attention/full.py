@@ -49,4 +49,4 @@ class Global(Fusing):
         return self.attend_over(q_BxLxHxC, k, v, span, context, dense=dense), state
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        return KVCache(super().init_state(context, max_length, dtype))
+        return KVCache.of(super().init_state(context, max_length, dtype))

@@ -40,7 +40,10 @@ class Glocal(Banded, Global):
         return both, state and (cache, ring)
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
-        cache = tuple(a[:, :, ::2] for a in super().init_state(context, max_length, dtype).arrays)
+        cache = tuple(
+            a[:, :, ::2]
+            for a in self._projection.empty_kv_cache(len(context.positions), max_length, dtype)
+        )
         return cache, tuple(a[:, : self.local.reach] for a in cache)
 
     def keys_seen(self, length: int) -> float:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.core.context import Context
-from moe_transformer.core.weights import Slice, sliced
+from moe_transformer.core.weights import BITS, Slice, as_bits, sliced
 from moe_transformer.kernels.attention import Span
 from moe_transformer.layers.layer import State
 
@@ -19,11 +19,19 @@ class KVCache(NamedTuple):
     layer: Array | None = None
     """In such a loop, this layer's number. The arrays are then `[B, layers, S, ...]`."""
 
+    @classmethod
+    def of(cls, arrays: Any) -> "KVCache":
+        return cls(jax.tree.map(as_bits, arrays))
+
     def in_place(self) -> Any:
-        """Returns this layer's arrays, each as a `Slice` if it is stacked."""
-        if (layer := self.layer) is None:
-            return self.arrays
-        return jax.tree.map(lambda stacked: Slice(stacked, layer, axis=1), self.arrays)
+        """Returns this layer's arrays, each as a `Slice` if it is stacked or is held as bits."""
+
+        def part(array: Array) -> Array | Slice:
+            if self.layer is not None:
+                return Slice(array, self.layer, axis=1)
+            return Slice(array[:, None], jnp.int32(0), axis=1) if array.dtype == BITS else array
+
+        return jax.tree.map(part, self.arrays)
 
 
 def update_kv_cache(arrays: Any, context: Context, state: State) -> tuple[Any, Span, State]:
@@ -66,6 +74,7 @@ def write(cache: Any, arrays: Any, slots_BxL: Array, wanted_BxL: Array, *layer: 
 
     def put(old: Array, new: Array) -> Array:
         slots = jnp.where(wanted_BxL, slots_BxL, old.shape[1 + len(layer)])
+        new = new.astype(jnp.bfloat16).view(BITS) if old.dtype == BITS else new
         return old.at[jnp.arange(len(old))[:, None], *layer, slots].set(new, mode="drop")
 
     return jax.tree.map(put, cache, arrays)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from moe_transformer.core import sharding
-from moe_transformer.core.parameters import Adapted, as_weight, is_param
+from moe_transformer.core.parameters import Adapted, as_weight, is_packed, is_param, stored_axes
 from moe_transformer.core.weights import Weight, sliced
 from moe_transformer.kernels.choice import Kernels
 from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
@@ -34,23 +34,25 @@ def run_experts(
         weights = jax.tree.map(as_weight, params, is_leaf=is_param)
         return _on_rows(run, x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
 
+    def axes_of(param: nnx.Param) -> sharding.Axes:
+        return stored_axes(param, len(param.axes))
+
     def spec(param: nnx.Param) -> PartitionSpec:
-        return sharding.spec(param.axes, param.shape, mesh)
+        return sharding.spec(axes_of(param), param.get_raw_value().shape, mesh)
 
     def gather_width(param: nnx.Param, shard: Array) -> Array:
         """Cast first, as that halves what is sent. The transpose is a reduce-scatter."""
-        axis = param.axes.index("width") if "width" in param.axes else None
+        axis = axes_of(param).index("width") if "width" in param.axes else None
         if axis is None or not spec(param)[axis]:
             return shard
-        return jax.lax.all_gather(
-            shard.astype(x_BxLxD.dtype), spec(param)[axis], axis=axis, tiled=True
-        )
+        shard = shard if is_packed(param) else shard.astype(x_BxLxD.dtype)
+        return jax.lax.all_gather(shard, spec(param)[axis], axis=axis, tiled=True)
 
     # Each matrix and each adapter's half has its own axes.
     declared = jax.tree.map(_of_params, params, is_leaf=is_param)
     weights = jax.tree.map(_whole, params, is_leaf=is_param)
     leaves = jax.tree.leaves(declared, is_leaf=is_param)
-    mesh_axes = {axis: over for p in leaves for axis, over in zip(p.axes, spec(p), strict=True)}
+    mesh_axes = {axis: over for p in leaves for axis, over in zip(axes_of(p), spec(p), strict=True)}
     tokens = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh)
     if mesh_axes["experts"]:
         experts_each = leaves[0].shape[0] // sharding.shards("experts", mesh)

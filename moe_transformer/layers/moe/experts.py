@@ -20,7 +20,6 @@ from moe_transformer.kernels.moe.backends import known_backend
 from moe_transformer.kernels.moe.ffn import expert_weights
 from moe_transformer.kernels.moe.reference import Shapes, among_all_layers
 from moe_transformer.kernels.moe.selection import TOKENS, ExpertsSpec
-from moe_transformer.kernels.moe.unfused import gated_sum
 from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.routed import RoutedConfig
 
@@ -104,7 +103,8 @@ class Expert(nnx.Module):
         """The gated sum, as from `expert_ffn`. A type with a kernel of its own replaces this."""
         linear = functools.partial(project_grouped, ids=ids_TxK.ravel())
         y_NxD = self.apply(x_TxD.repeat(ids_TxK.shape[1], 0), linear, weights)
-        return gated_sum(y_NxD, ids_TxK, gates_TxK).astype(x_TxD.dtype)
+        y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
+        return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0).astype(x_TxD.dtype)
 
     def _run(
         self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, weights: Any, *, kernels: Kernels

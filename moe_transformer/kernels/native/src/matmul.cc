@@ -2,6 +2,7 @@
 #include "matmul.h"
 
 #include "pack.h"
+#include "stream.h"
 #include "tile.h"
 
 namespace moe {
@@ -83,6 +84,9 @@ Int even_piece(Int size, Int most, Int unit) {
 
 template <Word W>
 void multiply(const Matrix& c, const Matrix& a, const Matrix& b, Into into, const Matrix& next) {
+  if (c.rows <= kStreamedRows && !a.transposed) {
+    return multiply_streaming<W>(c, a, b, into);
+  }
   Int words = streams(c, b) ? kShallowWords : kBlockWords;
   // Each word of a transposed `a` is in a cache line of its own, and the next tile needs it again.
   if (a.transposed) words = std::min(words, kBlockWords / 2);
@@ -106,6 +110,8 @@ void Matmul::operator()(const Matrix& c, const Matrix& a, const Matrix& b, Into 
                         const Matrix& next) const {
   if (c.rows == 0 || c.cols == 0) return;
   if (a.cols == 0) return into == kAdd ? void() : c.fill_zeros();
+  if (b.is_packed()) return by_packed(c, a, b, into);
+  if (next.is_packed()) return (*this)(c, a, b, into);
   auto alone = in_bfloat16 ? multiply<(kHasPairDot ? kPair : kRounded)> : multiply<kFloat32>;
   // Reading a number of b takes about as long as multiplying it by 16 rows.
   Int worthwhile = (c.rows + 16) * c.cols * a.cols / kWorkInAPiece;

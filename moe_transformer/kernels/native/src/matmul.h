@@ -18,6 +18,9 @@ struct Matmul {
   // is about to need, which is fetched into the cache meanwhile.
   void operator()(const Matrix& c, const Matrix& a, const Matrix& b, Into into = kOverwrite,
                   const Matrix& next = {}) const;
+
+  // The same for a packed b, whose product takes each group of a row of a in 8 bits.
+  void by_packed(const Matrix& c, const Matrix& a, const Matrix& b, Into into) const;
 };
 
 }  // namespace moe

@@ -8,7 +8,8 @@
 
 namespace moe {
 
-// Row-major numbers that belong to someone else, or their transpose.
+// Row-major numbers that belong to someone else, or their transpose. Of a packed matrix, only the
+// sizes and `t` may be used.
 struct Matrix {
   void* data = nullptr;
   Format format = Format::kFloat32;
@@ -16,6 +17,7 @@ struct Matrix {
   Int stride = 0;  // Numbers from one stored row to the next.
   bool transposed = false;
 
+  bool is_packed() const { return block_bytes(format); }
   Int item_size() const { return moe::item_size(format); }
   Matrix t() const { return {data, format, cols, rows, stride, !transposed}; }
 

@@ -26,6 +26,9 @@ MOE_INLINE Vec pair_up(Vec first, Vec second) { return Vec(Bits(first) >> 16 | B
 // The next words of a stored row that runs along the inner axis, and has `count` numbers left.
 template <Word W, class Stored>
 MOE_INLINE Vec words_along(const Stored* p, Int count) {
+  if (W == kPair && std::is_same_v<Stored, BFloat16> && count >= 2 * kLanes) {
+    return load(reinterpret_cast<const float*>(p));  // They are pairs as they lie.
+  }
   Vec v = load_operand<W>(p, count);
   if (W != kPair) return v;
   Vec more = load_operand<W>(p + kLanes, count - kLanes);
