@@ -29,12 +29,21 @@ def command(
     router: Annotated[
         str | None, typer.Option(metavar="NAME", help="See `moe list routers`.")
     ] = None,
+    residual: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See `moe list residuals`.")
+    ] = None,
+    optimizer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See `moe list optimizers`.")
+    ] = None,
+    objective: Annotated[
+        str | None, typer.Option(metavar="NAME", help="See `moe list objectives`.")
+    ] = None,
     hparams: options.Hparams = None,
     settings: options.Settings = None,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
-    """Test a layer, a router or a set's model for leaks, cache errors and dead weights.
+    """Test a plug-in or a set's model for leaks, cache errors and dead weights.
 
     Exits 1 if it breaks a promise that it has not declared.
     """
@@ -42,7 +51,15 @@ def command(
     from moe_transformer.core.config import parse_assignments
 
     changes = parse_assignments(settings or ())
-    report = check(layer=layer, router=router, hparams=hparams, settings=changes)
+    report = check(
+        layer=layer,
+        router=router,
+        residual=residual,
+        optimizer=optimizer,
+        objective=objective,
+        hparams=hparams,
+        settings=changes,
+    )
     print(json.dumps({"ok": report.ok, **dataclasses.asdict(report)}) if as_json else report)
     if not report.ok:
         raise typer.Exit(1)

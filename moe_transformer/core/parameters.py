@@ -171,18 +171,21 @@ def weight(
     *,
     std: float | None = None,
     fan_in: int | None = None,
-    active: float = 1.0,
-    lookup: bool = False,
+    active: float | None = None,
+    lookup: int = 0,
     diet: bool = False,
 ) -> nnx.Param:
     """A float32 matrix `[..., in, out]`, by default with variance 1 / `fan_in`, which is `in`.
 
-    `axes` are the logical axes that shard it. `active` is the share of it that one token uses,
-    and `lookup` marks a table that is read rather than multiplied: both serve `moe show`.
+    `axes` are the logical axes that shard it. `lookup` marks a table that is read rather than
+    multiplied, and says how many rows a token reads. `active` is the share of it that one token
+    uses: by default those rows, or else all. Both serve `moe show`.
     A `diet` one is `[experts, in, out]`, and is stored and trained in bfloat16.
     Its values are normal. In a model, they are drawn by its path and its initialiser instead.
     """
     fan_in = fan_in or shape[-2]
+    if active is None:
+        active = lookup / math.prod(shape[:-1]) if lookup else 1.0
     scale: Any = {"std": fan_in**-0.5 if std is None else std, "has_own_std": std is not None}
     use: Any = {"axes": tuple(axes), "active": active, "lookup": lookup, "diet": diet}
     dtype = "bfloat16" if diet else "float32"
@@ -243,7 +246,7 @@ def active_size(param: nnx.Variable) -> float:
 def matmul_flops(param: nnx.Variable) -> float:
     """What it costs one token in the forward pass. A multiply-add is 2."""
     is_multiplied = param.get_raw_value().ndim > 1 and not param.get_metadata().get("lookup")
-    return 2 * active_size(param) * is_multiplied
+    return 2 * active_size(param) * param.get_metadata().get("uses", 1) * is_multiplied
 
 
 def with_arrays(model: _M, values: Mapping[str, Any]) -> _M:

@@ -134,6 +134,8 @@ class Weight:
         if self.is_transposed:
             tiles = self.unpack(sliced(self.stored)[ids // packed.TILE][..., None, :, :])
             rows = jnp.take_along_axis(tiles, (ids % packed.TILE)[..., None, None], -1)[..., 0]
+        elif isinstance(self.stored, Slice) and self.stored.part is None and not self.is_packed:
+            rows = self.stored.stacked[self.stored.layer, ids]
         else:
             rows = self.base()[ids]
         return rows + self.adapter[0][ids] @ self.adapter[1] if self.adapter else rows

@@ -57,7 +57,10 @@ def published_base(source: Source) -> dict[str, Any]:
     is_only_imported = list(origin) == ["imported"] and source.model is None
     if is_another or not is_only_imported or base_step(source.directory, source.step):
         return {}
-    imported = origin["imported"]
+    if "left_out" in (
+        imported := origin["imported"]
+    ):  # Beside towers, its modules have other names.
+        return {}
     return {"base_model_name_or_path": imported["source"], "revision": imported["revision"]}
 
 

@@ -7,17 +7,22 @@ from typing import Any
 from moe_transformer.core.config import Experiment, Section, flatten, section_name
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
-from moe_transformer.interop.families import FULL
+from moe_transformer.interop.families.usual import FULL
 from moe_transformer.interop.family import Family
-from moe_transformer.interop.hf_config import LAYERS, SETTINGS, experiment
+from moe_transformer.interop.hf_config import GLOBAL_SETTINGS, LAYER_TYPES, SETTINGS, experiment
+from moe_transformer.interop.layouts import nested_keys
 from moe_transformer.interop.rope_scaling import nearest_rope_scaling, rounded
 from moe_transformer.interop.settings import decides_outputs, layer_text, shown
 from moe_transformer.interop.shape import ACTIVATIONS, read_shape
 from moe_transformer.layers.attention import rope
+from moe_transformer.layers.attention.full import Global
 from moe_transformer.models.layer_kinds import layer_kinds
 from moe_transformer.models.layer_string import parse
 
-_FIRST_CHOICES = "llama", "mixtral", "olmoe", "qwen3_moe"
+_FIRST_CHOICES = "llama", "mixtral", "olmoe", "qwen3_moe", "qwen3_next"
+_GLOBAL = "global "
+"""Starts the name of a setting in which a model's global layers may differ from its local ones."""
+_APART = {*GLOBAL_SETTINGS.values(), "attention.value_size"}
 REFUSAL = "no Hugging Face family can express this model:"
 
 
@@ -52,7 +57,7 @@ def describe(
         faults[family.model_type] = [
             f"{key} is {shown(ours[key])}, not {shown(theirs[key])}"
             for key in sorted(ours.keys() & theirs.keys())
-            if not _is_same(ours[key], theirs[key]) and decides_outputs(key)
+            if not _is_same(ours[key], theirs[key]) and decides_outputs(key.removeprefix(_GLOBAL))
         ]
         if not faults[family.model_type]:
             return family, keys
@@ -75,7 +80,7 @@ def _keys(family: Family, fields: Mapping[str, Any]) -> dict[str, Any]:
     keys = {key: spelled[key] for key in family.defaults if key in spelled}
     # transformers implies the fixed keys, but vLLM has other defaults for them.
     names = {"architectures": [family.architecture], "model_type": family.model_type}
-    return {**names, **family.fixed, **keys}
+    return nested_keys({**names, **family.fixed, **keys})
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -86,14 +91,16 @@ def _settings(config: Experiment) -> tuple[dict[str, Any], list[str]]:
     """Those that the model reads, in one spelling of each meaning, and the names of its blocks."""
     blocks = parse(config.model.layers)
     values = flatten({name: getattr(config, name).model_dump() for name in ("model", "norm")})
+    layers = ["+".join(spec.name for spec in specs) for specs in blocks]
     for kind, own in layer_kinds(config, blocks):
-        for key, value in _layer_settings(own, kind.sections_used(own)).items():
-            if values.setdefault(key, value) != value and decides_outputs(key):
+        is_apart = kind is Global and "local" in layers
+        for setting, value in _layer_settings(own, kind.sections_used(own)).items():
+            key = _GLOBAL + setting if is_apart and setting in _APART else setting
+            if values.setdefault(key, value) != value and decides_outputs(setting):
                 raise UserError(
                     f"{REFUSAL} {key} is "
                     f"{shown(values[key])} in one layer, and {shown(value)} in another."
                 )
-    layers = ["+".join(spec.name for spec in specs) for specs in blocks]
     values |= {
         key: values[key].replace("d", "") for key in ("model.preprocess", "model.postprocess")
     }
@@ -106,8 +113,9 @@ def _layer_settings(config: Experiment, sections: Sequence[type[Section]]) -> di
     if "attention.num_heads" in values:
         spelled = _attention(config, is_latent="mla.kv_rank" in values)
         values |= flatten({"attention": spelled})
-    if "gated_delta.kernel" in values:
-        values |= flatten({"gated_delta": config.gated_delta.spelled_out(config.model.hidden_size)})
+    for name in ("gated_delta", "kda"):
+        if f"{name}.kernel" in values:
+            values |= flatten({name: getattr(config, name).spelled_out(config.model.hidden_size)})
     if "moe.router" in values:
         router = register.router[config.moe.router]
         values = {f"moe.losses.{name}": weight for name, weight in router.losses.items()} | values
@@ -132,6 +140,8 @@ def _attention(config: Experiment, *, is_latent: bool) -> dict[str, Any]:
         "rotary_fast_turns": rope.fast_turns(own) * is_ramped,
         "rotary_truncate": own.rotary_truncate or own.rotary_scaling != "yarn",
     }
+    if not own.rotary:
+        values |= {"rotary_base": 1e4, "rotary_interleaved": False}
     unused = {"num_kv_heads": own.num_heads, "qk_norm": False, "rotary_share": 1.0}
     return values | unused if is_latent else values
 
@@ -140,7 +150,12 @@ def _fields(ours: dict[str, Any], layers: list[str]) -> dict[str, Any]:
     """The nearest `Shape`. Whether it is the same model is for the caller to find."""
     fields = {field: ours[setting] for field, setting in SETTINGS.items() if setting in ours}
     activation = ours.get("moe.activation", ours.get("ffn.activation", "silu"))
-    types, seconds = {name: kind for kind, name in LAYERS.items()}, layers[1::2]
+    fields |= {
+        field: ours.get(_GLOBAL + setting, ours.get(setting))
+        for field, setting in GLOBAL_SETTINGS.items()
+    }
+    layers = [name for name in layers if name != "rescale"]
+    seconds, share = layers[1::2], ours.get("attention.rotary_share", 1.0)
     latent_size = ours["attention.key_size"] + ours["mla.rotary_size"] if "mla" in layers else None
     fields |= {
         "num_hidden_layers": max(len(layers) // 2, 1),
@@ -152,7 +167,11 @@ def _fields(ours: dict[str, Any], layers: list[str]) -> dict[str, Any]:
         "rope_scaling": nearest_rope_scaling(ours, latent_size),
         "use_sliding_window": "sliding_window" in fields,
         "sliding_window": fields.get("sliding_window"),
-        "layer_types": [types.get(name, FULL) for name in layers[: max(len(layers) - 1, 1) : 2]],
+        "layer_types": [LAYER_TYPES.get(n, FULL) for n in layers[: max(len(layers) - 1, 1) : 2]],
+        "partial_rotary_factor": share,
+        "rotary_dim": int(share * ours.get("attention.key_size", 1)) or None,
+        "enable_moe_block": "moe" in layers,
+        "mlp_layer_types": ["sparse" if name == "moe" else "dense" for name in seconds],
         "decoder_sparse_step": 1,
         "mlp_only_layers": [i for i, name in enumerate(seconds) if name != "moe"],
         "first_k_dense_replace": [*seconds, "moe"].index("moe"),

@@ -14,9 +14,22 @@ Weights = dict[str, Deferred]
 
 def exportable(config: Experiment, weights: Weights) -> Experiment:
     """It changes `weights` in place."""
-    for change in (_plain_embeddings, _gated_shared_expert, _whole_shared_experts):
+    for change in (
+        _sigmoid_for_quantile,
+        _plain_embeddings,
+        _gated_shared_expert,
+        _whole_shared_experts,
+    ):
         config = change(config, weights)
     return config
+
+
+def _sigmoid_for_quantile(config: Experiment, weights: Weights) -> Experiment:
+    """The two differ only in how their biases are learned."""
+    if config.moe.router != "quantile":
+        return config
+    scales = {"sigmoid.scale": config.top_k.scale, "top_k.scale": 1}
+    return config.override({"moe.router": "sigmoid", **scales})
 
 
 def _plain_embeddings(config: Experiment, weights: Weights) -> Experiment:

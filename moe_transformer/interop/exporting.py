@@ -129,7 +129,7 @@ def _converted(source: Source) -> _Converted:
     if config.model.parametrization != "standard":
         raise UserError(f"{REFUSAL} model.parametrization is {config.model.parametrization}.")
     config, stored = dataclasses.replace(source, config=config).merged()
-    config = exportable(config, weights := dict(stored))
+    weights = dict(stored)
     imported = record.origin.get("imported", {})
     known = {
         "vocab_size": tokenizer.vocab_size,
@@ -142,7 +142,10 @@ def _converted(source: Source) -> _Converted:
     trained_ks = [float(k.read()) for path, k in weights.items() if path.endswith(TRAINED_K)]
     known["max_position_embeddings"] = longest
     describing = functools.partial(describe, known=known, trained_ks=trained_ks)
-    family, keys = describing(config)
+    try:
+        family, keys = describing(config)
+    except UserError:
+        family, keys = describing(config := exportable(config, weights))
     keeps_family = imported.get("model_type") == family.model_type
     if not keeps_family:
         config, family, keys = serving.portable(config, weights, tokenizer, describing)

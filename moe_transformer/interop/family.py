@@ -22,6 +22,8 @@ class Tensor:
     """Whether it has a middle axis of 1, as a depthwise convolution's taps do."""
     renamed: bool = False
     """Whether transformers gives it another name as it loads. peft goes by that one."""
+    unit_axes: tuple[int, ...] = ()
+    """Where else it has axes of 1 that our array lacks."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,10 +42,19 @@ class Family:
     """Settings of ours that all its models have."""
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Keys that are implemented for one value only. An export states them."""
+    fixed_by_layer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Likewise for keys that list a value for each block."""
     ignored: Collection[str] = ()
     """Keys that change no output."""
     layer_type: Callable[[Any, int], str] = lambda shape, index: "sliding_attention"
     """Of each block, if `layer_types` does not say. With no window, sliding is full attention."""
+    last_layers: Sequence[str] = ()
+    """Layers of ours that end each block, after its mixer and its feed-forward layer."""
+    norms: Sequence[Mapping[str, str]] = (
+        {"pre": "input_layernorm"},
+        {"pre": "post_attention_layernorm"},
+    )
+    """Its names for the norms before and after a block's mixer, and then its feed-forward layer."""
     tensors: Sequence[Tensor] = ()
     """Those that Llama and Qwen3-MoE name otherwise, or lack. The first for an array is written,
     and any is read."""

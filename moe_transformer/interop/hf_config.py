@@ -3,9 +3,9 @@
 from typing import Any
 
 from moe_transformer.core.config import Experiment, flatten, section_name
-from moe_transformer.interop.families import FULL, LINEAR, SLIDING
+from moe_transformer.interop.families.usual import LINEAR, SLIDING
 from moe_transformer.interop.family import Family
-from moe_transformer.interop.settings import layer_text
+from moe_transformer.interop.settings import layer_text, shown
 from moe_transformer.interop.shape import ACTIVATIONS, Shape
 from moe_transformer.models.layer_kinds import stack_sections
 from moe_transformer.models.layer_string import parse
@@ -25,7 +25,6 @@ SETTINGS = {
     "attention_multiplier": "attention.scale",
     "rope_theta": "attention.rotary_base",
     "rope_interleave": "attention.rotary_interleaved",
-    "partial_rotary_factor": "attention.rotary_share",
     "attention_dropout": "attention.dropout",
     "sliding_window": "local.window",
     "kv_lora_rank": "mla.kv_rank",
@@ -38,7 +37,16 @@ SETTINGS = {
     "norm_topk_prob": "top_k.normalize",
 }
 """The fields that are one of our settings under another name."""
-LAYERS = {FULL: "global", SLIDING: "local", LINEAR: "gated_delta"}
+GLOBAL_SETTINGS = {
+    "global_head_dim": "attention.key_size",
+    "num_global_key_value_heads": "attention.num_kv_heads",
+    "attention_k_eq_v": "attention.keys_as_values",
+    "global_rope_theta": "attention.rotary_base",
+    "global_rope_proportion": "attention.rotary_fastest",
+}
+"""Those that global layers may have apart from local ones."""
+LAYER_TYPES = {"local": SLIDING, "gated_delta": LINEAR, "kda": LINEAR}
+"""Any other mixer is full attention."""
 ROUTERS = {"softmax": "top_k", "sigmoid": "sigmoid"}
 FINE_TUNING = {"train.learning_rate": 5e-5, "train.batch_size": 8, "model.remat": "full"}
 LONGEST_SEQ_LEN = 1024
@@ -47,12 +55,11 @@ _CHOICES = "moe.router", "moe.expert"
 
 def experiment(family: Family, shape: Shape) -> Experiment:
     """The model of this shape, with settings that suit fine-tuning."""
-    mixers = ["mla" if shape.kv_lora_rank else LAYERS[t] for t in shape.block_types(family)]
-    layers = layer_text(
-        [n for pair in zip(mixers, shape.feed_forwards(), strict=True) for n in pair]
-    )
+    pairs = zip(shape.block_types(family), shape.feed_forwards(), strict=True)
+    blocks = ((_mixer(family, shape, kind), second, *family.last_layers) for kind, second in pairs)
+    layers = layer_text([name for block in blocks for name in block])
     settings = {ours: getattr(shape, key) for key, ours in {**SETTINGS, **family.keys}.items()}
-    activations = (f"{name}.activation" for name in ("ffn", "moe", "gated_delta"))
+    activations = (f"{name}.activation" for name in ("ffn", "moe", "gated_delta", "kda"))
     settings |= dict.fromkeys(activations, ACTIVATIONS[shape.hidden_act]) | {
         "model.layers": layers,
         "model.scale_embeddings": False,
@@ -67,8 +74,27 @@ def experiment(family: Family, shape: Shape) -> Experiment:
     return Experiment({k: v for k, v in settings.items() if k.split(".")[0] in used} | FINE_TUNING)
 
 
+def _mixer(family: Family, shape: Shape, layer_type: str) -> str:
+    if layer_type == LINEAR:  # The layer whose settings the family's keys are.
+        return family.keys["linear_conv_kernel_dim"].partition(".")[0]
+    if shape.kv_lora_rank:
+        return "mla"
+    if layer_type == SLIDING:
+        return "local"
+    own = {key: getattr(shape, key) for key in GLOBAL_SETTINGS if key in family.defaults}
+    if not shape.attention_k_eq_v:  # As in transformers.
+        own.pop("num_global_key_value_heads", None)
+    brackets = ",".join(
+        f"{GLOBAL_SETTINGS[key].partition('.')[2]}={shown(value)}"
+        for key, value in own.items()
+        if value
+    )
+    return f"global[{brackets}]" if brackets else "global"
+
+
 def _attention(shape: Shape) -> dict[str, Any]:
     own: dict[str, Any] = {"bias": shape.biased if shape.attention_bias else None}
+    own["rotary_share"] = shape.rotary_share
     latent_size = shape.kv_lora_rank and shape.qk_nope_head_dim + shape.qk_rope_head_dim
     if shape.rope_scaling:
         own |= shape.rope_scaling.settings(shape.max_position_embeddings, latent_size)

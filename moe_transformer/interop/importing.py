@@ -34,6 +34,7 @@ from moe_transformer.storage.paths import run_path
 _log = logging.getLogger(__name__)
 KEPT_FIELDS = "max_position_embeddings", "pad_token_id", "bos_token_id", "eos_token_id"
 """They have no setting, and wait in the run's record for an export."""
+_BESIDE_TOWERS = "model.language_model."
 Tensors = Mapping[str, Deferred]
 
 
@@ -58,7 +59,7 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
     least_bytes = total_bytes(least) // (4 if _is_mxfp4(keys) else 1)
     require_room(least, {repository.folder: repository.bytes_to_fetch(), folder: least_bytes})
 
-    stored = repository.tensors()
+    stored, towers = _language_model(repository.tensors())
     usual = stored[EMBEDDING].dtype if EMBEDDING in stored else np.dtype(np.float32)
     tensors = dequantized(stored, keys.get("quantization_config"), usual)
     wanted = places(family, model, shape.vocab_size, lambda place: place.name in tensors)
@@ -84,6 +85,7 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
         "model_type": family.model_type,
         "dtype": usual.name,
         "tensors": {place.form.name: tensors[place.name].dtype.name for place in wanted},
+        **({"left_out": towers} if towers else {}),
         **{field: getattr(shape, field) for field in KEPT_FIELDS},
     }
     record = Record(
@@ -98,6 +100,18 @@ def import_hf(source: str | Path, run_dir: str | Path, *, revision: str | None =
     create_run(folder, record, tokenizer, weights)
     size = sum(tensors[place.name].size for place in wanted)
     _log.info(f"{family.model_type} with {size:,} parameters is step 0 of {folder}")
+
+
+def _language_model(tensors: Tensors) -> tuple[Tensors, list[str]]:
+    """Returns its tensors, as a model of text alone names them, and the parts that are left out."""
+    if not any(name.startswith(_BESIDE_TOWERS) for name in tensors):
+        return tensors, []
+    others = {n for n in tensors if n.startswith("model.") and not n.startswith(_BESIDE_TOWERS)}
+    if towers := sorted({name.split(".")[1] for name in others}):
+        size = sum(tensors[name].size for name in others)
+        _log.info(f"it takes the language model, and leaves {', '.join(towers)}: {size:,} numbers.")
+    kept = tensors.keys() - others
+    return {name.replace(_BESIDE_TOWERS, "model.", 1): tensors[name] for name in kept}, towers
 
 
 def _is_mxfp4(keys: Mapping[str, Any]) -> bool:

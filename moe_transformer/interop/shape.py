@@ -1,6 +1,5 @@
 """A Hugging Face config.json, as one typed record for all families."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -10,8 +9,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from moe_transformer.core.config import Count, Rate
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
-from moe_transformer.interop.families import FULL, LINEAR, SLIDING
+from moe_transformer.interop.families.usual import FULL, LINEAR, SLIDING
 from moe_transformer.interop.family import Family
+from moe_transformer.interop.layouts import flat_keys, shown
 from moe_transformer.interop.quantization import is_implemented
 from moe_transformer.interop.rope_scaling import RopeScaling
 
@@ -43,10 +43,6 @@ _NOTES = {
     *("id2label", "label2id", "is_llama_config", "transformers.js_config"),
     *("unsloth_fixed", "unsloth_version", "model_name"),
 }
-_SYNONYMS = (
-    ("num_experts", "num_local_experts", "n_routed_experts"),
-    ("num_nextn_predict_layers", "num_mtp_layers"),
-)
 
 
 class Shape(pydantic.BaseModel, strict=True, frozen=True, allow_inf_nan=False, extra="allow"):
@@ -80,11 +76,19 @@ class Shape(pydantic.BaseModel, strict=True, frozen=True, allow_inf_nan=False, e
     rope_scaling: RopeScaling | None = None
     rope_interleave: bool = False
     partial_rotary_factor: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    rotary_dim: Count | None = None
     use_sliding_window: bool = False
     sliding_window: NonNegativeInt | None = None
     layer_types: list[str] | None = None
     max_window_layers: NonNegativeInt = 0
     full_attention_interval: Count = 1
+    last_is_full: bool = False
+    global_head_dim: Count | None = None
+    num_global_key_value_heads: Count | None = None
+    attention_k_eq_v: bool = False
+    global_rope_theta: PositiveFloat | None = None
+    global_rope_proportion: Annotated[float, pydantic.Field(gt=0, le=1)] = 1.0
+    index_topk: NonNegativeInt = 0
     kv_lora_rank: Count | None = None
     q_lora_rank: Count | None = None
     qk_nope_head_dim: Count = 1
@@ -106,14 +110,32 @@ class Shape(pydantic.BaseModel, strict=True, frozen=True, allow_inf_nan=False, e
     first_k_dense_replace: NonNegativeInt = 0
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+    enable_moe_block: bool = True
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_unused_experts(cls, values: dict[str, Any]) -> dict[str, Any]:
+        unused = "num_experts", "num_experts_per_tok", "moe_intermediate_size"
+        is_dense = values.get("enable_moe_block") is False
+        return {key: value for key, value in values.items() if not (is_dense and key in unused)}
+
+    @property
+    def rotary_share(self) -> float:
+        if self.rotary_dim and self.head_dim and self.partial_rotary_factor == 1:
+            return self.rotary_dim / self.head_dim
+        return self.partial_rotary_factor
 
     def block_types(self, family: Family) -> list[str]:
         slides = self.use_sliding_window and self.sliding_window is not None
         usual = [family.layer_type(self, index) for index in range(self.num_hidden_layers)]
-        return self.layer_types or [t if slides or t != SLIDING else FULL for t in usual]
+        types = self.layer_types or [t if slides or t != SLIDING else FULL for t in usual]
+        return [*types[:-1], FULL] if self.last_is_full else types
 
     def feed_forwards(self) -> list[str]:
         """Our name for each block's second layer."""
+        if self.mlp_layer_types and self.num_experts:
+            return ["moe" if kind == "sparse" else "ffn" for kind in self.mlp_layer_types]
         dense = {*(self.mlp_only_layers or ()), *range(min(self.first_k_dense_replace, 1000))}
         step = self.decoder_sparse_step
         return [
@@ -127,11 +149,11 @@ def read_shape(given: Mapping[str, Any]) -> tuple[Family, Shape]:
     model_type = given.get("model_type")
     if not isinstance(model_type, str) or model_type not in register.family:
         raise UserError(
-            f"{_shown('model_type', model_type)} is not implemented. "
+            f"{shown('model_type', model_type)} is not implemented. "
             f"These are: {', '.join(register.family)}. Your own need --user-dir."
         )
     family: Family = register.family[model_type]()
-    keys = _respelled(family, given)
+    keys = flat_keys(family, given)
     values = {**family.defaults, **family.implied}
     values |= {key: keys.pop(key) for key in family.defaults if key in keys}
     values |= {field: values[key] for field, key in family.spellings.items()}
@@ -144,14 +166,15 @@ def read_shape(given: Mapping[str, Any]) -> tuple[Family, Shape]:
         if field == "rope_scaling":
             key = field if given.get(field) else "rope_parameters"
             cause = f"is not implemented ({' '.join([*within, cause])})"
-        raise UserError(f"{_shown(key, given.get(key, values.get(key)))} {cause}.") from None
+        raise UserError(f"{shown(key, given.get(key, values.get(key)))} {cause}.") from None
 
     accepted = {**_OFF, **family.fixed, "architectures": [family.architecture]}
     accepted["layer_types"] = shape.block_types(family)
+    accepted |= {key: [own] * shape.num_hidden_layers for key, own in family.fixed_by_layer.items()}
     if is_implemented(keys.get("quantization_config")):
         del keys["quantization_config"]
     if refused := [
-        _shown(key, value)
+        shown(key, value)
         for key, value in keys.items()
         if value not in (None, accepted.get(key))
         and key not in {*_NOTES, *family.ignored}
@@ -166,32 +189,11 @@ def read_shape(given: Mapping[str, Any]) -> tuple[Family, Shape]:
     return family, shape
 
 
-def _respelled(family: Family, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Releases of transformers differ in where they put RoPE's keys, and in some names."""
-    keys = dict(given)
-    old, new = (keys.pop(name, None) for name in ("rope_scaling", "rope_parameters"))
-    if isinstance(rope := old or new, dict):
-        outer = rope.keys() & {"rope_theta", "partial_rotary_factor"}
-        keys |= {key: rope[key] for key in outer}
-        rope = {key: value for key, value in rope.items() if key not in {*outer, "type"}} | {
-            "rope_type": rope.get("rope_type", rope.get("type", "default"))
-        }
-    if rope:
-        keys["rope_scaling"] = rope
-    for names in _SYNONYMS:
-        for own in family.defaults.keys() & names:
-            for other in (keys.keys() & names) - {own}:
-                if keys.setdefault(own, count := keys.pop(other)) != count:
-                    shown = f"{_shown(own, keys[own])} and {_shown(other, count)}"
-                    raise UserError(f"{shown} disagree.")
-    return keys
-
-
 def _require_consistent(family: Family, shape: Shape) -> None:
     width, heads, groups = shape.hidden_size, shape.num_attention_heads, shape.num_key_value_heads
     if shape.hidden_act not in ACTIVATIONS:
         hint = f"These are: {', '.join(ACTIVATIONS)}."
-        raise UserError(f"{_shown('hidden_act', shape.hidden_act)} is not implemented. {hint}")
+        raise UserError(f"{shown('hidden_act', shape.hidden_act)} is not implemented. {hint}")
     if heads % (groups or heads) or (shape.kv_lora_rank and groups not in (None, heads)):
         raise UserError(f"num_key_value_heads={groups} does not fit num_attention_heads={heads}.")
     must_divide = family.model_type in ("llama", "olmoe", "deepseek_v2")
@@ -206,14 +208,14 @@ def _require_consistent(family: Family, shape: Shape) -> None:
         )
     if shape.scoring_func == "sigmoid" and 0 < shape.num_experts < 2 * (shape.n_group or 1):
         raise UserError(f"n_group={shape.n_group} leaves fewer than 2 experts in a group.")
+    if "index_topk" in family.keys and not (shape.index_topk and shape.q_lora_rank):
+        raise UserError("sparse attention needs an index_topk and a q_lora_rank.")
+    if len(shape.feed_forwards()) != shape.num_hidden_layers:
+        wanted = f"{shape.num_hidden_layers} entries"
+        raise UserError(f"{shown('mlp_layer_types', shape.mlp_layer_types)} must have {wanted}.")
     known = {FULL, *[SLIDING] * bool(shape.use_sliding_window and shape.sliding_window)}
     known |= {LINEAR} if "linear_conv_kernel_dim" in family.keys else set()
     types = shape.block_types(family)
     if len(types) != shape.num_hidden_layers or set(types) - known:
         wanted = f"{shape.num_hidden_layers} entries, each {' or '.join(sorted(known))}"
-        raise UserError(f"{_shown('layer_types', types)} must have {wanted}.")
-
-
-def _shown(key: str, value: Any) -> str:
-    text = json.dumps(value)
-    return f"{key}={text if len(text) <= 120 else text[:117] + '...'}"
+        raise UserError(f"{shown('layer_types', types)} must have {wanted}.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moe_transformer.core.errors import UserError
-from moe_transformer.interop.families import USUAL_TENSORS
+from moe_transformer.interop.families.usual import USUAL_TENSORS
 from moe_transformer.interop.family import Family, Tensor
 from moe_transformer.layers.attention import Attention
 from moe_transformer.models.by_layer import placeholders
@@ -35,11 +35,13 @@ class Place:
         shape = [*rest, sum(part.shape[-1] for part in parts)]
         if self.form.transposed:
             shape[-2:] = shape[-2:][::-1]
-        return (shape[0], 1, shape[1]) if self.form.depthwise else tuple(shape)
+        for axis in self._unit_axes:
+            shape.insert(axis, 1)
+        return tuple(shape)
 
     def views(self, tensor: np.ndarray, path: str, array: np.ndarray) -> tuple[Any, Any]:
         """The numbers that the two share, in one shape, to copy either way."""
-        tensor = tensor[:, 0] if self.form.depthwise else tensor
+        tensor = tensor.squeeze(self._unit_axes)
         tensor = tensor.mT if self.form.transposed and tensor.ndim > 1 else tensor
         edges = np.cumsum([part.shape[-1] // self.groups for part in self.parts.values()])
         pieces = np.split(self._grouped(tensor), edges[:-1], -1)
@@ -47,6 +49,10 @@ class Place:
         # NumPy copies its own types several times faster.
         is_bits = tensor.dtype == array.dtype and array.itemsize == 2
         return (pair[0].view(np.uint16), pair[1].view(np.uint16)) if is_bits else pair
+
+    @property
+    def _unit_axes(self) -> tuple[int, ...]:
+        return (1,) if self.form.depthwise else self.form.unit_axes
 
     def _grouped(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(*array.shape[:-1], self.groups, array.shape[-1] // self.groups)
@@ -69,10 +75,11 @@ def places(
             yield Place(form, name, {path: left.pop(path)}, index)
 
     found = [*single(EMBEDDING, "symbols/embedding", slice(vocab_size))]
-    for number, (name,) in enumerate(model.decoder.blocks):
-        block, ours = f"model.layers.{number // 2}.", f"decoder/{name}"
-        norm = "post_attention_layernorm" if number % 2 else "input_layernorm"
-        found += single(f"{block}{norm}.weight", f"{ours}_pre/norm/scale")
+    for index, (name,) in enumerate(model.decoder.blocks):
+        number, within = divmod(index, 2 + len(family.last_layers))
+        block, ours = f"model.layers.{number}.", f"decoder/{name}"
+        for side, norm in family.norms[within].items() if within < 2 else ():
+            found += single(f"{block}{norm}.weight", f"{ours}_{side}/norm/scale")
         layer = getattr(model.decoder, name)
         kind = "attention" if isinstance(layer, Attention) else name.rpartition("_")[0]
         spare = _no_shared_expert(ours, model.config.hidden_size) if kind == "moe" else {}

@@ -75,6 +75,8 @@ def upcycle(
     layers = {new: old for new, old in sources.items() if isinstance(module_at(sparse, new), MoE)}
     if not layers:
         raise UserError(f"no ffn layer of {run_dir} becomes moe in {config.model.layers}.")
+    if any(module_at(sparse, path).config.latent_size for path in layers):
+        raise UserError("experts of a moe.latent_size cannot hold a dense layer. Leave it out.")
     for source in layers.values():
         if module_at(dense, source).w_in.get_value().ndim > 2:
             raise UserError(f"{source} has ffn.blocks or ffn.tasks, which an expert cannot hold.")

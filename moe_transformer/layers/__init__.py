@@ -8,8 +8,10 @@ from moe_transformer.layers import (  # noqa: F401 (they register)
     conv,
     ffn,
     moe,
+    ngram,
     positions,
     recurrent,
+    rescale,
 )
 from moe_transformer.layers.layer import Layer, State, Stats
 from moe_transformer.layers.moe.experts import Expert

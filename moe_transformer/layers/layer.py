@@ -58,6 +58,8 @@ class Layer(nnx.Module):
     """The config sections that the layer reads. `name[key=value]` looks for `key` in them."""
     residual: ClassVar[bool] = True
     """Whether the stack wraps the layer in `model.preprocess` and `model.postprocess`."""
+    normalizes_input: bool = False
+    """Whether it has norms of its own, in place of the one in `model.preprocess`."""
     wraps: ClassVar[bool] = False
     """Whether it is written `name(layers)`. The stack then sets `inner` to those layers."""
     keeps_grid: ClassVar[bool] = True

@@ -1,6 +1,12 @@
 """Model bodies, and the stack that runs a layer string."""
 
-from moe_transformer.models import one_stack, reversible, two_stacks  # noqa: F401 (they register)
+from moe_transformer.models import (  # noqa: F401 (they register)
+    attention_residual,
+    hyper_connections,
+    one_stack,
+    reversible,
+    two_stacks,
+)
 from moe_transformer.models.building import abstract_model, build_model
 from moe_transformer.models.model import Batch, Model
 from moe_transformer.models.residual import Place, Residual

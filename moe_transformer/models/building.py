@@ -127,6 +127,9 @@ def _modules(
     if extend := getattr(register.objective[config.train.objective], "extend", None):
         extend(config, model, rngs)
     _refuse_bare_arrays(model)
+    for _, table in nnx.iter_modules(model):
+        if isinstance(table, nnx.Embed):
+            table.embedding.set_metadata(lookup=1, active=1 / table.num_embeddings)
     params = variables(model, nnx.Param)
     for path, name in config[RulesConfig].values("dtype", params).items():
         if can_store(params[path], name):

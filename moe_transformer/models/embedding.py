@@ -25,7 +25,7 @@ class Embedding(nnx.Module):
         def table(rows: int, lookup: bool) -> nnx.Param:
             shape = (-(-rows // VOCAB_MULTIPLE) * VOCAB_MULTIPLE, config.hidden_size)
             return weight(
-                rngs, shape, ("vocab", "width"), std=0.5 * shape[1] ** -0.5, lookup=lookup
+                rngs, shape, ("vocab", "width"), std=0.5 * shape[1] ** -0.5, lookup=lookup, active=1
             )
 
         if size:

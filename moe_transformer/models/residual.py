@@ -39,6 +39,10 @@ class Residual(nnx.Module):
         """Returns the stream that holds only `x`."""
         raise NotImplementedError
 
+    def prepare(self, stream: Stream, context: Context) -> Any:
+        """Does work that `read` and `write` share. Both get its result in place of the stream."""
+        return stream
+
     def read(self, stream: Stream, context: Context) -> Array:
         """Returns `[B, L, D]`: the block's input, before its norm, in the dtype that `x` had."""
         raise NotImplementedError

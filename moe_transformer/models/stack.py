@@ -70,11 +70,14 @@ class Stack(Layer):
         for number, (specs, names) in enumerate(zip(self.specs, self.blocks, strict=True)):
             for spec, name in zip(specs, names, strict=True):
                 setattr(self, name, _build(spec, config, width, rngs_of(name)))
-            is_residual = _is_residual(specs, [getattr(self, name) for name in names])
+            built = [getattr(self, name) for name in names]
+            is_residual, before = _is_residual(specs, built), model.preprocess
+            if all(layer.normalizes_input for layer in built):
+                before = before.replace("n", "")
             place = Place(number, len(self.blocks), is_residual and "a" in model.postprocess)
             residual, pre, post, *_ = part_names(names)
             setattr(self, residual, rule(config, width, rngs_of(residual), place))
-            setattr(self, pre, process(model.preprocess if is_residual else ""))
+            setattr(self, pre, process(before if is_residual else ""))
             setattr(self, post, process(model.postprocess if is_residual else ""))
         last = Place(len(self.blocks), len(self.blocks), writes=False)
         self.stream = rule(config, width, rngs_of("stream"), last)
@@ -88,7 +91,8 @@ class Stack(Layer):
         if context.train and self.remat != "none":  # Activation checkpointing
             block = nnx.remat(run_block, policy=_SAVED[self.remat])
         stream, state, stats = self._run(block, self.stream.start(x_BxLxD), context, state)
-        return self.stream.read(stream, context.scope("stream")), state, stats
+        context = context.scope("stream")
+        return self.stream.read(self.stream.prepare(stream, context), context), state, stats
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
         def init(blocks: Sequence[Block], modules: Mapping[str, Any]) -> State:
@@ -170,7 +174,8 @@ def run_block(
     residual, pre, post, *layers = parts
     residual_context, pre_context, post_context, *contexts = (context.replace(key=k) for k in keys)
     stream = jax.tree.map(functools.partial(_between_blocks, context.gradient_limit), stream)
-    x_BxLxD = residual.read(stream, residual_context)
+    prepared = residual.prepare(stream, residual_context)
+    x_BxLxD = residual.read(prepared, residual_context)
     h_BxLxD = pre(x_BxLxD, pre_context)
     outputs, new_states, all_stats = [], [], []
     for layer, layer_context, state in zip(
@@ -185,7 +190,7 @@ def run_block(
         all_stats.append(stats)
 
     def write(y_BxLxD: Array) -> Stream:
-        written = residual.write(stream, y_BxLxD, residual_context)
+        written = residual.write(prepared, y_BxLxD, residual_context)
         if form_of(written) != form_of(stream):
             raise UserError(
                 f"{type(residual).__name__}.write must keep the stream's shapes and dtypes. It "

@@ -48,18 +48,22 @@ def muon(config: Experiment) -> optax.GradientTransformation:
 
     Its steps are scaled to the size of AdamW's (Liu et al., 2025), so one rate serves both.
     """
-    train, last_two = config.train, optax.contrib.MuonDimensionNumbers(-2, -1)
+    is_hidden = functools.partial(is_muon_matrix, config.train)
+    return optax.named_chain(
+        ("hidden", only(is_hidden, orthogonalized(config))),
+        ("rest", only(lambda *item: not is_hidden(*item), adamw(config))),
+    )
 
-    is_hidden = functools.partial(is_muon_matrix, train)
-    orthogonal = optax.chain(
+
+def orthogonalized(config: Experiment) -> optax.GradientTransformation:
+    """Muon's direction, for any tree of matrices."""
+    last_two = optax.contrib.MuonDimensionNumbers(-2, -1)
+    return optax.chain(
         optax.contrib.scale_by_muon(
-            beta=train.beta1, weight_dimension_numbers=lambda by: dict.fromkeys(by, last_two)
+            beta=config.train.beta1,
+            weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: last_two, tree),
         ),
         optax.stateless(lambda u, _: jax.tree.map(lambda a: 0.2 * max(a.shape[-2:]) ** 0.5 * a, u)),
-    )
-    return optax.named_chain(
-        ("hidden", only(is_hidden, orthogonal)),
-        ("rest", only(lambda *item: not is_hidden(*item), adamw(config))),
     )
 
 

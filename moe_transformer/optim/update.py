@@ -241,7 +241,7 @@ class Updater:
 def _require_fit(config: Experiment, model: Model, has_diet: bool) -> None:
     train, params = config.train, layer_variables(model, nnx.Param)
     has_muon_matrix = any(is_muon_matrix(train, p, w.get_raw_value()) for p, w in params.items())
-    if train.optimizer == "muon" and not has_muon_matrix:
+    if train.optimizer in ("muon", "muonh") and not has_muon_matrix:
         raise UserError(f"train.muon_matrices={train.muon_matrices.pattern} matches no matrix.")
     if has_diet and train.optimizer in ("adafactor", "sgd"):
         raise UserError(

@@ -5,6 +5,7 @@ from moe_transformer.routing.expert_choice import ExpertChoice
 from moe_transformer.routing.gshard import GShard
 from moe_transformer.routing.hash import Hash
 from moe_transformer.routing.noisy_top_k import NoisyTopK
+from moe_transformer.routing.quantile import Quantile
 from moe_transformer.routing.relu import ReLU
 from moe_transformer.routing.router import LinearRouter, Router, Routing
 from moe_transformer.routing.sigmoid import Sigmoid
@@ -20,6 +21,7 @@ __all__ = [
     "Hash",
     "LinearRouter",
     "NoisyTopK",
+    "Quantile",
     "ReLU",
     "Router",
     "Routing",

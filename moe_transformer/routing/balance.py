@@ -15,9 +15,15 @@ from moe_transformer.routing.router import Routing
 @register.balance_loss
 def balance(routing: Routing, context: Context) -> Array:
     """E · Σ (share of choices) · (mean probability), 1 when even (Fedus et al., 2021)."""
-    counts_E = routing.counts(context.valid)
-    shares_E = counts_E / jnp.maximum(counts_E.sum(), 1)
-    return len(counts_E) * jnp.sum(shares_E * token_mean(routing.probabilities, context))
+    return _balance(routing.counts(context.valid), routing, context)
+
+
+@register.balance_loss
+def global_balance(routing: Routing, context: Context) -> Array:
+    """`balance` with the shares of the whole step, over its micro-batches (Qiu et al., 2025)."""
+    if routing.step_counts is None:
+        return balance(routing, context)
+    return _balance(routing.step_counts, routing, context)
 
 
 @register.balance_loss
@@ -61,6 +67,11 @@ def token_mean(x: Array, context: Context) -> Array:
     """The mean of `[B, L, ...]` over real tokens, and 0 if there are none."""
     valid = jnp.expand_dims(context.valid, range(2, x.ndim))
     return x.sum((0, 1), where=valid) / jnp.maximum(valid.sum(), 1)
+
+
+def _balance(counts_E: Array, routing: Routing, context: Context) -> Array:
+    shares_E = counts_E / jnp.maximum(counts_E.sum(), 1)
+    return len(counts_E) * jnp.sum(shares_E * token_mean(routing.probabilities, context))
 
 
 def _squared_variation(x_E: Array) -> Array:

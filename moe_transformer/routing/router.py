@@ -39,6 +39,8 @@ class Routing:
     """The router's own weighted scalars, which training adds. `token_mean` leaves out padding."""
     metrics: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     """Means over real tokens, which are logged."""
+    step_counts: Array | None = None
+    """[E]: for `global_balance`, the layer adds the tokens per expert of all the micro-batches."""
 
     @property
     def probabilities(self) -> Array:

@@ -43,6 +43,7 @@ class Sigmoid(TopK):
         self.config = own = config[SigmoidConfig]
         if self.groups.count > 1 or self.scale != 1:
             raise UserError("the router sigmoid reads sigmoid.num_groups and .scale, not top_k's.")
+        self.scale = own.scale
         self.groups = Groups(own.num_groups, own.groups_per_token, judged_by=2)
         self.groups.require_fit("sigmoid", num_experts, k)
         self.bias = nnx.Variable(jnp.zeros(num_experts))
@@ -53,11 +54,9 @@ class Sigmoid(TopK):
         scores_BxLxE = jax.nn.sigmoid(logits_BxLxE)
         biased_BxLxE = self.without_masked(scores_BxLxE + self.bias[...])
         _, ids_BxLxK = rows.top_k(self.groups.limited(biased_BxLxE), self.k)
-        gates_BxLxK = self.normalized(jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1))
+        gates_BxLxK = self.scaled(jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1), ids_BxLxK)
         shares_BxLxE = jax.nn.softmax(jax.nn.log_sigmoid(logits_BxLxE))
-        routing = Routing(
-            ids_BxLxK, self.config.scale * gates_BxLxK, logits_BxLxE, shares=shares_BxLxE
-        )
+        routing = Routing(ids_BxLxK, gates_BxLxK, logits_BxLxE, shares=shares_BxLxE)
         if context.train:
             counts_E = self.step_counts[...] + routing.counts(context.valid)
             nudge_E = self.config.bias_rate * jnp.sign(counts_E.mean() - counts_E)

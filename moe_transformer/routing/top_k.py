@@ -28,6 +28,8 @@ class TopKConfig(Section):
     """How many of them a token may use: those with the most probable experts."""
     scale: PositiveFloat = 1.0
     """Multiplies the gates."""
+    expert_scales: bool = False
+    """Whether each expert has a learned factor on its gate, too."""
 
 
 @register.router("top_k")
@@ -45,13 +47,15 @@ class TopK(LinearRouter):
         self.groups.require_fit("top_k", num_experts, k)
         if own.bias:
             self.b_logits = nnx.Param(jnp.zeros(num_experts))
+        if own.expert_scales:
+            self.expert_scales = nnx.Param(jnp.ones(num_experts))
         # Saved with the weights, so that evaluating at another k keeps the gates' trained scale.
         self.trained_k = nnx.Variable(jnp.float32(k))
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
         gates_BxLxK, ids_BxLxK = rows.top_k(self.groups.limited(rows.softmax(logits_BxLxE)), self.k)
-        return Routing(ids_BxLxK, self.scale * self.normalized(gates_BxLxK), logits_BxLxE)
+        return Routing(ids_BxLxK, self.scaled(gates_BxLxK, ids_BxLxK), logits_BxLxE)
 
     def logits(self, x_BxLxD: Array) -> Array:
         logits_BxLxE = super().logits(x_BxLxD)
@@ -59,6 +63,10 @@ class TopK(LinearRouter):
 
     def has_constant_gates(self, trained_k: float) -> bool:
         return self.k == 1 and self.normalize and trained_k > 1
+
+    def scaled(self, gates_BxLxK: Array, ids_BxLxK: Array) -> Array:
+        factors = self.expert_scales[...][ids_BxLxK] if hasattr(self, "expert_scales") else 1
+        return self.scale * factors * self.normalized(gates_BxLxK)
 
     def normalized(self, gates_BxLxK: Array) -> Array:
         if not self.normalize:

@@ -85,15 +85,18 @@ class MultiToken(Objective):
         own, context = self.config[MTPConfig], model.context(batch, key)
         x_BxLxD, _, stats = model(batch, key=key)
         loss, terms = target_loss(self.config, model, x_BxLxD, batch)
-        further = jnp.zeros(())
+        further, added = jnp.zeros(()), jnp.zeros(())
         for depth in range(own.depth):
             name, ahead = f"mtp_{depth}", _ahead(batch, depth + 1)
             inputs = jnp.concatenate([x_BxLxD, model.symbols.embed(ahead["tokens"])], -1)
             own_context = context.scope(name).replace(tokens=ahead["tokens"])
             x_BxLxD, _, more = getattr(model, name)(inputs, own_context)
-            further += target_loss(self.config, model, x_BxLxD, ahead)[0] / own.depth
+            mean = target_loss(self.config, model, x_BxLxD, ahead)[0] / own.depth
+            further += mean
+            # Over all the targets, as in the paper, so that accumulation changes nothing.
+            added += mean * ahead["weights"].sum() / batch["weights"].sum().clip(1e-30)
             stats = stats.merge(name, more)
-        return loss, stats | terms | Stats({"mtp": own.weight * further}, {"mtp_loss": further})
+        return loss, stats | terms | Stats({"mtp": own.weight * added}, {"mtp_loss": further})
 
 
 def _blocks(config: Experiment) -> Blocks:

@@ -11,7 +11,7 @@ from moe_transformer.core.config import Affects, Count, Needs, Rate, Section, na
 from moe_transformer.core.registry import register
 
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
-_NEEDS_ADAM = Needs("optimizer", ("adamw", "muon"))
+_NEEDS_ADAM = Needs("optimizer", ("adamw", "muon", "muonh"))
 _NEEDS_PIECEWISE = Needs("schedule", ("piecewise",))
 
 
@@ -35,8 +35,8 @@ class TrainConfig(Section):
     """One device's peak FLOPs a second, for `mfu`. By default the maker's figure for bfloat16."""
 
     optimizer: Annotated[str, name_in(register.optimizer), Affects.STATE] = "adamw"
-    """adamw, adafactor, muon or sgd."""
-    beta1: Annotated[Rate, Needs("optimizer", ("adamw", "muon", "sgd"))] = 0.9
+    """adamw, adafactor, muon, muonh or sgd."""
+    beta1: Annotated[Rate, Needs("optimizer", ("adamw", "muon", "muonh", "sgd"))] = 0.9
     """The momentum of AdamW, Muon and SGD."""
     beta2: Annotated[Rate, _NEEDS_ADAM] = 0.99
     """AdamW's decay of squared gradients."""
@@ -48,9 +48,9 @@ class TrainConfig(Section):
     """The largest global gradient norm. 0 is no clipping."""
     clip_activation_gradients: NonNegativeFloat = 0.0
     """The longest gradient that a token passes from one layer to the one before. 0 is any."""
-    muon_matrices: Annotated[re.Pattern[str], Needs("optimizer", ("muon",)), Affects.STATE] = (
-        re.compile(r"^(en|de)coder/(?!.*(router|table|taps|w_score))")
-    )
+    muon_matrices: Annotated[
+        re.Pattern[str], Needs("optimizer", ("muon", "muonh")), Affects.STATE
+    ] = re.compile(r"^(en|de)coder/(?!.*(router|table|taps|w_score))")
     """The paths of the matrices that Muon takes. AdamW takes the rest."""
     max_bad_steps: Count = 5
     """A step that is not finite is skipped, and this many in a row stop the run."""

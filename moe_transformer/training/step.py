@@ -22,6 +22,7 @@ from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.optim.update import Factors, ParamGroups, Updater, frozen_buffers, frozen_paths
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import Objective
+from moe_transformer.training.step_counts import counted, with_counters
 
 LAYER_GRAD_NORMS = "layer_grad_norms"
 """A statistic that has one value for each layer."""
@@ -139,11 +140,12 @@ class TrainStep:
             options["dropout_scale"] = jnp.maximum(1 - hyper.done / train.dropout_anneal_steps, 0)
         objective = copy.copy(self.objective)
         objective.given = hyper.objective_arrays
+        abstract, counters = with_counters(self.model) if train.accumulate > 1 else (self.model, {})
 
         def loss_of(params: Arrays, buffers: Arrays, batch: Batch, key: Array, last: Any) -> Any:
             params = params | state.frozen
             weights = self.groups.with_noise(params, hyper.factors, key) | buffers
-            model = with_arrays(self.model, weights).with_options(**options, ends_step=last)
+            model = with_arrays(abstract, weights).with_options(**options, ends_step=last)
             loss, stats = objective(model, batch, key)
             losses = stats.losses | self.groups.penalties(params, hyper.factors)
             share = batch["weights"].sum() / total
@@ -166,7 +168,11 @@ class TrainStep:
         inputs = batch, keys, jnp.arange(len(keys)) == len(keys) - 1
         # A sum in bfloat16 would lose the later micro-batches.
         zeros = optax.tree.zeros_like(state.params, jnp.float32 if len(keys) > 1 else None)
-        (grads, buffers), stats = jax.lax.scan(accumulate, (zeros, state.buffers), inputs)
+        buffers = state.buffers | counters
+        if counters:
+            buffers = counted(lambda *a: loss_of(state.params, *a)[1][0], buffers, inputs)
+        (grads, buffers), stats = jax.lax.scan(accumulate, (zeros, buffers), inputs)
+        buffers = {path: buffers[path] for path in state.buffers}
         maxima = Stats(maxima={name: a.max(0) for name, a in stats.maxima.items()})
         return grads, buffers, jax.tree.map(lambda a: a.sum(0), stats) | maxima
 

@@ -20,6 +20,8 @@ SMALL = {
     "lsh.num_buckets": 2,
     "mla": {"kv_rank": 6, "rotary_size": 4},
     "gated_delta": {"num_heads": 2, "chunk": 4, "kernel": 3},
+    "kda": {"num_heads": 2, "chunk": 4, "kernel": 3},
+    "ngram": {"rows": 16, "size": 4, "kernel": 2},
     "expert_attention.num_experts": 3,
     "conv.dilation": 2,
     "sepconv_ffn": {"hidden_size": 8, "first_kernel": 2, "second_kernel": 3, "dropout": 0.1},
@@ -31,6 +33,13 @@ SMALL = {
     "ffn.dropout": 0.1,
     "moe.num_experts": 4,
     "moe.hidden_sizes": 16,
+}
+
+ALL_MECHANISMS = {
+    "model.layers": "ngram,kda,mla[index_top_k=3,index_size=6,dropout=0],moe",
+    "model.residual": "hyper",
+    "moe": {"router": "quantile", "latent_size": 8, "losses.global_balance": 0.01},
+    "train.optimizer": "muonh",
 }
 
 
@@ -64,10 +73,11 @@ def test_a_built_in_keeps_its_promises(kind, name):
     [
         "local[band=block,flange=0,sink=learned,qk_norm=yes,softcap=3]",
         "compressed[reduction=mean],compressed[reduction=attention,activation=silu]",
-        "lsh[capacity=4,rounds=2,num_kv_heads=1]",
+        "lsh[capacity=4,rounds=2,num_kv_heads=1,keys_as_values=yes,value_norm=yes,rotary_fastest=0.5]",
         "grouped[capacity=4,keep=earliest,num_kv_heads=1]",
         "expert_attention[expand=2,expanded_size=8,k=1]",
         "mla[q_rank=6,bias=all,gate=yes,rotary_interleaved=yes,rotary_scaling=yarn,rotary_factor=4]",
+        "mla[index_top_k=3,index_size=6,dropout=0,q_rank=6]",
         "local[bias=qkv,gate=yes,rotary_share=0.5,qk_clip=3],gated_delta[num_key_heads=1]",
     ],
 )
@@ -95,12 +105,32 @@ def test_the_options_of_experts_keep_them():
     layer += (
         ",moe[bias=yes,swiglu_limit=1,shared_size=8,shared_gate=yes,top_k.bias=yes,num_groups=2]"
     )
+    layer += ",moe[branch_norms=yes,shared_size=8,expert_scales=yes]"
     report = check(layer=layer, settings=SMALL | {"train.seq_len": 16})
     require_clean(report)
     assert [n for n, f in report.promises.items() if f.result != "kept"] == ["packing_blind"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (kind, name)
+        for kind in ("residual", "optimizer", "objective")
+        for name in built_in(getattr(register, kind))
+        if name != "add"  # Every other case has it.
+    ],
+)
+@pytest.mark.slow
+def test_a_part_of_the_step_keeps_its_promises(kind, name, request):
+    settings = {"attention.tile": 4, "hyper.streams": 2, "attention_residual.groups": 2}
+    if name == "distill":
+        settings["distill.teacher"] = str(request.getfixturevalue("trained").directory)
+    report = check(**{kind: name}, settings=settings)
+    assert {finding.result for finding in report.promises.values()} == {"kept"}, str(report)
+
+
 MODELS = {
+    "all mechanisms": ALL_MECHANISMS,
     "modern": {"model.layers": "global[num_kv_heads=1,value_size=6,mode=blockwise],ffn"},
     "classic": {
         "model.layers": "timing,pos_emb,global[rotary=no],ffn[gated=no]+moe[hidden_sizes=(8,8)]",

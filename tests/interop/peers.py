@@ -54,25 +54,34 @@ def make_tokenizer(adds_start):
     )
 
 
-def save_model(name, folder):
+def save_model(name, folder, tower=None):
     import torch
     import transformers
 
     case = CASES[name]
-    config = transformers.AutoConfig.for_model(
-        case.model_type, **SHARED | copy.deepcopy(case.config)
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    keys = SHARED | copy.deepcopy(case.config)
+    if case.model_type == "gemma4_text":  # It has one for each kind of layer.
+        del keys["rope_theta"]
+    if tower:
+        model_type, keys = case.model_type.removesuffix("_text"), {"text_config": keys, **tower}
+        config = transformers.AutoConfig.for_model(model_type, **keys)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        config = transformers.AutoConfig.for_model(case.model_type, **keys)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     torch.manual_seed(0)
     with torch.no_grad():  # Norms start as ones, and matrices so small that a mistake could hide.
         for array in model.parameters():
-            array.normal_(
-                array.ndim == 1 and bool(array.any() or case.model_type != "qwen3_next"), 0.3
-            )
+            is_centred = case.model_type.startswith(("qwen3_next", "qwen3_5"))
+            array.normal_(array.ndim == 1 and bool(array.any() or not is_centred), 0.3)
         model.to(getattr(torch, case.dtype))
         for module in model.modules():  # As published, it is float32 in any model.
             if hasattr(module, "e_score_correction_bias"):
-                module.e_score_correction_bias = 0.3 * torch.randn(module.num_experts)
+                module.e_score_correction_bias = 0.3 * torch.randn(
+                    len(module.e_score_correction_bias)
+                )
+            if hasattr(module, "layer_scalar"):
+                module.layer_scalar.uniform_(0.5, 1.5)
     model.save_pretrained(
         folder, max_shard_size=case.shard_bytes, save_original_format=not case.fused
     )
@@ -86,6 +95,7 @@ def outputs(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
+    report["unexpected_keys"] = [k for k in report["unexpected_keys"] if ".visual." not in k]
     assert not any(report.values()), report
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     ids, prompt = (tokenizer(text, return_tensors="pt").input_ids for text in (TEXT, PROMPT))

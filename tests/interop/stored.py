@@ -51,6 +51,14 @@ GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_
 GROUPED |= {"moe_intermediate_size": 4, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
 LATENT = GROUPED | {"num_key_value_heads": 4, "kv_lora_rank": 6, "q_lora_rank": 10}
 LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 3}
+INDEXED = LATENT | {"index_topk": 5, "index_head_dim": 12, "index_n_heads": 16}
+KDA = LATENT | {"q_lora_rank": None, "linear_head_dim": 6, "linear_num_heads": 2}
+KDA |= {"layer_types": ["linear_attention", "full_attention"], "num_experts": 8}
+del KDA["n_routed_experts"]
+GEMMA = {"hidden_size_per_layer_input": 0, "sliding_window": 4, "head_dim": 6}
+GEMMA |= {"global_head_dim": 16, "final_logit_softcapping": 3.0, "pad_token_id": 0}
+GEMMA_MOE = GEMMA | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA_MOE |= {"moe_intermediate_size": 4, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 CASES = {
     "llama": Case("llama", {"tie_word_embeddings": True, "head_dim": 6}, True, "float16"),
     "mixtral": Case("mixtral", ROUTED | {"sliding_window": 5}, True, "bfloat16", 9000),
@@ -95,8 +103,22 @@ CASES = {
         "deepseek_v2",
         LATENT | rope("yarn", mscale=0.707, mscale_all_dim=0.707) | {"q_lora_rank": None},
     ),
+    "minimax_m2": Case("minimax_m2", ROUTED | WIDE | {"rotary_dim": 4}),
+    "minimax_m2_fused": Case("minimax_m2", ROUTED | WIDE, fused=True),
+    "glm4_moe_lite": Case(
+        "glm4_moe_lite",
+        LATENT | {"num_hidden_layers": 3, "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    ),
+    "deepseek_v32": Case("deepseek_v32", INDEXED | rope("yarn", mscale=1.0, mscale_all_dim=1.0)),
+    "glm_moe_dsa": Case("glm_moe_dsa", INDEXED, fused=True),
+    "kimi_linear": Case("kimi_linear", KDA),
+    "kimi_linear_fused": Case("kimi_linear", KDA | {"hidden_act": "gelu"}, fused=True),
+    "qwen3_5_moe": Case("qwen3_5_moe_text", NEXT | {"full_attention_interval": 2}),
+    "gemma4": Case("gemma4_text", GEMMA_MOE, True),
+    "gemma4_dense": Case("gemma4_text", GEMMA | BIAS | {"num_hidden_layers": 12}, True),
 }
 STORED = "llama", "mixtral", "olmoe", "qwen3_moe", "deepseek_v3", "qwen3_next", "gpt_oss"
+STORED += "deepseek_v32", "kimi_linear", "gemma4"
 
 
 def logits(run, ids):

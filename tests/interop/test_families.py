@@ -1,5 +1,9 @@
-"""published.jsonl has the settings of released models, and their stated sizes."""
+"""published.jsonl has the settings of released models, and their stated sizes.
 
+Of a tower it keeps only a few keys, and the size is that of the language model.
+"""
+
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -38,6 +42,32 @@ def test_a_published_config_has_its_size_and_comes_back(row):
     assert size(config)["params_total"] == pytest.approx(row["billions"] * 1e9, rel=0.01)
     known = {"vocab_size": shape.vocab_size, "model_type": family.model_type}
     assert describe(config, known, [2])[0].model_type == family.model_type
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gemma-4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input=256 is not"),
+        ("gemma-4", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2 is not"),
+        ("gemma-4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention="),
+        ("gemma-4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config="),
+        ("gemma-4", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters="),
+        ("gemma-4", {"top_k_experts": None}, "top_k_experts=null should be"),
+        ("GLM-5", {"index_topk_freq": 4}, "index_topk_freq=4 is not"),
+        ("GLM-5", {"indexer_types": ["full", "shared"] * 39}, "indexer_types="),
+        ("GLM-5", {"q_lora_rank": None}, "needs an index_topk and a q_lora_rank"),
+        ("GLM-4.7", {"mlp_layer_types": ["dense"]}, "must have 47 entries"),
+        ("MiniMax", {"attn_type_list": [0] * 62}, "attn_type_list="),
+        ("Kimi-Linear", {"mla_use_nope": False}, "mla_use_nope=false is not"),
+        ("Kimi-Linear", {"linear_attn_config": {"gate_lower_bound": -5}}, "linear_attn_config="),
+        ("Qwen3.5", {"attn_output_gate": False}, "attn_output_gate=false is not"),
+    ],
+)
+def test_what_a_family_lacks_is_refused_by_name(name, changes, message):
+    keys = copy.deepcopy(next(row["config"] for row in ROWS if row["name"].startswith(name)))
+    keys.get("text_config", keys).update(changes)
+    with pytest.raises(moe.UserError, match=message):
+        read_shape(keys)
 
 
 @pytest.mark.slow

@@ -23,6 +23,8 @@ ADAPTED = (
     "qwen3_next",
     "deepseek_v3",
     "gpt_oss",
+    "kimi_linear",
+    "gemma4",
 )
 pytest.importorskip("transformers", reason="scripts/test --peers runs this")
 
@@ -51,6 +53,30 @@ def test_a_model_goes_both_ways(tmp_path, name, record_property):
     again = peers.outputs(out)
     np.testing.assert_allclose(again["logits"], wanted["logits"], 0, 1e-5)
     assert again["greedy"] == wanted["greedy"]
+
+
+@pytest.mark.parametrize(
+    ("name", "vision"),
+    [
+        ("qwen3_5_moe", {"depth": 1, "num_heads": 2, "out_hidden_size": 16}),
+        ("gemma4", {"num_hidden_layers": 1, "head_dim": 4, "position_embedding_size": 4}),
+    ],
+)
+def test_the_language_model_is_taken_from_beside_a_tower(
+    tmp_path, name, vision, record_property, caplog
+):
+    source, run_dir, out = (tmp_path / part for part in ("source", "run", "out"))
+    vision = {"hidden_size": 8, "intermediate_size": 8} | vision
+    peers.save_model(name, source, {"vision_config": vision})
+    with caplog.at_level("INFO"):
+        moe.import_hf(source, run_dir)
+    assert "and leaves " in caplog.text and "vis" in caplog.text
+    wanted = assert_agrees(run_dir, source, record_property)
+    moe.export_hf(run_dir, out)
+    np.testing.assert_allclose(peers.outputs(out)["logits"], wanted["logits"], 0, 1e-5)
+    theirs = {k.replace("language_model.", ""): a for k, a in stored.tensors(source).items()}
+    for key, array in stored.tensors(out).items():
+        np.testing.assert_array_equal(array, theirs[key], key, strict=True)
 
 
 @pytest.mark.parametrize("name", STORED)

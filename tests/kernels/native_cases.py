@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from moe_transformer.core.weights import FORMATS, Slice, Weight
-from moe_transformer.kernels import ClampedSwiGLU, expert_ffn, rows
+from moe_transformer.kernels import ClampedSwiGLU, expert_ffn, rows, streams
 from moe_transformer.kernels.attention import Scoring, Span
+from moe_transformer.kernels.attention.indexing import choose_keys
 from moe_transformer.kernels.attention.spans import fastest_span_attention
 from moe_transformer.kernels.delta_rule import chunked_delta_rule, delta_rule
 from moe_transformer.kernels.linear import project, project_grouped
@@ -141,17 +142,69 @@ def top_k(shape, k):
 HOT = np.where(np.arange(901)[:, None] % 9, 2, random_ids(901, 2, 4))
 
 
-def delta(length, keys, values):
+def delta(length, keys, values, decays=1):
     def arrays():
         q, k, v, state = normal(
             *((2, n, 2, c) for n, c in [(length, keys)] * 2 + [(length, values), (keys, values)]),
             dtypes=[F32] * 4,
         )()
-        beta, log_decay, starts = np.random.default_rng(1).random((3, 2, length, 2), "f")
-        controls = np.stack([beta, -(log_decay**8), starts < 0.03], -1)
+        drawn = np.random.default_rng(1).random((2, length, 2, decays + 2), "f")
+        beta, log_decay, starts = np.split(drawn, [1, -1], -1)
+        controls = np.concatenate([beta, -(log_decay**8), starts < 0.03], -1)
         return q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, controls, state
 
     return Case(partial(delta_rule, chunk=8), partial(chunked_delta_rule, chunk=8), arrays)
+
+
+def mixed_streams(dtype):
+    def oracle(weights, *parts):
+        return (weights @ jnp.concatenate(parts, -2).astype(F32)).astype(dtype)
+
+    shapes = (3, 7, 2, 4), (3, 7, 3, 83), (3, 7, 1, 83)
+    return Case(streams.mix_streams, oracle, normal(*shapes, dtypes=(F32, dtype, dtype)))
+
+
+def chosen_keys(stacked):
+    """Whole numbers, whose scores are exact and often tie."""
+    start, stop, slots = random_spans(2, 9, 70)
+
+    def arrays():
+        drawn = normal((2, 9, 3, 5), (2, 9, 3), (2, slots, 5))()
+        return [np.round(a).astype(a.dtype) for a in drawn]
+
+    def native(q, w, keys):
+        cache = Slice(jnp.stack([-keys, keys], 1), jnp.int32(1), 1) if stacked else keys
+        return choose_keys(q, w, start, stop, cache, 20) + 0 * w[..., :1]
+
+    def oracle(q, w, keys):
+        products = jnp.einsum("blhc,bsc->blhs", q.astype(F32), keys.astype(F32)).clip(0)
+        is_seen = (start[..., None] <= np.arange(slots)) & (np.arange(slots) < stop[..., None])
+        costs = jnp.where(is_seen, -jnp.einsum("blh,blhs->bls", w, products), 1e9)
+        order = jnp.argsort(costs + 1e-3 * np.arange(slots))[..., :20]
+        return jnp.where(jnp.take_along_axis(is_seen, order, -1), order, -1) + 0 * w[..., :1]
+
+    return Case(native, oracle, arrays)
+
+
+def read_streams(dtype):
+    def oracle(x, w, b):
+        joined = x.reshape(3, 50, -1).astype(F32)
+        logits = joined / jnp.sqrt((joined**2).mean(-1, keepdims=True) + 0.1) @ w + b
+        read = jnp.einsum("bln,blnd->bld", jax.nn.sigmoid(logits[..., :2]), x.astype(F32))
+        return streams.Reading(x, logits, read.astype(dtype))
+
+    arrays = normal((3, 50, 2, 83), (166, 7), (7,), dtypes=(dtype, F32, F32), scale=0.2)
+    return Case(partial(streams.read_streams, epsilon=0.1), oracle, arrays)
+
+
+def sinkhorn():
+    def oracle(logits):
+        m = jax.nn.softmax(logits) + 0.01
+        for axis in (-2, -1, -2, -1, -2):
+            m /= m.sum(axis, keepdims=True) + 0.01
+        return m
+
+    return Case(partial(streams.sinkhorn, iterations=3, epsilon=0.01), oracle, normal((37, 3, 3)))
 
 
 def biased_experts():
@@ -266,6 +319,14 @@ CASES = {
     "experts with biases and a clamp": biased_experts(),
     "the delta rule": delta(37, 5, 19),
     "the delta rule, in several stretches of spans": delta(4200, 2, 3),
+    "the delta rule with a decay for each channel": delta(37, 19, 5, decays=19),
+    "mixed streams": mixed_streams(F32),
+    "mixed streams in bfloat16": mixed_streams(BF16),
+    "an indexer's keys": chosen_keys(stacked=False),
+    "an indexer's keys in a stacked cache": chosen_keys(stacked=True),
+    "read streams": read_streams(F32),
+    "read streams in bfloat16": read_streams(BF16),
+    "sinkhorn": sinkhorn(),
     "a hot expert": experts(HOT, 4, 67, (131,)),
     "a hot expert in bfloat16": experts(HOT[:501], 4, 67, (35,), dtypes=(BF16, F32)),
     "deep experts": experts(random_ids(45, 3, 5), 5, 17, (33, 5, 18), activation="gelu"),

@@ -63,6 +63,35 @@ def test_a_registered_expert_type_runs_on_any_mesh(mesh):
         close(output(layer, whole(X)), np.einsum("ble,bled->bld", gates, each))
 
 
+@moe.register.expert
+class SharedDown(TanhExpert):
+    def weights(self, width, matrix):
+        return super().weights(width, matrix) | {
+            "down": matrix(8, width, "hidden", None, shared=True)
+        }
+
+
+@pytest.mark.parametrize("mesh", ["data=1", "fsdp=2,expert=2,tensor=2"])
+def test_latent_experts_may_share_a_matrix_on_any_mesh(mesh):
+    layer = stack("moe[expert=shared_down,latent_size=6]").moe_0
+    routing, w = layer.router(X, whole(X)), jax.device_get(arrays(layer))
+    gates = (routing.chosen(whole(X).valid) * routing.gates[..., None]).sum(2)
+    each = np.tanh(np.einsum("blr,erf->blef", X @ w["w_latent_in"], w["up"])) @ w["down"]
+    with jax.set_mesh(make_mesh(mesh)):
+        close(output(layer, whole(X)), np.einsum("ble,bler->blr", gates, each) @ w["w_latent_out"])
+
+
+def test_the_flops_and_the_twin_of_latent_experts_follow():
+    def flops(layers):
+        return model_size(abstract_model(tiny({"model.layers": layers}), 11), 16)["flops_per_token"]
+
+    router, projections, expert = 2 * 16 * 4, 2 * 16 * 6, 6 * 8 + 8 * 6
+    shared = "moe[expert=shared_down,latent_size=6]"
+    assert flops(f"{shared}*2") - flops(shared) == 2 * (router + projections + 2 * expert)
+    wide = "moe[latent_size=6,hidden_sizes=512"
+    assert flops(f"{wide},dense_twin=yes]") == pytest.approx(flops(f"{wide}]"), rel=0.01)
+
+
 def test_soft_moe_follows_its_formula():
     layer = stack("soft_moe[slots=2]").soft_moe_0
     x, w = X[0], np.asarray(layer.w_slots[...])

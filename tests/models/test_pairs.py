@@ -25,6 +25,7 @@ LAYERS = [
 READ_AN_ENCODER = {"cross", "attention_lstm"}
 NOT_CAUSAL = {"soft_moe", "moe[router=expert_choice]"}
 NEED_A_VOLUME = {"conv3d", "pool3d", "coarse3d(ffn)"}
+HASH_IDS = {"moe[router=hash]", "ngram"}
 
 
 def string(without):
@@ -36,9 +37,7 @@ STACKS = {
     "aligned": {"model.layers": string(READ_AN_ENCODER)},
     "transformer_moe": {"model.layers": string(NOT_CAUSAL)},
     # Its decoder is that of transformer_moe. An image's patches have no ids to hash.
-    "multimodel": {
-        "model.encoder_layers": string(READ_AN_ENCODER | NEED_A_VOLUME | {"moe[router=hash]"})
-    },
+    "multimodel": {"model.encoder_layers": string(READ_AN_ENCODER | NEED_A_VOLUME | HASH_IDS)},
     # local_2d orders an image by blocks, and conv2d by rows. tests/bodies.py trains the former.
     "image_transformer": {
         "model.layers": string(READ_AN_ENCODER | NOT_CAUSAL | NEED_A_VOLUME | {"local_2d"})

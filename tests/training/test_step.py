@@ -56,6 +56,25 @@ def test_an_optimizer_gives_a_direction_of_the_size_of_one(optimizer):
     jax.tree.map(close, direction, params)
 
 
+def test_muonh_turns_each_experts_matrix_by_the_rate_and_holds_its_norm():
+    settings = {"optimizer": "muonh", "weight_decay": 0.5, "clip_norm": 0, "warmup_steps": 2}
+    config = tiny({"train": settings, "model.dropout": 0, "moe.router": "top_k"})
+    trainer, batch = Trainer(config, 11, make_mesh("data=1")), pack(*[LONG] * 8, length=16)
+    path, state = "decoder/moe_0/w_in", trainer.init()
+    first, grads = np.array(state.params[path]), first_gradients(trainer, batch)[0][path]
+    state = trainer.step(state, batch, 0)[0]
+    for w, u, found in zip(first, grads, state.params[path], strict=True):
+        u = u / np.linalg.norm(u)
+        for _ in range(5):
+            u = 3.4445 * u - 4.775 * (square := u @ u.T) @ u + 2.0315 * square @ square @ u
+        moved = w - trainer.hyper(0).learning_rate * np.linalg.norm(w) * u / np.linalg.norm(u)
+        close(found, moved * np.linalg.norm(w) / np.linalg.norm(moved), atol=1e-5)
+    for done in range(1, 20):
+        state = trainer.step(state, batch, done)[0]
+    close(*(np.linalg.norm(w, axis=(1, 2)) for w in (state.params[path], first)))
+    assert np.abs(state.params[path] - first).mean() > 0.01
+
+
 def test_gradients_are_clipped_before_the_optimizer_sees_them():
     trainer = Trainer(
         tiny({"model.layers": "ffn", "train.clip_norm": 1e-3}), 11, make_mesh("data=1")

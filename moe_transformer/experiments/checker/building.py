@@ -72,10 +72,6 @@ def configure(
     settings: Mapping[str, Any],
 ) -> tuple[str, Experiment]:
     """A title for the report, and the config to build."""
-    if [layer, router, hparams].count(None) != 2:
-        raise UserError("give exactly one of --layer, --router and --hparams.")
-    if not isinstance(layer or router or "", str):
-        raise UserError("give the name under which the layer or router is registered, as a string.")
     if isinstance(hparams, Experiment):
         return "hparams", hparams.override(settings)
     if hparams is not None:

@@ -13,10 +13,14 @@ MESHES = (("expert", "context", "data"), ("tensor", "fsdp", "expert"))
 """Each axis has size 2. With fewer than 8 devices, the later ones are left out."""
 
 
-def mesh_blind(subject: Subject) -> str:
+def axes_to_spare() -> int:
     if not (axes := jax.local_device_count().bit_length() - 1):
         raise Untested("it needs several devices: set JAX_NUM_CPU_DEVICES=8")
-    documents = subject.documents()
+    return axes
+
+
+def mesh_blind(subject: Subject) -> str:
+    axes, documents = axes_to_spare(), subject.documents()
     shape = ROWS, documents.row_length * (1 + documents.row_length % 2)
     inputs = documents.lay_out(documents.ragged(), shape)
     texts = []

@@ -124,14 +124,15 @@ class Estimator:
         matrices = [(m, n) for layer, n in self._layers.items() for m in layer]
         used = sum(n * m.gathered(setup) for m, n in matrices) * self._bytes
         used += sum(m.gathered(setup) for m in self._tables) * self._bytes
-        choices = sum(n * self._choices(layer) for layer, n in self._layers.items())
+        sent = sum(n * self._expert_channels(layer) for layer, n in self._layers.items())
+        sent *= self._micro_batch(setup) * self._bytes
         dense = {axes: size for axes, size in self._gradients.items() if "experts" not in axes}
         each = {
             ("data", "all-reduce"): _sharded(self._gradients, setup),
             ("fsdp", "all-gather"): used * (passes - 1),
             ("fsdp", "reduce-scatter"): used,
             ("expert", "all-reduce"): _sharded(dense, setup),
-            ("expert", "all-to-all"): 2 * passes * choices * vectors * self._slack(setup),
+            ("expert", "all-to-all"): 2 * passes * sent * self._slack(setup),
             ("tensor", "all-reduce"): passes * self._blocks * vectors,
             ("context", "all-gather"): passes * self._blocks * vectors * mesh["context"],
             ("context", "all-reduce"): _sharded(self._gradients, setup),
@@ -176,6 +177,11 @@ class Estimator:
     def _choices(layer: tuple[_Matrix, ...]) -> float:
         return max(matrix.uses * matrix.is_expert for matrix in layer)
 
+    def _expert_channels(self, layer: tuple[_Matrix, ...]) -> float:
+        """How many a token sends to the layer's experts, which may work in a latent width."""
+        reading = (m.shape[-2] for m in layer if m.is_expert and m.axes[-2] == "width")
+        return self._choices(layer) * next(reading, self._width)
+
     def _activations(self, setup: Setup) -> float:
         """What the forward pass keeps, and on top of it the largest layer's work or the logits."""
         tokens, size, is_gathered = self._micro_batch(setup), self._bytes, setup.mesh["fsdp"] > 1
@@ -185,7 +191,7 @@ class Estimator:
         for layer, count in self._layers.items():
             dense = sum(m.outputs(setup) for m in layer if not m.is_expert)
             products = sum(m.outputs(setup) for m in layer if m.is_expert and m.axes[-1] != "width")
-            rows = self._choices(layer) * self._width
+            rows = self._expert_channels(layer)
             weights = sum(m.gathered(setup) for m in layer)
             saved = (
                 _PROJECTION_COPIES * dense + slack * products + (1 + slack) * rows * is_exchanged

@@ -89,7 +89,7 @@ class ExpertAttention(GroupAttention):
             found = self.attend_in_groups(q, k, v_BxNxGxC, *rest, None)[0].values  # type: ignore
             return found.reshape(batch, length, -1, *found.shape[2:]).mean(2)
 
-        stats = routing_stats(self._loss_weights, routing, context)
+        stats = routing_stats(self, routing, context)
         ids, gates, logits = (
             a.reshape(batch, length, -1) for a in (ids_BxN, gates, routing.logits)
         )

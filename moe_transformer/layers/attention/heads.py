@@ -10,6 +10,7 @@ from jax import Array
 
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
+from moe_transformer.kernels.rows import rms_norm
 from moe_transformer.layers.attention.settings import AttentionConfig
 from moe_transformer.layers.layer import State
 from moe_transformer.layers.norms import NormConfig
@@ -33,6 +34,8 @@ class Heads:
     value_size: int
     qk_norm: bool
     rotary_size: int
+    value_epsilon: float | None = dataclasses.field(default=None, kw_only=True)
+    """That of the values' norm, if they have one."""
 
     @classmethod
     def of(cls, config: Experiment, width: int) -> Self:
@@ -44,7 +47,9 @@ class Heads:
             )
         size, kv_heads = own.key_size or width // own.num_heads, own.num_kv_heads or own.num_heads
         turning = int(size * own.rotary_share)
-        return cls(own.num_heads, kv_heads, size, own.value_size or size, own.qk_norm, turning)
+        sizes = own.num_heads, kv_heads, size, own.value_size or size
+        epsilon = config[NormConfig].epsilon if own.value_norm else None
+        return cls(*sizes, own.qk_norm, turning, value_epsilon=epsilon)
 
     def weights(
         self, config: Experiment, width: int, matrix: Matrix, rngs: nnx.Rngs
@@ -55,6 +60,8 @@ class Heads:
             "w_v": matrix((width, self.kv_heads * self.value_size), ("width", "heads")),
             "w_o": matrix((self.heads * self.value_size, width), ("heads", "width")),
         }
+        if config[AttentionConfig].keys_as_values:
+            del found["w_v"]
         if self.qk_norm:
             norm = config[NormConfig].model_copy(update={"kind": "rms"})
             each = config[AttentionConfig].qk_norm_scope == "head"
@@ -70,7 +77,10 @@ class Heads:
         self, w: Any, x_BxLxD: Array, encode: Encode, by: Project
     ) -> tuple[Array, Array]:
         shape = (*x_BxLxD.shape[:2], self.kv_heads, -1)
-        k, v = (affine(w, name, x_BxLxD, by).reshape(shape) for name in "kv")
+        k = affine(w, "k", x_BxLxD, by).reshape(shape)
+        v = k if w.config.keys_as_values else affine(w, "v", x_BxLxD, by).reshape(shape)
+        if self.value_epsilon:
+            v = rms_norm(v, jnp.ones(self.value_size), self.value_epsilon).astype(v.dtype)
         return encode(_normed(k, w.k_norm) if self.qk_norm else k), v
 
     def output(self, w: Any, y_BxLxHxC: Array, by: Project) -> Array:

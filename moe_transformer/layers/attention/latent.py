@@ -1,14 +1,15 @@
 """Multi-head latent attention, or MLA (DeepSeek, 2024). R counts the latent's channels."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
-from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.config import Affects, Count, Experiment, Needs, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
@@ -16,10 +17,14 @@ from moe_transformer.kernels.attention import Attended
 from moe_transformer.kernels.linear import project
 from moe_transformer.layers.attention.full import Global, is_dense
 from moe_transformer.layers.attention.heads import Encode, Heads, Matrix, Project, affine, biases
-from moe_transformer.layers.attention.kv_cache import update_kv_cache
+from moe_transformer.layers.attention.indexer import Indexer
+from moe_transformer.layers.attention.kv_cache import KVCache, update_kv_cache
 from moe_transformer.layers.attention.settings import AttentionConfig
-from moe_transformer.layers.layer import State, Stats
+from moe_transformer.layers.layer import LossWeights, State, Stats
 from moe_transformer.layers.norms import NormConfig
+from moe_transformer.routing.balance import token_mean
+
+_NEEDS_INDEX = Needs("index_top_k")
 
 
 @register.section("mla")
@@ -32,6 +37,16 @@ class MLAConfig(Section):
     """Channels that turn, which a head has besides `attention.key_size`. One key serves all."""
     epsilon: PositiveFloat = 1e-6
     """That of the latents' norms."""
+    index_top_k: Count | None = None
+    """Sparse attention: how many keys a learned indexer chooses for each query. By default all."""
+    index_heads: Annotated[Count, _NEEDS_INDEX] = 2
+    """The indexer's query heads, which share one key."""
+    index_size: Annotated[Count, _NEEDS_INDEX] = 16
+    """The channels of each, of which the first `rotary_size` turn."""
+    index_interleaved: Annotated[bool, _NEEDS_INDEX] = False
+    """As `attention.rotary_interleaved`, for the indexer."""
+    index_loss: Annotated[NonNegativeFloat, _NEEDS_INDEX, Affects.RECIPE] = 0.01
+    """The weight of the loss that trains the indexer, and nothing else."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +58,8 @@ class Latent(Heads):
     @classmethod
     def of(cls, config: Experiment, width: int) -> Self:
         own, usual = config[MLAConfig], Heads.of(config, width)
+        if config[AttentionConfig].value_norm or config[AttentionConfig].keys_as_values:
+            raise UserError("mla takes no attention.value_norm or attention.keys_as_values.")
         if own.rotary_size % 2:
             raise UserError(f"mla.rotary_size={own.rotary_size} must be even.")
         size = usual.key_size + own.rotary_size
@@ -75,12 +92,15 @@ class Latent(Heads):
         return found | biases(config, found, "q_down", "kv_down", "k_rotary")
 
     def queries(self, w: Any, x_BxLxD: Array, encode: Encode, by: Project) -> Array:
-        if self.own.q_rank:
-            q = by(w.q_norm(affine(w, "q_down", x_BxLxD, by)).astype(x_BxLxD.dtype), w.w_q_up)
-        else:
-            q = by(x_BxLxD, w.w_q)
+        q = by(self.query_latent(w, x_BxLxD, by), w.w_q_up if self.own.q_rank else w.w_q)
         plain, turning = jnp.split(self._by_head(q) * w.query_scale, [self.plain_size], -1)
         return jnp.concatenate([plain, encode(turning)], -1)
+
+    def query_latent(self, w: Any, x_BxLxD: Array, by: Project) -> Array:
+        """What the queries are made from. Without `q_rank`, that is the token itself."""
+        if not self.own.q_rank:
+            return x_BxLxD
+        return w.q_norm(affine(w, "q_down", x_BxLxD, by)).astype(x_BxLxD.dtype)
 
     def latents(self, w: Any, x_BxLxD: Array, encode: Encode, by: Project) -> tuple[Array, Array]:
         """[B, L, 1, ...]: the latent, and the key that turns."""
@@ -117,23 +137,67 @@ class MLA(Global):
     w_k_up: nnx.Param
     w_v_up: nnx.Param
 
+    def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
+        super().__init__(config, width, rngs)
+        self.mla = mla = config[MLAConfig]
+        if mla.index_top_k:
+            self.indexer, self.can_fuse = Indexer(mla, self.config, width, rngs), False
+            self.block_sizes += (mla.index_top_k,)
+            self._loss_weights = LossWeights.of({"index": mla.index_loss})
+
+    def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
+        cache = super().init_state(context, max_length, dtype)
+        if not self.mla.index_top_k:
+            return cache
+        keys = jnp.zeros((len(context.positions), max_length, self.mla.index_size), dtype)
+        return KVCache.of((cache.arrays, keys))
+
+    def mixing_flops(self, length: int) -> float:
+        if not (mla := self.mla).index_top_k:
+            return super().mixing_flops(length)
+        chosen = 4 * min(mla.index_top_k, length) * self.heads * (mla.kv_rank + mla.rotary_size)
+        return chosen + 2 * length * mla.index_heads * mla.index_size
+
     def _mix(self, x_BxLxD: Array, context: Context, state: State) -> tuple[Attended, State, Stats]:
-        """Decoding absorbs the up-projections, and so is attention with one key head: the cache."""
-        if state is None:
+        """Decoding and sparse attention absorb the up-projections into the queries and the result.
+
+        They are then attention with one key head, the latent, which is also the value.
+        """
+        if state is None and not self.mla.index_top_k:
             return super()._mix(x_BxLxD, context, state)
-        own, rank, dtype = self._projection, self._projection.own.kv_rank, x_BxLxD.dtype
+        own, rank, dtype = self._projection, self.mla.kv_rank, x_BxLxD.dtype
         w_k_RxHxC, w_v_RxHxC = (
             w[...].astype(dtype).reshape(rank, self.heads, -1) for w in (self.w_k_up, self.w_v_up)
         )
-        new = own.latents(self, x_BxLxD, self._encode(context.positions), project)
-        cache, span, state = update_kv_cache(jnp.concatenate(new, -1), context, state)
+        new = jnp.concatenate(
+            own.latents(self, x_BxLxD, self._encode(context.positions), project), -1
+        )
         plain, turning = jnp.split(self.queries(x_BxLxD, context.positions), [own.plain_size], -1)
         q = jnp.concatenate([jnp.einsum("blhc,rhc->blhr", plain, w_k_RxHxC), turning], -1)
         q *= (q.shape[-1] / self.key_size) ** 0.5
-        # As the values too it is read in place, which a slice of it would not be.
-        dense = is_dense(self.config, cache.shape[1])
-        attended = self.attend_over(
-            q, state.in_place(), state.in_place(), span, context, dense=dense
-        )
+        if self.mla.index_top_k:
+            attended, state, stats = self._attend_to_some(x_BxLxD, q, new, context, state)
+        else:
+            cache, span, state = update_kv_cache(new, context, state)
+            # As the values too it is read in place, which a slice of it would not be.
+            dense, stats, both = is_dense(self.config, cache.shape[1]), Stats(), state.in_place()
+            attended = self.attend_over(q, both, both, span, context, dense=dense)
         y = jnp.einsum("blhr,rhc->blhc", attended.values[..., :rank].astype(dtype), w_v_RxHxC)
-        return attended._replace(values=y.astype(float)), state, Stats()
+        return attended._replace(values=y.astype(float)), state, stats
+
+    def _attend_to_some(
+        self, x_BxLxD: Array, q: Array, latents: Array, context: Context, state: State
+    ) -> tuple[Attended, State, Stats]:
+        new = latents, self.indexer.keys(x_BxLxD, context.positions)
+        cache, span, state = update_kv_cache(new, context, state)
+        latents, keys = state.in_place() if state else cache
+        source = self._projection.query_latent(self, x_BxLxD, project)
+        queries = self.indexer.queries(x_BxLxD, source, context.positions)
+        selected = self.indexer.attend(q, latents, queries, keys, span)
+        divergence = token_mean(selected.divergence_BxL, context)
+        losses = {name: w * divergence for name, w in self._loss_weights.read(context).items()}
+        stats = Stats(losses, {"index_divergence": divergence})
+        if context.trace == "attention":
+            marks = jax.nn.one_hot(selected.slots_BxLxK, keys.shape[1])
+            stats |= Stats(traces={"attention": selected.weights_BxLxHxK @ marks})
+        return selected.attended, state, stats

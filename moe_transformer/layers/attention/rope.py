@@ -44,7 +44,8 @@ class RoPE:
         own, half = self.config, self.channels // 2
         plain = own.rotary_base ** (-np.arange(half) / half)
         scaled = _SCALED_SHARE[own.rotary_scaling or "linear"](own, plain)
-        return (plain * (1 - scaled + scaled / own.rotary_factor)).astype(np.float32)
+        turns = np.arange(half) < int(own.rotary_fastest * half)
+        return (turns * plain * (1 - scaled + scaled / own.rotary_factor)).astype(np.float32)
 
 
 def fast_turns(own: AttentionConfig) -> float:

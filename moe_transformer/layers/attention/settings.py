@@ -27,6 +27,8 @@ class AttentionConfig(Section):
     """The longest rotary wavelength, over 2π."""
     rotary_share: Annotated[float, pydantic.Field(gt=0, le=1), _NEEDS_ROTARY] = 1.0
     """The share of a head's channels that turn, which are its first ones (partial RoPE)."""
+    rotary_fastest: Annotated[float, pydantic.Field(gt=0, le=1), _NEEDS_ROTARY] = 1.0
+    """p-RoPE: only this share of those pairs turns, the fastest. The rest stand still."""
     rotary_interleaved: Annotated[bool, _NEEDS_ROTARY] = False
     """Whether neighbouring channels turn together, rather than channels i and i + C/2."""
     rotary_scaling: Annotated[Literal["linear", "yarn", "llama3"] | None, _NEEDS_ROTARY] = None
@@ -55,6 +57,10 @@ class AttentionConfig(Section):
     """Whether queries and keys are RMS-normalised, before they are rotated."""
     qk_norm_scope: Annotated[Literal["head", "all_heads"], Needs("qk_norm")] = "head"
     """Whether that norm is of each head apart, with one scale for all, or of all heads at once."""
+    value_norm: bool = False
+    """Whether each value head is RMS-normalised, with no learned scale."""
+    keys_as_values: bool = False
+    """Whether the keys' projection also gives the values, before the keys' norm and RoPE."""
     softcap: pydantic.PositiveFloat | None = None
     """A bound c on the logits, which become c · tanh(logit / c)."""
     sink: Literal["zero", "learned"] | None = None
@@ -79,6 +85,8 @@ class AttentionConfig(Section):
     def _options_agree(self) -> Self:
         if self.qk_clip and (self.qk_norm or self.softcap):
             raise ValueError("attention.qk_clip takes the place of qk_norm and softcap. Use one.")
+        if self.keys_as_values and (self.qk_clip or self.value_size not in (None, self.key_size)):
+            raise ValueError("attention.keys_as_values takes no qk_clip, and no other value_size.")
         if self.rotary_factor != 1 and not self.rotary_scaling:
             raise ValueError("attention.rotary_factor needs attention.rotary_scaling.")
         return self

@@ -55,7 +55,7 @@ def run_experts(
     mesh_axes = {axis: over for p in leaves for axis, over in zip(axes_of(p), spec(p), strict=True)}
     tokens = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh)
     if mesh_axes["experts"]:
-        experts_each = leaves[0].shape[0] // sharding.shards("experts", mesh)
+        experts_each = expert.config.num_experts // sharding.shards("experts", mesh)
         peers = Peers(mesh_axes["experts"], experts_each, expert.config.exchange_slack)
         x_shape, k = jax.ShapeDtypeStruct(x_BxLxD.shape, x_BxLxD.dtype), ids_BxLxK.shape[-1]
         exchange = kernels.of(ExchangeSpec(x_shape, tokens, k, peers, mesh, expert.config.exchange))

@@ -1,6 +1,5 @@
 """What one expert computes, and the settings that the layers made of experts share."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -15,7 +14,7 @@ from moe_transformer.core.registry import register
 from moe_transformer.core.weights import Weight, is_weight
 from moe_transformer.kernels import expert_ffn
 from moe_transformer.kernels.choice import Kernels
-from moe_transformer.kernels.linear import project_grouped
+from moe_transformer.kernels.linear import project, project_grouped
 from moe_transformer.kernels.moe.backends import known_backend
 from moe_transformer.kernels.moe.ffn import expert_weights
 from moe_transformer.kernels.moe.reference import Shapes, among_all_layers
@@ -24,13 +23,20 @@ from moe_transformer.layers.ffn import UnitsConfig
 from moe_transformer.layers.moe.routed import RoutedConfig
 
 Matrix = Callable[..., nnx.Param]
-"""`matrix(fan_in, fan_out, in_axis, out_axis)` declares a matrix that each expert has one of."""
+"""`matrix(fan_in, fan_out, in_axis, out_axis)` declares a matrix that each expert has one of.
+With `shared=True`, it is one matrix for them all."""
 
 
 @register.section("moe")
 class MoEConfig(UnitsConfig, RoutedConfig):
     hidden_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (256,)
     """The width of each hidden layer of an expert."""
+    latent_size: Count | None = None
+    """LatentMoE: a narrower width in which the experts work, between two projections that they
+    share. The router and a shared expert see the full width."""
+    branch_norms: bool = False
+    """As in Gemma 4: the router, the experts and a shared expert each normalise the stream
+    themselves, and the outputs of the last two are normalised before they are added."""
     bias: bool = False
     """Whether each of an expert's matrices has a bias."""
     expert: Annotated[str, name_in(register.expert)] = "ffn"
@@ -101,7 +107,10 @@ class Expert(nnx.Module):
 
     def __call__(self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, **weights: Any) -> Array:
         """The gated sum, as from `expert_ffn`. A type with a kernel of its own replaces this."""
-        linear = functools.partial(project_grouped, ids=ids_TxK.ravel())
+
+        def linear(a_NxI: Array, w: Array) -> Array:
+            return project(a_NxI, w) if w.ndim == 2 else project_grouped(a_NxI, w, ids_TxK.ravel())
+
         y_NxD = self.apply(x_TxD.repeat(ids_TxK.shape[1], 0), linear, weights)
         y_TxKxD = y_NxD.reshape(*ids_TxK.shape, -1) * gates_TxK[..., None]
         return y_TxKxD.sum(1, where=ids_TxK[..., None] >= 0).astype(x_TxD.dtype)
@@ -110,7 +119,8 @@ class Expert(nnx.Module):
         self, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, weights: Any, *, kernels: Kernels
     ) -> Array:
         """What the layer calls, with a `Weight` for each matrix. It gives `__call__` arrays."""
-        if type(self).__call__ is Expert.__call__:  # Only `linear` sees the ids.
+        are_by_expert = all(w.ndim == 3 for w in jax.tree.leaves(weights, is_leaf=is_weight))
+        if are_by_expert and type(self).__call__ is Expert.__call__:  # Only `linear` sees the ids.
             ids_TxK, weights = among_all_layers(ids_TxK, weights)
         arrays = jax.tree.map(Weight.merged, weights, is_leaf=is_weight)
         return self(x_TxD, ids_TxK, gates_TxK, **arrays)

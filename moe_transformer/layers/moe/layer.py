@@ -28,6 +28,7 @@ from moe_transformer.layers.layer import EXPERTS_PER_TOKEN, Layer, State, Stats
 from moe_transformer.layers.moe.expert_parallel import run_experts
 from moe_transformer.layers.moe.experts import Expert, MoEConfig
 from moe_transformer.layers.moe.routed import chosen_ids, routing_stats, routing_traces, usage
+from moe_transformer.layers.norms import NormConfig
 from moe_transformer.routing.capacity import limit
 
 
@@ -42,22 +43,36 @@ class WithExperts(Layer):
         expected = self.add_routing(config, width, rngs)
         active = ((moe.dense_twin and moe.twin_experts) or expected) / moe.num_experts
 
-        def matrix(fan_in: int, fan_out: int, *axes: str | None) -> nnx.Param:
+        inner = moe.latent_size or width
+
+        def matrix(fan_in: int, fan_out: int, *axes: str | None, shared: bool = False) -> nnx.Param:
             shape, axes = (moe.num_experts, fan_in, fan_out), axes or (None, None)
+            if shared:
+                w = weight(rngs, shape[1:], axes)
+                w.set_metadata(uses=active * moe.num_experts)
+                return w
             return weight(rngs, shape, ("experts", *axes), active=active, diet=moe.diet)
 
         def bias(size: int, axis: str | None) -> nnx.Param:
             zeros = jnp.zeros((moe.num_experts, size))
             return KernelParam(zeros, axes=("experts", axis), active=active, lookup=True)
 
-        weights = self.expert.weights(width, matrix)
+        weights = self.expert.weights(inner, matrix)
         if moe.bias:
             names = ("b_in", "b_gate") if moe.gated else ("b_in",)
             weights |= {name: bias(moe.hidden_sizes[0], "hidden") for name in names}
-            self.b_out = bias(width, None)  # Apart, or each piece of a hidden axis would add it.
+            self.b_out = bias(inner, None)  # Apart, or each piece of a hidden axis would add it.
         self.weight_names = tuple(weights)
         for name, value in weights.items():
             setattr(self, name, nnx.data(value))
+        if moe.latent_size:
+            self.w_latent_in = weight(rngs, (width, inner), ("width", None))
+            self.w_latent_out = weight(rngs, (inner, width), (None, "width"))
+        if moe.branch_norms:
+            self.normalizes_input = True
+            shared = ("shared_in", "shared_out") if moe.shared_size else ()
+            for branch in ("routing", "experts_in", "experts_out", *shared):
+                setattr(self, f"{branch}_norm", config[NormConfig].build(width, rngs))
         if moe.shared_size:
             self.shared = _dense(config, width, moe.shared_size, rngs)
             if moe.shared_gate:
@@ -85,15 +100,19 @@ class WithExperts(Layer):
         run: Any = functools.partial(run_experts, self.expert, context.kernels or Kernels())
         if self.config.diet:
             run = jax.checkpoint(run)
+        if self.config.latent_size:
+            x_BxLxD = project(x_BxLxD, self.w_latent_in)
         y_BxLxD = run(x_BxLxD, ids_BxLxK, gates_BxLxK, self._weights())
-        if not self.config.bias:
-            return y_BxLxD
-        return add_output_bias(y_BxLxD, ids_BxLxK, gates_BxLxK, self.b_out[...])
+        if self.config.bias:
+            y_BxLxD = add_output_bias(y_BxLxD, ids_BxLxK, gates_BxLxK, self.b_out[...])
+        return project(y_BxLxD, self.w_latent_out) if self.config.latent_size else y_BxLxD
 
     def plus_shared(self, y_BxLxD: Array, x_BxLxD: Array, context: Context) -> Array:
+        y_BxLxD = self._normed("experts_out", y_BxLxD)
         if not self.config.shared_size:
             return y_BxLxD
-        shared_BxLxD = self.shared(x_BxLxD, context)[0]
+        x_BxLxD = self._normed("shared_in", x_BxLxD)
+        shared_BxLxD = self._normed("shared_out", self.shared(x_BxLxD, context)[0])
         if self.config.shared_gate:
             shared_BxLxD *= jax.nn.sigmoid(project(x_BxLxD, self.w_shared_gate))
         return y_BxLxD + shared_BxLxD
@@ -107,6 +126,12 @@ class WithExperts(Layer):
     @classmethod
     def sections_used(cls, config: Experiment) -> tuple[type[Section], ...]:
         return (*cls.sections, *register.expert[config[MoEConfig].expert].sections)
+
+    def _normed(self, branch: str, x_BxLxD: Array) -> Array:
+        """Under `moe.branch_norms`."""
+        if not self.config.branch_norms:
+            return x_BxLxD
+        return getattr(self, f"{branch}_norm")(x_BxLxD).astype(x_BxLxD.dtype)
 
     def _weights(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.weight_names}
@@ -149,8 +174,11 @@ class MoE(WithExperts):
     def __call__(
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
-        routing = self.router(x_BxLxD.astype(jnp.float32), context)
-        stats = routing_stats(self._loss_weights, routing, context)
+        scored_BxLxD = self._normed("routing", x_BxLxD.astype(jnp.float32))
+        if self.config.branch_norms:  # A vector of length 1, before its learned scale.
+            scored_BxLxD *= x_BxLxD.shape[-1] ** -0.5
+        routing, own_BxLxD = self.router(scored_BxLxD, context), self._normed("experts_in", x_BxLxD)
+        stats = routing_stats(self, routing, context)
         if self.capacity:
             asked = stats.counts["experts"].sum()
             routing, taken_BxE = limit(routing, context, self.capacity, state)
@@ -161,14 +189,14 @@ class MoE(WithExperts):
         stats |= routing_traces(ids_BxLxK, gates_BxLxK, routing.logits, context)
         is_zero_BxLxK = ids_BxLxK >= self.config.num_experts
         ids_BxLxK = jnp.where(is_zero_BxLxK, -1, ids_BxLxK)
-        y_BxLxD = self.experts(x_BxLxD, ids_BxLxK, gates_BxLxK, context)
+        y_BxLxD = self.experts(own_BxLxD, ids_BxLxK, gates_BxLxK, context)
         if routing.logits.shape[-1] > self.config.num_experts:
             passed_BxLx1 = gates_BxLxK.sum(-1, where=is_zero_BxLxK, keepdims=True)
-            y_BxLxD += (passed_BxLx1 * x_BxLxD).astype(y_BxLxD.dtype)
+            y_BxLxD += (passed_BxLx1 * own_BxLxD).astype(y_BxLxD.dtype)
         if context.trace == "routing":
             stats |= Stats(traces={EXPERTS_PER_TOKEN: (ids_BxLxK >= 0).sum(-1, dtype=jnp.float32)})
         if context.trace == "saliency":
-            stats |= self._saliency(x_BxLxD, ids_BxLxK, gates_BxLxK, context)
+            stats |= self._saliency(own_BxLxD, ids_BxLxK, gates_BxLxK, context)
         return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats | usage(ids_BxLxK, context)
 
     def _saliency(

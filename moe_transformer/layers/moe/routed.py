@@ -1,7 +1,8 @@
 """What the layers that route tokens to experts share: their settings and their statistics."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -63,16 +64,27 @@ class RoutedConfig(Section):
         )
 
 
-def routing_stats(weights: LossWeights, routing: Routing, context: Context) -> Stats:
+class StepCounts(nnx.Module):
+    """What training/step_counts.py gives a layer that has the loss `global_balance`."""
+
+    def __init__(self, zeros: Any) -> None:
+        self.so_far, self.whole = nnx.Variable(zeros), nnx.Variable(zeros)
+
+
+def routing_stats(layer: Any, routing: Routing, context: Context) -> Stats:
+    """Of a layer that has `_loss_weights`."""
     entropy_BxL = jax.scipy.special.entr(routing.probabilities).sum(-1)
     counts = {"experts": routing.counts(context.valid)}
+    if step_counts := getattr(layer, "_step_counts", None):
+        step_counts.so_far[...] += counts["experts"]
+        routing = dataclasses.replace(routing, step_counts=step_counts.whole[...])
     if context.sources is not None:
         own_PxBxL = (context.sources.T > 0)[..., None] & context.valid
         counts[f"experts{BY_SOURCE}"] = jax.vmap(routing.counts)(own_PxBxL)
     return Stats(
         losses={
             name: scale * register.balance_loss[name](routing, context)
-            for name, scale in weights.read(context).items()
+            for name, scale in layer._loss_weights.read(context).items()
         }
         | dict(routing.losses),
         means={"router_entropy": token_mean(entropy_BxL, context), **routing.metrics},

@@ -9,6 +9,7 @@ from jax import Array
 
 from moe_transformer.core.config import Count, Experiment, Section
 from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.kernels.linear import project
@@ -37,6 +38,8 @@ class SoftMoE(WithExperts):
     )
 
     def add_routing(self, config: Experiment, width: int, rngs: nnx.Rngs) -> float:
+        if self.config.branch_norms:
+            raise UserError("soft_moe takes no moe.branch_norms.")
         self.own = config[SoftMoEConfig]
         slots = self.config.num_experts * self.own.slots
         self.w_slots = weight(rngs, (width, slots), (None, None))

@@ -1,3 +1,3 @@
 """RNNs, LSTMs, and an LSTM that attends."""
 
-from moe_transformer.layers.recurrent import attention_lstm, gated_delta, rnn  # noqa: F401 (they register)
+from moe_transformer.layers.recurrent import attention_lstm, gated_delta, kda, rnn  # noqa: F401 (they register)

@@ -1,6 +1,6 @@
 """Gated DeltaNet (Yang et al., 2024), in the form that Qwen3-Next has."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Affects, Count, Experiment, Section
+from moe_transformer.core.config import Affects, Count, Experiment, Section, section_name
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
@@ -51,30 +51,30 @@ class GatedDeltaConfig(Section):
 class GatedDelta(Layer):
     """Linear attention by the gated delta rule: a state of constant size, read left to right."""
 
-    sections = (GatedDeltaConfig,)
+    sections: ClassVar[tuple[type[Section], ...]] = (GatedDeltaConfig,)
+    _section: ClassVar[type[GatedDeltaConfig]] = GatedDeltaConfig
 
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs):
-        self.config = own = config[GatedDeltaConfig]
+        self.config = own = config[self._section]
         self.key_size, self.value_size, self.key_heads = own.spelled_out(width).values()
         if own.num_heads % self.key_heads:
+            name = section_name(type(own))
             raise UserError(
-                f"gated_delta.num_key_heads={self.key_heads} does not divide "
-                f"gated_delta.num_heads={own.num_heads}."
+                f"{name}.num_key_heads={self.key_heads} does not divide "
+                f"{name}.num_heads={own.num_heads}."
             )
         self.window, self.block_sizes = Window(own.kernel, behind=own.kernel - 1), (own.chunk,)
         keys, values = self.key_heads * self.key_size, own.num_heads * self.value_size
-        self.w_q, self.w_k, self.w_v, self.w_gate = (
-            weight(rngs, (width, size), ("width", "heads")) for size in (keys, keys, values, values)
+        self.w_q, self.w_k, self.w_v = (
+            weight(rngs, (width, size), ("width", "heads")) for size in (keys, keys, values)
         )
         self.q_taps, self.k_taps, self.v_taps = (
             weight(rngs, (own.kernel, size), (None, "heads")) for size in (keys, keys, values)
         )
-        self.w_beta, self.w_decay = (
-            weight(rngs, (width, own.num_heads), ("width", None)) for _ in range(2)
-        )
-        # The heads start out remembering from about 1,000 tokens to about 10.
+        self.w_beta = weight(rngs, (width, own.num_heads), ("width", None))
         self.log_rate = nnx.Param(jnp.zeros(own.num_heads))
-        self.b_decay = nnx.Param(jnp.log(jnp.expm1(np.geomspace(1e-3, 0.1, own.num_heads))))
+        # The heads start out remembering from about 1,000 tokens to about 10.
+        self._add_gates(width, jnp.log(jnp.expm1(np.geomspace(1e-3, 0.1, own.num_heads))), rngs)
         self.norm = NormConfig(epsilon=config[NormConfig].epsilon).build(self.value_size, rngs)
         self.w_o = weight(rngs, (values, width), ("heads", "width"))
 
@@ -90,14 +90,13 @@ class GatedDelta(Layer):
         q, k = self._unit(q) * self.key_size**-0.5, self._unit(k)
         v = v.reshape(*v.shape[:2], heads, -1)
         beta_BxLxH = jax.nn.sigmoid(project(x_BxLxD, self.w_beta, dtype=jnp.float32))
-        steps_BxLxH = project(x_BxLxD, self.w_decay, bias=self.b_decay, dtype=jnp.float32)
-        log_decay_BxLxH = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(steps_BxLxH)
+        steps_BxLxHxN = jax.nn.softplus(self._steps(x_BxLxD)).reshape(*beta_BxLxH.shape, -1)
+        log_decay_BxLxHxN = -jnp.exp(self.log_rate[...])[:, None] * steps_BxLxHxN
         starts_BxLxH = (context.positions == 0)[..., None].repeat(heads, -1)
-        controls = (
-            jnp.stack([beta_BxLxH, log_decay_BxLxH, starts_BxLxH], -1) * real_BxLx1[..., None]
-        )
+        parts = beta_BxLxH[..., None], log_decay_BxLxHxN, starts_BxLxH[..., None]
+        controls = jnp.concatenate(parts, -1) * real_BxLx1[..., None]
         y, memory = delta_rule(q, k, v, controls, memory, chunk=self.config.chunk)
-        y = self.norm(y).reshape(*y.shape[:2], -1) * jax.nn.silu(project(x_BxLxD, self.w_gate))
+        y = self.norm(y).reshape(*y.shape[:2], -1) * self._gate(x_BxLxD)
         return project(y.astype(x_BxLxD.dtype), self.w_o), state and (memory, *recent), Stats()
 
     def init_state(self, context: Context, max_length: int, dtype: Any) -> State:
@@ -109,6 +108,19 @@ class GatedDelta(Layer):
     def mixing_flops(self, length: int) -> float:
         """Those of the recurrence: a head reads its memory twice, and writes it once."""
         return 6 * self.config.num_heads * self.key_size * self.value_size
+
+    def _add_gates(self, width: int, steps_H: Array, rngs: nnx.Rngs) -> None:
+        """Makes the weights of `_steps`, which start at these, and of `_gate`."""
+        self.w_decay = weight(rngs, (width, len(steps_H)), ("width", None))
+        self.b_decay = nnx.Param(steps_H)
+        self.w_gate = weight(rngs, (width, len(steps_H) * self.value_size), ("width", "heads"))
+
+    def _steps(self, x_BxLxD: Array) -> Array:
+        """Before a softplus, how long the step is by which each head's memory decays."""
+        return project(x_BxLxD, self.w_decay, bias=self.b_decay, dtype=jnp.float32)
+
+    def _gate(self, x_BxLxD: Array) -> Array:
+        return jax.nn.silu(project(x_BxLxD, self.w_gate))
 
     def _empty_memory(self, rows: int) -> Array:
         return jnp.zeros((rows, self.key_size, self.config.num_heads, self.value_size))

@@ -1,7 +1,8 @@
 // The gated delta rule as its recurrence, which on a CPU is faster than its chunks.
 //
-// Inputs: q, k [B, L, H, K], v [B, L, H, V], controls [B, L, H, 3] and the state [B, K, H, V].
-// The controls are beta, the logarithm of the decay, and whether the token starts a document.
+// Inputs: q, k [B, L, H, K], v [B, L, H, V], controls [B, L, H, N] and the state [B, K, H, V].
+// The controls are beta, the logarithm of one decay or of one for each key channel, and whether
+// the token starts a document.
 #include <cmath>
 
 #include "kernel.h"
@@ -22,11 +23,24 @@ struct Head {
         v(of(call.inputs[2])),
         controls(of(call.inputs[3])),
         width(round_up(v.cols, kLanes)),
-        size(k.cols * width) {}
+        size(k.cols * width),
+        decays(scratch.floats(k.cols + kLanes)),
+        decayed_key(scratch.floats(k.cols + kLanes)) {}
 
   Matrix of(const Array& array) const { return array.head(b, h); }
   float beta(Int t) const { return controls.row(t)[0]; }
-  float decay(Int t) const { return controls.row(t)[2] ? 0 : std::exp(controls.row(t)[1]); }
+  bool decays_by_channel() const { return controls.cols > 3; }
+
+  // Sets `decays` and `decayed_key` to those of token t.
+  MOE_INLINE void decay(Int t) const {
+    const float *logs = controls.row(t) + 1, kept = !controls.row(t)[controls.cols - 1];
+    const Vec same = decays_by_channel() ? Vec{} : splat(std::exp(*logs));
+    for (Int i = 0; i < k.cols; i += kLanes) {
+      const Vec a = kept * (decays_by_channel() ? exp(load(logs + i, k.cols - i)) : same);
+      store(decays + i, a);
+      store(decayed_key + i, a * k.load(t, i));
+    }
+  }
 
   void read(const Matrix& from, float* state) const {
     for (Int i = 0; i < k.cols; ++i) {
@@ -51,13 +65,14 @@ struct Head {
 
   // Token t takes `before` to `after`, which may be the same. `error` is what it corrects.
   void step(Int t, const float* before, float* after, float* error) const {
-    const float a = decay(t), *key = k.row(t);
+    decay(t);
+    const float *a = decays, *key = k.row(t);
     const Int keys = k.cols, stride = width;
     for (Int c = 0; c < stride; c += kLanes) {
-      const Vec e = v.load(t, c) - a * weighted(key, before, c), written = beta(t) * e;
+      const Vec e = v.load(t, c) - weighted(decayed_key, before, c), written = beta(t) * e;
       store(error + c, e);
       for (Int i = 0, at = c; i < keys; ++i, at += stride) {
-        store(after + at, a * load(before + at) + key[i] * written);
+        store(after + at, a[i] * load(before + at) + key[i] * written);
       }
     }
   }
@@ -65,6 +80,8 @@ struct Head {
   const Int b, h;
   const Matrix q, k, v, controls;
   const Int width, size;
+  Scratch scratch;
+  float *const decays, *const decayed_key;
 };
 
 Int count_heads(const Call& call) { return call.inputs[0].shape[0] * call.inputs[0].size(-2); }
@@ -112,7 +129,9 @@ MOE_KERNEL(delta_rule_backward) {
     };
 
     auto back = [&](Int t, const float* before, const float* error) {
-      const float a = head.decay(t), beta = head.beta(t), *q = head.q.row(t), *k = head.k.row(t);
+      head.decay(t);
+      float* own = dcontrols.row(t);
+      const float beta = head.beta(t), *q = head.q.row(t), *k = head.k.row(t);
       float overlap = 0;
       for (Int i = 0; i < keys; ++i) overlap += q[i] * k[i];
       Vec dbeta{}, ddecay{};
@@ -125,7 +144,7 @@ MOE_KERNEL(delta_rule_backward) {
         store(dread + c, -beta * dwritten);
       }
       for (Int i = 0; i < keys; ++i) {
-        const float query = q[i], key = k[i];
+        const float query = q[i], key = k[i], a = head.decays[i];
         Vec dquery{}, dkey{};
         for (Int c = 0, at = i * width; c < width; c += kLanes, at += kLanes) {
           const Vec decayed = a * load(before + at), u = load(written + c), d = load(doutput + c);
@@ -138,9 +157,10 @@ MOE_KERNEL(delta_rule_backward) {
         }
         dq.row(t)[i] = sum_of(dquery);
         dk.row(t)[i] = sum_of(dkey);
+        if (head.decays_by_channel() || i + 1 == keys)
+          own[head.decays_by_channel() ? 1 + i : 1] = sum_of(std::exchange(ddecay, Vec{}));
       }
-      float* own = dcontrols.row(t);
-      own[0] = sum_of(dbeta), own[1] = sum_of(ddecay), own[2] = 0;
+      own[0] = sum_of(dbeta), own[dcontrols.cols - 1] = 0;
     };
 
     head.read(head.of(call.inputs[4]), marks);
