@@ -10,5 +10,6 @@ from . import (  # noqa: F401 (they register)
     designs,
     hybrids,
     published,
+    speedrun,
     sweeps,
 )

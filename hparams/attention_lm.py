@@ -93,7 +93,7 @@ def attention_lm_moe_wikitext() -> Experiment:
 
 @register.hparams
 def attention_lm_moe_wikitext_muon() -> Experiment:
-    """The model of docs/results.md: 64 narrow experts, trained by Muon."""
+    """For WikiText-2: 64 narrow experts, trained by Muon."""
     return attention_lm_moe_wikitext().override(
         {
             "moe": {"num_experts": 64, "losses": {"balance": 0.03}},

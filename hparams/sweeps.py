@@ -53,6 +53,24 @@ def learning_rate() -> dict[str, Any]:
 
 
 @register.sweep
+def rate_transfer() -> dict[str, Any]:
+    """Five rates at widths 32 and 256, under muP, for `muon` and `muonh`."""
+
+    def of_width(width: int) -> dict[str, Any]:
+        return {
+            "model.hidden_size": width,
+            "moe.hidden_sizes": width,
+            "attention.num_heads": width // 32,
+        }
+
+    shared: Any = {"model.layers": ["global,moe"], "moe.num_experts": [4], "train.steps": [150]}
+    shared |= {"model.parametrization": ["mup"], "model.base_width": [32], "train.batch_size": [16]}
+    shared |= {"train.warmup_steps": [15], "train.eval_every": [0], "train.eval_batches": [32]}
+    varied: Any = {"train.optimizer": ["muon", "muonh"], "variant": [of_width(32), of_width(256)]}
+    return _grid(shared | varied | {"train.learning_rate": [0.01, 0.02, 0.04, 0.08, 0.16]})
+
+
+@register.sweep
 def architectures() -> dict[str, Any]:
     """The laptop set, and three published designs of as many active parameters, at three seeds."""
     names = [

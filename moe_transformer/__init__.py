@@ -11,10 +11,19 @@ from moe_transformer.core.registry import load_user_dir, register
 from moe_transformer.distributed import cluster
 
 if TYPE_CHECKING:
-    from moe_transformer.core.config import Affects, Experiment, Section, hparams, name_in
+    from moe_transformer.core.config import Affects, Experiment, Grows, Section, hparams, name_in
     from moe_transformer.data.preparing.command import prepare
     from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
-    from moe_transformer.experiments import check, compare, prune, report, scaling, sweep
+    from moe_transformer.experiments import (
+        check,
+        compare,
+        compare_ladder,
+        prune,
+        report,
+        scaled,
+        scaling,
+        sweep,
+    )
     from moe_transformer.interop import export_hf, import_hf, upcycle
     from moe_transformer.runs import average, load, quantize
     from moe_transformer.training import evaluate, evaluate_tasks, fork, train, watch
@@ -23,6 +32,7 @@ __all__ = [
     "Affects",
     "Chat",
     "Experiment",
+    "Grows",
     "Request",
     "Section",
     "TrainingError",
@@ -32,6 +42,7 @@ __all__ = [
     "check",
     "cluster",
     "compare",
+    "compare_ladder",
     "ensemble",
     "evaluate",
     "evaluate_tasks",
@@ -49,6 +60,7 @@ __all__ = [
     "register",
     "report",
     "route",
+    "scaled",
     "scaling",
     "score",
     "suggest",
@@ -65,6 +77,7 @@ keep_freed_memory()
 _HOMES = {
     "Affects": "core.config",
     "Experiment": "core.config",
+    "Grows": "core.config",
     "Section": "core.config",
     "hparams": "core.config",
     "name_in": "core.config",
@@ -77,8 +90,10 @@ _HOMES = {
     "route": "decoding",
     "check": "experiments",
     "compare": "experiments",
+    "compare_ladder": "experiments",
     "report": "experiments",
     "prune": "experiments",
+    "scaled": "experiments",
     "scaling": "experiments",
     "sweep": "experiments",
     "import_hf": "interop",

@@ -1,5 +1,6 @@
 """Finds the files of each split in a folder, by their names."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -169,8 +170,15 @@ def announced(path: Path, splits: dict[str, list[Path]]) -> dict[str, list[Path]
     for split, files in splits.items():
         size = sum(file_sizes(files))
         names = _some(path if path.is_dir() else path.parent, files)
-        _log.info(f"{split}: {len(files):,} file{'s' * (len(files) > 1)}, {size:,} bytes: {names}")
+        count = f"{len(files):,} file{'s' * (len(files) > 1)}"
+        _say_once(path, f"{split}: {count}, {size:,} bytes: {names}")
     return splits
+
+
+@functools.cache
+def _say_once(about: Path, message: str) -> None:
+    """A sweep opens the same data for every run."""
+    _log.info(message)
 
 
 def data_files(folder: Path, is_data: IsData, wanted: str, quietly: bool = False) -> list[Path]:

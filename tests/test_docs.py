@@ -42,7 +42,9 @@ def test_links_flags_and_sets_exist(page):
         assert not anchor or anchor in slugs, anchor
     commands = typer.main.get_command(_app).commands
     for name, rest in re.findall(r"^moe ([a-z-]+) (.*)", text.replace("\\\n", " "), re.M):
-        flags = {flag for option in commands[name].params for flag in option.opts}
+        flags = {
+            flag for option in commands[name].params for flag in option.opts + option.secondary_opts
+        }
         assert set(re.findall(r"(?<!\w)--[a-z-]+", rest.partition(" #")[0])) <= flags, rest
         if (chosen := re.search(r"--hparams (\w\w+)", rest)) and "--user-dir" not in rest:
             words = shlex.split(rest, comments=True)

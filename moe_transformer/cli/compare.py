@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -35,30 +35,48 @@ def command(
         ),
     ] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
+    latex: Annotated[bool, typer.Option("--latex", help="Print a LaTeX table.")] = False,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="N=TEXT", help="Name a ladder's candidate N, or its metric. Repeatable."
+        ),
+    ] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
-    """Compare runs at equal tokens, FLOPs and time, with confidence intervals over their seeds."""
-    if markdown + as_csv + as_json > 1:
-        raise UserError("give one of --markdown, --csv and --json, not both.")
+    """Compare runs at equal tokens, FLOPs and time, with confidence intervals over their seeds.
 
-    from moe_transformer import compare
+    Of a ladder, it gives each rung's compute multipliers, and says whether they hold.
+    """
+    if markdown + latex + as_csv + as_json > 1:
+        raise UserError("give one of --markdown, --latex, --csv and --json, not both.")
+
+    from moe_transformer import compare, compare_ladder
+    from moe_transformer.core.config import parse_assignments
     from moe_transformer.experiments.comparisons import plots, tables
+    from moe_transformer.experiments.comparisons.ladder import is_ladder, relabelled
 
-    comparison = compare(
-        run_dirs,
-        metric=metric,
-        baseline=baseline,
-        maximize=maximize,
-        minimize=minimize,
-        equal=equal,
-    )
-    if plot:
-        plots.plot(comparison, plot)
-    if as_json:
-        print(json.dumps(dataclasses.asdict(comparison)))
-    elif as_csv:
-        print(tables.as_csv(comparison))
+    asked: Any = {
+        "metric": metric,
+        "baseline": baseline,
+        "maximize": maximize,
+        "minimize": minimize,
+    }
+    found: Any
+    if len(run_dirs) == 1 and is_ladder(run_dirs[0]):
+        if equal:
+            raise UserError("a ladder is compared at its own budgets, so it takes no --equal.")
+        found = relabelled(compare_ladder(run_dirs[0], **asked), parse_assignments(label or ()))
+    elif label:
+        raise UserError("--label is for the folder of one sweep with --ladder.")
     else:
-        print(tables.as_markdown(comparison) if markdown else tables.as_text(comparison))
+        found = compare(run_dirs, equal=equal, **asked)
+    if plot:
+        plots.plot(found, plot)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(found)))
+    else:
+        chosen = {tables.as_csv: as_csv, tables.as_markdown: markdown, tables.as_latex: latex}
+        print(next((form for form, is_so in chosen.items() if is_so), tables.as_text)(found))

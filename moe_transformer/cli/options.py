@@ -82,6 +82,10 @@ Wandb = Annotated[
     str | None, typer.Option(metavar="MODE", help="Also log to wandb: online or offline.")
 ]
 Hparams = Annotated[str | None, typer.Option(metavar="NAME", help="See `moe list hparams`.")]
+Scale = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="Multiply the width and depth. Steps, batch and rate follow."),
+]
 Split = Annotated[str, typer.Option(help="train, validation or test.")]
 Trials = Annotated[str, typer.Option(metavar="DIR", help="Where each trial gets a run directory.")]
 

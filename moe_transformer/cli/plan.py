@@ -35,6 +35,7 @@ def command(
         bool, typer.Option("--quick", help="Estimate from shapes, and compile nothing.")
     ] = False,
     settings: options.Settings = None,
+    scale: options.Scale = None,
     as_json: options.Json = False,
     user_dir: options.UserDir = None,
 ) -> None:
@@ -43,12 +44,13 @@ def command(
 
     jax.config.update("jax_platforms", "cpu")  # Or else JAX would look for the real devices.
 
+    from moe_transformer.cli.configuring import configured
     from moe_transformer.core import config as configs
     from moe_transformer.experiments import plan
     from moe_transformer.models.switches import require_switches
 
     changes = configs.parse_assignments(settings or ())
-    require_switches(config := configs.hparams(hparams).override(changes))
+    require_switches(config := configured(hparams, changes, scale))
     result = plan(
         config, topology, mesh, tokens=tokens, utilisation=utilisation, quick=quick, keep=changes
     )

@@ -14,6 +14,7 @@ def command(
     problem: options.Problem = None,
     data: options.Data = None,
     settings: options.Settings = None,
+    scale: options.Scale = None,
     paths: Annotated[
         bool, typer.Option("--paths", help="List the arrays' paths and shapes, and nothing else.")
     ] = False,
@@ -25,6 +26,7 @@ def command(
     A learned vocabulary counts as data.vocab_size, unless --data is there to learn it from.
     Without --problem, classes and image sizes are the body's usual ones.
     """
+    from moe_transformer.cli.configuring import configured
     from moe_transformer.core import config as configs
     from moe_transformer.core.registry import register
     from moe_transformer.models import abstract_model, model_size
@@ -33,7 +35,7 @@ def command(
     from moe_transformer.models.switches import require_dense, require_switches
     from moe_transformer.storage.paths import locate
 
-    config = resolve(configs.hparams(hparams).override(configs.parse_assignments(settings or ())))
+    config = resolve(configured(hparams, configs.parse_assignments(settings or ()), scale))
     require_switches(config, problem)
     vocab_size, tasks = config.data.expected_vocab_size(), ()
     if problem:

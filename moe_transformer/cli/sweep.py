@@ -31,6 +31,10 @@ def command(
     tune_rate: Annotated[
         bool, typer.Option("--tune-rate", help="Tune each candidate's learning rate first.")
     ] = False,
+    ladder: Annotated[
+        int | None, typer.Option(metavar="N", help="Run every candidate at N sizes.")
+    ] = None,
+    scale: options.Scale = None,
     mesh: options.Mesh = None,
     wandb: options.Wandb = None,
     retry_failed: Annotated[
@@ -44,14 +48,14 @@ def command(
     """Run a sweep's trials and compare them. The same command resumes it, or adds a worker."""
     share_the_card()
 
-    from moe_transformer import compare, sweep
+    from moe_transformer import compare, compare_ladder, sweep
     from moe_transformer.core.config import parse_assignments
     from moe_transformer.experiments.comparisons.tables import as_text
     from moe_transformer.experiments.sweeps.agents import wandb_yaml
     from moe_transformer.experiments.sweeps.definition import read_definition
     from moe_transformer.experiments.sweeps.worker import pinned
 
-    changes = parse_assignments(settings or ())
+    changes = parse_assignments(settings or ()) | ({} if scale is None else {"scale": scale})
     chosen = read_definition(
         definition,
         pinned(hparams, problem, data, changes),
@@ -59,10 +63,11 @@ def command(
         equal=equal,
         budget=budget,
         tune_rate=tune_rate or None,
+        ladder=ladder,
     )
     if for_wandb:
         if chosen.equal or chosen.tune_rate:
-            raise UserError("wandb's agent runs no pilots, so no --equal and no --tune-rate.")
+            raise UserError("wandb's agent runs no pilots, so no --equal, --tune-rate or --ladder.")
         flags = ["--out", out, *(["--mesh", mesh] if mesh else [])]
         flags += [flag for folder in user_dir or () for flag in ("--user-dir", str(folder))]
         print(wandb_yaml(chosen, flags), end="")
@@ -73,6 +78,10 @@ def command(
     if not (finished := [trial for trial in done if trial.state == "finished"]):
         return  # Other workers have the rest.
     try:
-        print(as_text(compare([out], metric=chosen.metric.name)))
+        metric = chosen.metric.name
+        found = (
+            compare_ladder(out, metric=metric) if chosen.ladder else compare([out], metric=metric)
+        )
+        print(as_text(found))
     except UserError as error:  # The sweep is done all the same.
         print(f"{len(finished)} trials finished. `moe compare` does not rank them: {error}")

@@ -16,6 +16,7 @@ def command(
     problem: options.Problem = None,
     data: options.Data = None,
     settings: options.Settings = None,
+    scale: options.Scale = None,
     steps: Annotated[
         int | None, typer.Option(help="The step at which this call stops. By default train.steps.")
     ] = None,
@@ -32,16 +33,17 @@ def command(
 ) -> None:
     """Train a model, or resume the run in --run-dir.
 
-    When resuming, --hparams, --problem and --data default to the run's own.
+    When resuming, --hparams, --problem and --data default to the run's own. --hparams may be
+    another run's config.json, which repeats that run.
     """
     build_in_background()
     cluster.join(coordinator, processes, process_id)
 
-    from moe_transformer.core import config as configs
+    from moe_transformer.cli.configuring import configured, stored_record, warn_of_differences
+    from moe_transformer.core.config import parse_assignments
     from moe_transformer.core.registry import register
     from moe_transformer.data.vocabulary import with_own_tokenizer
-    from moe_transformer.runs.plug_ins import naming_missing
-    from moe_transformer.runs.record import read_record
+    from moe_transformer.runs.record import RECORD_FILE, stored_data
     from moe_transformer.storage.paths import locate, run_path
     from moe_transformer.training import train
     from moe_transformer.training.run_setup import is_run
@@ -49,13 +51,14 @@ def command(
     folder = run_path(run_dir)
     if hparams is None and not is_run(folder):
         raise UserError(f"{run_dir} holds no run to resume. A new one needs --hparams.")
-    if hparams:
-        base = configs.hparams(hparams)
-    else:
-        with naming_missing(folder, record := read_record(folder)):
-            base = configs.Experiment(record.config)
-    changes = configs.parse_assignments(settings or ())
-    config = base.override(changes if seed is None else {**changes, "train.seed": seed})
+    if scale is not None and hparams is None:
+        raise UserError("--scale needs --hparams. A run resumes at its own size.")
+    changes = parse_assignments(settings or ()) | ({} if seed is None else {"train.seed": seed})
+    config = configured(hparams or str(folder / RECORD_FILE), changes, scale)
+    if hparams and not is_run(folder) and (repeated := stored_record(hparams)):
+        warn_of_differences(repeated)
+        if problem in (None, repeated.problem):
+            problem, data = repeated.problem, data or (repeated.data and str(stored_data(repeated)))
     if problem and "data.tokenizer" in changes and not is_run(folder):
         with_own_tokenizer(
             config, register.problem[problem](config, data and locate(data)), insist=True

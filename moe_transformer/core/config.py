@@ -39,6 +39,15 @@ class Affects(enum.Enum):
         return self in (Affects.NEXT_STEPS, Affects.METHOD, Affects.LOGS)
 
 
+class Grows(enum.Enum):
+    """How a setting follows `--scale`, as in `Annotated[int, Grows.WITH_WIDTH]`."""
+
+    WITH_WIDTH = "a number of channels"
+    AS_HEADS = "a number of heads, which share the width unless the section has a key_size"
+    AS_GROUPS = "a number that divides the section's num_heads"
+    WITH_STEPS = "a number of steps"
+
+
 @dataclasses.dataclass(frozen=True)
 class Needs:
     """As in `Annotated[float, Needs("loss", ("focal",))]`: another field of the same section that

@@ -18,6 +18,7 @@ def panels(
 
     style: Any = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 9}
     style |= {"axes.spines.top": False, "axes.spines.right": False}
+    style |= {"pdf.fonttype": 42}  # Publishers refuse the default, which is Type 3.
     rows, columns = -(-count // columns), min(count, columns)
     with matplotlib.rc_context(style):
         figure = Figure((size[0] * columns, size[1] * rows), dpi=110, layout="constrained")

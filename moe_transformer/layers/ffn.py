@@ -13,6 +13,7 @@ from moe_transformer.core.config import (
     Affects,
     Count,
     Experiment,
+    Grows,
     Needs,
     Rate,
     Section,
@@ -68,7 +69,7 @@ class UnitsConfig(Section):
 
 @register.section("ffn")
 class FFNConfig(UnitsConfig):
-    hidden_size: Count = 512
+    hidden_size: Annotated[Count, Grows.WITH_WIDTH] = 512
     """The width between the two projections."""
     dropout: Annotated[Rate, Affects.RECIPE] = 0.0
     """Dropout on the hidden units."""

@@ -12,7 +12,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.config import Count, Experiment, Grows, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import as_weight, weight
@@ -33,7 +33,7 @@ class NGramConfig(Section):
     """Tables for each length. Each has its own hash, so n-grams seldom collide in all."""
     rows: Count = 4096
     """In each table."""
-    size: Count = 16
+    size: Annotated[Count, Grows.WITH_WIDTH] = 16
     """The channels of a row."""
     kernel: Annotated[int, pydantic.Field(ge=1, le=64)] = 4
     """Taps of the convolution on the output, which are `order` tokens apart."""

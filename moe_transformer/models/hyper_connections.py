@@ -4,7 +4,6 @@ A token has N streams X. A block reads r X, and leaves M^T X + w^T y. The weight
 token: r = sigmoid(.), w = 2 sigmoid(.), and M is made doubly stochastic, so no stream can grow.
 """
 
-import math
 from typing import Annotated
 
 import jax
@@ -40,8 +39,10 @@ class Hyper(Residual):
     def __init__(self, config: Experiment, width: int, rngs: nnx.Rngs, place: Place):
         self.config, self.epsilon = config[HyperConfig], config[NormConfig].epsilon
         n = self.config.streams
-        # It starts near `add`: it reads the mean, writes to each stream, and mostly keeps each.
-        biases = [jnp.full(n, -math.log(n - 1))]
+        # It starts near `add`: it writes to each stream, and mostly keeps each. The blocks mostly
+        # read the streams in turn, or these would get the same gradients and stay alike.
+        is_read_N = (jnp.arange(n) == place.block % n) | (not place.writes)
+        biases = [jnp.where(is_read_N, 1.0, -2.0).astype(jnp.float32)]
         biases += [jnp.zeros(n), 2 * jnp.eye(n).ravel()] if place.writes else []
         self.w_mix = weight(rngs, (n * width, sum(map(len, biases))), (None, None))
         self.b_mix = nnx.Param(jnp.concatenate(biases))

@@ -124,7 +124,7 @@ def unstack_tree(tree: Any, count: int, unstack: Callable[[Any], Any] = jnp.unst
 def _take(state: State, layer: Array) -> State:
     if isinstance(state, KVCache):
         return state._replace(layer=layer)
-    return jax.tree.map(lambda stacked: sliced(Slice(stacked, layer, _axis(stacked))), state)
+    return jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, layer, _axis(a), False), state)
 
 
 def _put(state: State, new: State, layer: Array) -> State:

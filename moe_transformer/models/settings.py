@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from moe_transformer.core.config import Affects, Count, Needs, Rate, Section, name_in
+from moe_transformer.core.config import Affects, Count, Grows, Needs, Rate, Section, name_in
 from moe_transformer.core.registry import register
 from moe_transformer.models import layer_string
 
@@ -36,7 +36,7 @@ class ModelConfig(Section):
     """The layer string: the decoder's, where there are two stacks."""
     encoder_layers: LayerString | None = None
     """The encoder's layer string, in a body that has one."""
-    hidden_size: Count = 128
+    hidden_size: Annotated[Count, Grows.WITH_WIDTH] = 128
     """The width of the residual stream."""
     residual: Annotated[str, name_in(register.residual)] = "add"
     """The rule by which blocks read and write that stream. See `moe list residuals`."""

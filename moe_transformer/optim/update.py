@@ -16,7 +16,6 @@ from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import (
     ADD_ON,
     Arrays,
-    WeightParam,
     arrays,
     is_diet,
     is_matrix,
@@ -27,8 +26,8 @@ from moe_transformer.models import Model
 from moe_transformer.models.by_layer import LayerPaths, layer_variables
 from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.rules import RulesConfig
-from moe_transformer.models.settings import ModelConfig
 from moe_transformer.optim.low_memory import scale_by_factored_moments, stochastic_round
+from moe_transformer.optim.mup import FAN_IN_POWERS, mup_rate
 from moe_transformer.optim.optimizers import WholeUpdate, is_muon_matrix, only
 from moe_transformer.optim.plug_in_checks import require_usable
 
@@ -83,7 +82,13 @@ class ParamGroups:
         decays = {p: config.train.weight_decay * is_matrix(p, n) for p, n in self._ranks.items()}
         decays |= rules.values("weight_decay", params)
         values = {name: rules.values(name, params) for name in ("l1", "l2", "noise")}
-        values["rate"] = {p: rates[p] * _mup_rate(config[ModelConfig], params[p]) for p in params}
+        if noisy := [p for p, std in values["noise"].items() if std and is_packed(params[p])]:
+            raise UserError(f"{noisy[0]} is quantised, and takes no rules.noise.")
+        # Such a matrix is frozen, so a penalty on it is only a constant.
+        values = {
+            k: {p: a for p, a in v.items() if not is_packed(params[p])} for k, v in values.items()
+        }
+        values["rate"] = {p: rates[p] * mup_rate(config, p, params[p]) for p in params}
         values["weight_decay"] = {path: rates[path] * decays[path] for path in params}
         self.factors: Factors = {kind: self._stacked(own) for kind, own in values.items()}
         """What the methods take. A step gets them as arrays, so new values compile nothing."""
@@ -126,15 +131,6 @@ class ParamGroups:
 
         numbers = self._numbers[path]
         return (jax.vmap(keyed) if numbers.ndim else keyed)(numbers, *more)
-
-
-def _mup_rate(config: ModelConfig, w: nnx.Variable) -> float:
-    """muP for Adam (Yang et al., 2022): a step changes each output as much at any width."""
-    if config.parametrization == "standard" or not isinstance(w, WeightParam):
-        return 1
-    if "vocab" in w.axes:
-        return config.table_scale / w.multiplier
-    return (1 if w.lookup else min(1, config.base_width / w.fan_in)) / w.multiplier
 
 
 class Updater:
@@ -248,7 +244,8 @@ def _require_fit(config: Experiment, model: Model, has_diet: bool) -> None:
             f"diet experts take steps of AdamW's size, and {train.optimizer}'s rate would be far "
             "too high for them. Use train.optimizer=adamw."
         )
-    if config.model.parametrization != "standard" and train.optimizer != "adamw":
+    if config.model.parametrization != "standard" and train.optimizer not in FAN_IN_POWERS:
         raise UserError(
-            f"the rates of {config.model.parametrization} are derived for train.optimizer=adamw."
+            f"the rates of {config.model.parametrization} are derived for train.optimizer="
+            f"{', '.join(FAN_IN_POWERS)}."
         )

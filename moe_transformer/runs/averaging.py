@@ -10,6 +10,7 @@ from flax import nnx
 from moe_transformer.core.errors import UserError
 from moe_transformer.models.by_layer import by_keys, layer_variables, placeholders
 from moe_transformer.models.lora import LoRAConfig, without_adapters
+from moe_transformer.models.rules import unquantized
 from moe_transformer.runs.checkpoints import Stored, saved_steps
 from moe_transformer.runs.creation import create_run
 from moe_transformer.runs.folders import require_vacant
@@ -49,6 +50,8 @@ def average(
     if len(steps) < 2:
         raise UserError("an average needs two checkpoints or more. See train.keep_checkpoints.")
 
+    if config[LoRAConfig].rank:  # Adapters merge into floats.
+        config = unquantized(config)
     model = source.abstract_model(without_adapters(config))
     layout, scale = placeholders(model), config[LoRAConfig].scale
     sums = {p: np.zeros(layout[p].shape, np.float32) for p in layer_variables(model, nnx.Param)}
@@ -61,7 +64,8 @@ def average(
             sums[path] += weights[path]
     weights |= {path: np.asarray(a / len(steps), layout[path].dtype) for path, a in sums.items()}
     fields = {
-        "history": [{"step": 0, **environment(), "changed": {}}],
+        "config": record.config if config is source.config else config.to_dict(),
+        "history": [{"step": 0, **environment(), "changed": source.config.differences(config)}],
         "origin": record.derived("averaged", run_dir, steps=steps),
     }
     create_run(out, record.model_copy(update=fields), source.tokenizer, weights)

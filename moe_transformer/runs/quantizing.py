@@ -25,7 +25,8 @@ from moe_transformer.runs.source import CheckpointStep
 from moe_transformer.storage.paths import run_path
 
 _log = logging.getLogger(__name__)
-_LAYERS = r"^(en|de)coder/(?!.*router).*/w_(?!shared_gate)\w+(/\d+)?$"
+_LAYERS = r"^(en|de)coder/(?!.*router).*/w_(?!shared_gate|slots|k_up|v_up|mix)\w+(/\d+)?$"
+"""Not those that route, nor those that their layer reads whole and would unpack for each token."""
 _TABLES = "embedding$"
 _FORMATS = {8: {_LAYERS: "int8", _TABLES: "int8"}, 4: {_LAYERS: "int4", _TABLES: "int8"}}
 """By bits, the `rules.dtype` that it adds. Routers, norms and biases stay as they are."""

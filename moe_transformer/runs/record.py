@@ -109,6 +109,12 @@ def read_record(run_dir: Path) -> Record:
     if not path.is_file():
         cause = f"it has no {RECORD_FILE}" if run_dir.exists() else "it does not exist"
         raise UserError(f"{run_dir} is not a run directory: {cause}.")
+    return read_record_file(path)
+
+
+def read_record_file(path: Path) -> Record:
+    if not path.is_file():
+        raise UserError(f"there is no file {path}.")
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields["format_version"]) <= FORMAT_VERSION:

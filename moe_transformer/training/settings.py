@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from moe_transformer.core.config import Affects, Count, Needs, Rate, Section, name_in
+from moe_transformer.core.config import Affects, Count, Grows, Needs, Rate, Section, name_in
 from moe_transformer.core.registry import register
 
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
@@ -19,7 +19,7 @@ _NEEDS_PIECEWISE = Needs("schedule", ("piecewise",))
 class TrainConfig(Section):
     affects_by_default = Affects.NEXT_STEPS
 
-    steps: Count = 1000
+    steps: Annotated[Count, Grows.WITH_STEPS] = 1000
     """The length of the schedule, in optimizer steps."""
     batch_size: Annotated[Count, Affects.STATE] = 16
     """Sequences in one optimizer step, over all devices."""
@@ -61,17 +61,17 @@ class TrainConfig(Section):
     """cosine, wsd (warm-up, stable, decay), noam or piecewise."""
     learning_rate: NonNegativeFloat = 3e-3
     """The peak rate; under noam, its multiplier."""
-    warmup_steps: NonNegativeInt = 100
+    warmup_steps: Annotated[NonNegativeInt, Grows.WITH_STEPS] = 100
     """Steps of linear warm-up. It shrinks to half of `steps` if it is longer."""
     final_fraction: Annotated[Fraction, Needs("schedule", ("cosine", "wsd"))] = 0.1
     """The last rate of cosine and wsd, as a share of the peak."""
     decay_fraction: Annotated[Fraction, Needs("schedule", ("wsd",))] = 0.2
     """The share of the steps over which wsd decays."""
-    milestones: Annotated[tuple[Count, ...], _NEEDS_PIECEWISE] = ()
+    milestones: Annotated[tuple[Count, ...], _NEEDS_PIECEWISE, Grows.WITH_STEPS] = ()
     """The steps after which piecewise changes the rate."""
     milestone_fractions: Annotated[tuple[NonNegativeFloat, ...], _NEEDS_PIECEWISE] = ()
     """The rate after each of them, as a share of `learning_rate`."""
-    dropout_anneal_steps: NonNegativeInt = 0
+    dropout_anneal_steps: Annotated[NonNegativeInt, Grows.WITH_STEPS] = 0
     """Steps over which dropout falls linearly to nothing, but for attention's. 0 is never."""
 
     objective: Annotated[str, name_in(register.objective)] = "likelihood"
@@ -87,7 +87,7 @@ class TrainConfig(Section):
 
     log_every: Annotated[Count, Affects.LOGS] = 10
     """Steps between rows of metrics.jsonl."""
-    eval_every: Annotated[NonNegativeInt, Affects.LOGS] = 0
+    eval_every: Annotated[NonNegativeInt, Affects.LOGS, Grows.WITH_STEPS] = 0
     """Steps between evaluations. The last step always evaluates, and with 0 no other does."""
     eval_batches: Count | None = None
     """The most batches, of each part, in an evaluation during training. By default all."""

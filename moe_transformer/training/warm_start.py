@@ -10,12 +10,13 @@ import jax
 
 from moe_transformer.core.config import Affects, Experiment, affecting
 from moe_transformer.core.errors import UserError
-from moe_transformer.core.parameters import Arrays
+from moe_transformer.core.parameters import Arrays, is_packed
+from moe_transformer.core.weights import format_of
 from moe_transformer.data import Tokenizer
 from moe_transformer.distributed import cluster
 from moe_transformer.models import Model
 from moe_transformer.models.by_layer import Keys, LayerPaths, layer_variables
-from moe_transformer.models.rules import RulesConfig
+from moe_transformer.models.rules import RulesConfig, unquantized
 from moe_transformer.runs.plug_ins import naming_missing
 from moe_transformer.runs.record import TOKENIZER_FOLDER, read_record
 from moe_transformer.runs.recovery import newest_readable
@@ -58,7 +59,10 @@ def warm_start(config: Experiment, model: Model, weights: Arrays) -> Arrays:
     for text, paths in _sources(config, model).items():
         folder, step = run_and_step(text)
         source = read_source(run_path(folder), step)
-        theirs = source.abstract_model(source.config)
+        is_quantized = any(map(is_packed, layer_variables(model).values()))
+        theirs = source.abstract_model(
+            source.config if is_quantized else unquantized(source.config)
+        )
         names, faults = _match(config, layer_variables(model), layer_variables(theirs), paths)
         if not names:
             raise UserError(f"rules.warm_start can load nothing from {text}:{_listed(faults)}")
@@ -97,9 +101,18 @@ def _match(
             faults.append(f"{path} (there is no {name})")
         elif theirs[name].shape != ours[path].shape:
             faults.append(f"{path} (it is {ours[path].shape}, and there {theirs[name].shape})")
+        elif _packing(theirs[name]) != _packing(ours[path]):
+            raise UserError(
+                f"rules.warm_start does not convert {path} to or from a quantised format in a "
+                "quantised run. Start a run of floats, and use moe quantize on it."
+            )
         else:
             names[path] = name
     return names, faults
+
+
+def _packing(variable: Any) -> str | None:
+    return format_of(variable.get_raw_value()) if is_packed(variable) else None
 
 
 def _taker(reader: WeightReader, model: Model, theirs: Model, names: Mapping[str, str]) -> Any:

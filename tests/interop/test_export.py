@@ -32,7 +32,7 @@ def test_a_round_trip_changes_no_weight_or_field(imported, cli, tmp_path, tmp_pa
     index = json.loads((tmp_path / "model.safetensors.index.json").read_bytes())
     assert index["weight_map"].keys() == stored.tensors(tmp_path).keys()
     ours, theirs = (read_shape(config_json(f))[1].model_dump() for f in (tmp_path, MODELS / name))
-    assert config_json(tmp_path)["model_type"] == name
+    assert config_json(tmp_path)["model_type"] == config_json(MODELS / name)["model_type"]
     # The first three are spelled out, and the rest follow from the others or have no tensors.
     may_differ = {"head_dim", "rope_scaling", "mlp_only_layers", "full_attention_interval"}
     assert {key for key in ours if ours[key] != theirs[key]} <= may_differ | {

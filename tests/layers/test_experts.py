@@ -92,6 +92,12 @@ def test_the_flops_and_the_twin_of_latent_experts_follow():
     assert flops(f"{wide},dense_twin=yes]") == pytest.approx(flops(f"{wide}]"), rel=0.01)
 
 
+def test_soft_moe_takes_adapters():
+    settings = {"model.layers": "soft_moe", "model.allow_noncausal": True}
+    plain, adapted = (abstract_model(tiny(settings | {"lora.rank": r}), 11) for r in (0, 2))
+    assert adapted.decoder.soft_moe_0.mixing_flops(8) == plain.decoder.soft_moe_0.mixing_flops(8)
+
+
 def test_soft_moe_follows_its_formula():
     layer = stack("soft_moe[slots=2]").soft_moe_0
     x, w = X[0], np.asarray(layer.w_slots[...])

@@ -56,13 +56,13 @@ def test_a_matrix_depends_on_its_path_and_the_seed_alone():
         assert (a != small["decoder/global_0/w_q"]).all()
 
 
-def sizes(parametrization, width):
+def sizes(parametrization, width, optimizer="adamw"):
     """Of each layer's output and of the logits' change, after a few steps. And the weights."""
     settings = {
         "model": {"hidden_size": width, "parametrization": parametrization, "base_width": 32},
         "model.dropout": 0,
         "moe": {"hidden_sizes": width, "router": "top_k", "num_experts": 2},
-        "train": {"warmup_steps": 0, "clip_norm": 0, "epsilon": 1e-12},
+        "train": {"warmup_steps": 0, "clip_norm": 0, "epsilon": 1e-12, "optimizer": optimizer},
     }
     trainer = Trainer(tiny(settings), 11, make_mesh("data=1"))
 
@@ -89,6 +89,38 @@ def test_activations_keep_their_scale_as_width_grows_under_mup_and_unit_scaling(
     np.testing.assert_allclose(unit, mup, rtol=0.02)
     for path in ("symbols/embedding", "decoder/moe_0/w_out", "decoder/global_0/w_q"):
         assert weights[path].std() == pytest.approx(1, rel=0.05)
+
+
+def feature_changes(parametrization, width, optimizer):
+    """By matrix, how much one step moves its outputs on the inputs that it learned from."""
+    settings = {
+        "model": {"hidden_size": width, "parametrization": parametrization, "base_width": 32},
+        "model.dropout": 0,
+        "moe": {"hidden_sizes": width, "router": "top_k", "num_experts": 2},
+        "train": {"warmup_steps": 0, "weight_decay": 0, "epsilon": 1e-12, "optimizer": optimizer},
+    }
+    trainer = Trainer(tiny(settings), 11, make_mesh("data=1"))
+    before = jax.device_get(jax.tree.map(np.array, (state := trainer.init()).params))
+    after = trainer.step(state, BATCH, 0)[0].params
+    changes = []
+    for name in ("global_0/w_v", "moe_0/w_in", "moe_0/w_out", "moe_0/router/w_logits"):
+        step = np.asarray(after[f"decoder/{name}"]) - before[f"decoder/{name}"]
+        fan_in, fan_out = step.shape[-2:]
+        changes.append(np.linalg.norm(step, 2, (-2, -1)).mean() * (fan_in / fan_out) ** 0.5)
+    return np.array(changes)
+
+
+@pytest.mark.slow
+def test_under_muon_and_muonh_a_step_moves_features_as_much_at_eight_times_the_width():
+    narrow, standard, mup = (
+        feature_changes(p, width, "muon")
+        for p, width in [("mup", 32), ("standard", 256), ("mup", 256)]
+    )
+    assert (standard / narrow).min() > 2.4
+    np.testing.assert_allclose(mup / narrow, 1, atol=0.3)
+    # A batch has few tokens, so a step has a low rank, and MuonH's norm falls on few directions.
+    narrow, wide = (sizes("mup", width, "muonh")[0] for width in (32, 256))
+    assert (wide / narrow).min() > 0.5 and (wide / narrow).max() < 2
 
 
 def test_a_unit_matrix_has_its_scale_however_it_is_read():

@@ -209,3 +209,12 @@ def test_rematerialisation_saves_memory():
         return lowered(settings).compile().memory_analysis().temp_size_in_bytes
 
     assert temporaries("full") < temporaries("dots") < temporaries("none")
+
+
+def test_a_bfloat16_cache_inside_a_wrapper_decodes_the_same_when_stacked():
+    def decoded(repeats):
+        settings = {"layers": "(mod(global),ffn)*2", "dtype": "bfloat16", "scan_repeats": repeats}
+        model, batch = build_model(tiny({"model": settings}), 11), pack([range(1, 6)], length=5)
+        return cached.prefill(model, batch | {"task": Task()}, max_length=8).logits_BxV
+
+    np.testing.assert_allclose(decoded(2), decoded(9), atol=0.05)

@@ -67,7 +67,7 @@ def test_size_matches_a_count_by_hand():
     shared = 2 * table + 16 * 16 + attention + router + norms
     assert model_size(abstract_model(tiny(settings), 11), 10) == {
         "params_total": shared + 4 * expert,
-        "params_active": shared + 2 * expert,
+        "params_active": shared + 2 * expert - 15 * 16,  # A token reads one of the positions.
         "flops_per_token": 2 * (table + attention + router + 2 * expert) + 4 * 10 * 16,
     }
 

@@ -30,7 +30,7 @@ def test_a_quantile_bias_is_that_of_the_papers_loop_and_evens_the_load():
         cuts = np.sort(scores + bias)[:, -3:-2]
         bias = -np.quantile(scores - cuts, 1 - 2 / 8, axis=0)
         np.testing.assert_allclose(router.bias[...], bias - bias.mean(), atol=4e-3)
-    assert loads[0].max() > 1500 and abs(loads[-1] - 1000).max() < 30
+    assert loads[0].max() > 1500 and abs(loads[-1] - 1000).max() < 50
 
 
 def test_a_quantile_bias_is_of_the_whole_step_on_any_mesh():

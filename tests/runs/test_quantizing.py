@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -115,3 +116,26 @@ def test_what_cannot_be_done_is_refused_with_what_to_do(quantized, trained, tmp_
     with pytest.raises(moe.UserError, match="use 8 or 4"):
         moe.quantize(trained, tmp_path / "odd", bits=3)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_warm_start_and_an_average_of_adapters_give_floats(quantized, tmp_path):
+    run, options = moe.load(quantized, mesh="data=1"), {"mesh": "data=1", "steps": 1}
+    settings = {"rules.dtype": "{}", "rules.warm_start..": str(quantized), "train.learning_rate": 0}
+    data = {"problem": "text_file", "data": read_record(quantized).data}
+    warm = moe.train(run.config.override(settings), tmp_path / "warm", **data, **options)
+    wanted = run.model.decoder.moe_1.w_in[...]
+    np.testing.assert_array_equal(warm.model.decoder.moe_1.w_in[...], wanted, strict=True)
+
+    folder = shutil.copytree(quantized, tmp_path / "lora")
+    config = run.config.override({"lora.rank": 2, "rules.l2.w_in$": 1})
+    with pytest.raises(moe.UserError, match="is quantised, and takes no rules"):
+        moe.train(config.override({"rules.noise.w_in$": 0.1}), folder, **options)
+    adapted = [
+        moe.train(config, folder, mesh="data=1", steps=n).model.decoder.moe_1.w_in[...]
+        for n in (1, 2)
+    ]
+    assert "train/aux/l2" not in curve(folder)[0]
+    moe.average(folder, tmp_path / "mean")
+    mean = moe.load(tmp_path / "mean", mesh="data=1").model.decoder.moe_1.w_in
+    assert not is_packed(mean) and abs(adapted[1] - wanted).max() > 1e-5
+    np.testing.assert_allclose(mean[...], np.mean(adapted, 0), atol=1e-6)

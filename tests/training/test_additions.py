@@ -62,4 +62,5 @@ def test_each_depth_predicts_one_token_further_within_its_document():
     _, stats = jax.jit(lambda m: build_objective(config)(m, BATCH, jax.random.key(0)))(model)
     wanted = np.mean([*map(np.mean, nats)])
     assert stats.means["mtp_loss"] == pytest.approx(wanted, abs=1e-5)
-    assert stats.losses["mtp"] == pytest.approx(wanted / 2, abs=1e-5)
+    over_all_targets = np.mean([*map(np.sum, nats)]) / sum(map(len, documents))
+    assert stats.losses["mtp"] == pytest.approx(over_all_targets / 2, abs=1e-5)

@@ -13,8 +13,11 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("residual", ["hyper", "attention"])
 def test_a_mesh_with_stacking_and_remat_gives_one_devices_curve(corpus, tmp_path, residual):
     config = tiny({name: SMALL[name] for name in ("mla", "kda", "ngram")} | ALL_MECHANISMS)
-    layers = {"layers": f"({config.model.layers})*2", "residual": residual}
-    config = config.override({"model": layers, "train": {"steps": 4, "accumulate": 2}})
+    block = config.model.layers if residual == "hyper" else "mla,moe"
+    layers = {"layers": f"({block})*2", "residual": residual}
+    # Few steps and a large epsilon: once rounding has grown enough to tip a choice, curves part.
+    train = {"steps": 3, "accumulate": 2, "epsilon": 1e-4}
+    config = config.override({"model": layers, "train": train})
     spread = config.override({"model": {"scan_repeats": 2, "remat": "full"}})
     data = {"problem": "text_file", "data": corpus}
     run = moe.train(config, tmp_path / "one", mesh="data=1", **data)
@@ -23,8 +26,8 @@ def test_a_mesh_with_stacking_and_remat_gives_one_devices_curve(corpus, tmp_path
         [row["train/loss"] for row in curve(tmp_path / name) if "train/loss" in row]
         for name in ("one", "mesh")
     )
-    assert len(one) == 4 and one[-1] < one[0]
-    np.testing.assert_allclose(mesh, one, rtol=2e-4)
+    assert len(one) == 3 and one[-1] < one[0]
+    np.testing.assert_allclose(mesh, one, rtol=2e-5)
     if residual == "hyper":
         kept = moe.prune(run, tmp_path / "pruned", keep=3, by="saliency", table=False)["kept"]
         pruned = moe.load(tmp_path / "pruned", mesh="data=1")

@@ -88,8 +88,6 @@ def compare(
     """
     if isinstance(run_dirs, str):
         raise UserError("run_dirs is a list of folders: put a single one in brackets.")
-    if maximize and minimize:
-        raise UserError("give --maximize or --minimize, not both.")
     notes: list[str] = []
     curves = read_curves(run_dirs, metric, notes)
     require_comparable(curves, metric)
@@ -99,8 +97,7 @@ def compare(
     budgets = {axis: min(float(s[-1]) for own in spent for s in own[axis]) for axis in axes}
     groups = [_group(*pair, own, budgets) for pair, own in zip(members, spent, strict=True)]
 
-    if not (maximize or minimize) and len(groups) > 1:
-        maximize = _higher_is_better(curves, metric)
+    maximize = is_maximized(curves, metric, maximize, minimize or not (maximize or groups[1:]))
     sign, equal = -1 if maximize else 1, _equal_axis(curves, equal)
     # A run that spent more than the budget before its first evaluation has no value there.
     ranked_at = equal if all(group.at_equal[equal] for group in groups) else None
@@ -109,14 +106,18 @@ def compare(
     for group in (group for group in groups if group is not base):
         for axis, own in group.at_equal.items():
             if own:
-                _judge(own, base.at_equal[axis], sign)
+                judge(own, base.at_equal[axis], sign)
         if group.final:
-            _judge(group.final, base.final, sign)
+            judge(group.final, base.final, sign)
     notes = [*_caveats(groups, curves, equal), *notes]
     return Comparison(metric, budgets, groups, notes, ranked_at)
 
 
-def _higher_is_better(curves: Sequence[Curve], metric: str) -> bool:
+def is_maximized(curves: Sequence[Curve], metric: str, maximize: bool, minimize: bool) -> bool:
+    if maximize and minimize:
+        raise UserError("give --maximize or --minimize, not both.")
+    if maximize or minimize:
+        return maximize
     stated = {curve.higher_is_better for curve in curves} - {None}
     if len(stated) != 1:
         doubt = "these runs disagree on" if stated else "nothing in these runs says"
@@ -190,7 +191,7 @@ def _baseline(groups: Sequence[Group], run: str | Path | None) -> Group:
     raise UserError(f"--baseline {run} is not one of the runs that are compared.")
 
 
-def _judge(own: Estimate, base: Estimate | None, sign: int) -> None:
+def judge(own: Estimate, base: Estimate | None, sign: int) -> None:
     own.verdict = "untested"
     if base:
         own.difference = own.mean - base.mean
@@ -213,6 +214,12 @@ def _noise(a: Estimate, b: Estimate) -> float | None:
     return margin([value - theirs[seed] for seed, value in zip(a.seeds, a.values, strict=True)])
 
 
+def mixed_devices(curves: Iterable[Curve]) -> Iterable[str]:
+    devices = {entry.get("devices") for curve in curves for entry in curve.record.history} - {None}
+    if len(devices) > 1:
+        yield f"The times are from different devices: {', '.join(sorted(map(str, devices)))}."
+
+
 def _caveats(groups: Sequence[Group], curves: Sequence[Curve], equal: str) -> Iterable[str]:
     best, close = groups[0].at_equal[equal], []
     for number, group in enumerate(groups[1:], 2):
@@ -226,8 +233,6 @@ def _caveats(groups: Sequence[Group], curves: Sequence[Curve], equal: str) -> It
     for axis in AXES:
         if lacking := [str(curve.directory) for curve in curves if axis not in curve.spent]:
             yield f"There is no column for {axis}, which {lacking[0]} did not log."
-    devices = {entry.get("devices") for curve in curves for entry in curve.record.history} - {None}
-    if len(devices) > 1:
-        yield f"The times are from different devices: {', '.join(sorted(map(str, devices)))}."
+    yield from mixed_devices(curves)
     for curve in (curve for curve in curves if not curve.is_finished):
         yield f"{curve.directory} has not reached the end of its schedule."

@@ -1,4 +1,4 @@
-"""A comparison as text."""
+"""A comparison or a ladder as plain text, Markdown, LaTeX or CSV. Users' text stays text."""
 
 import csv
 import io
@@ -6,37 +6,56 @@ import json
 import re
 from typing import Any
 
-from moe_transformer.experiments.comparisons.comparison import Comparison, Estimate
-from moe_transformer.experiments.comparisons.groups import TITLES
+from moe_transformer.experiments.comparisons.cells import numbers, table
+from moe_transformer.experiments.comparisons.comparison import Comparison
+from moe_transformer.experiments.comparisons.ladder import Ladder
+
+_LATEX = {
+    **{c: "\\" + c for c in "#$%&_{}"},
+    **{c: "{" + c + "}" for c in "[]*-"},  # After a line break, these would be its options.
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "†": r"$^\dagger$",
+}
 
 
-def as_text(comparison: Comparison) -> str:
-    rows = [[printable(cell) for cell in row] for row in _cells(comparison)]
+def as_text(found: Comparison | Ladder) -> str:
+    cells, notes = table(found)
+    rows = [[printable(cell) for cell in row] for row in cells]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", *map(printable, _notes(comparison))])
+    return "\n".join([*lines, "", *map(printable, notes)])
 
 
-def as_markdown(comparison: Comparison) -> str:
-    head, *rows = ([_escaped(cell) for cell in row] for row in _cells(comparison))
+def as_markdown(found: Comparison | Ladder) -> str:
+    cells, notes = table(found)
+    head, *rows = ([_escaped(cell) for cell in row] for row in cells)
     lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)]
-    return "\n".join([*lines, "", *(f"- {_escaped(note)}" for note in _notes(comparison))])
+    return "\n".join([*lines, "", *(f"- {_escaped(note)}" for note in notes)])
 
 
-def as_csv(comparison: Comparison) -> str:
-    """A row for each group. Numbers are whole, and no text can be taken for a formula."""
-    fields = "mean", "margin", "difference", "difference_margin", "verdict", "is_midway"
-    columns, axes = ["final", *(f"at_equal_{a}" for a in comparison.budgets)], comparison.budgets
-    rows: list[list[Any]] = [[*comparison.groups[0].settings, "seeds", *axes]]
-    rows[0] += (f"{column}_{field}" for column in columns for field in fields)
-    for group in comparison.groups:
-        cells = (
-            getattr(e, f, None) for e in (group.final, *group.at_equal.values()) for f in fields
-        )
-        spent = (group.spent[axis][-1] for axis in axes)
-        rows.append([*group.settings.values(), len(group.runs), *spent, *cells])
+def as_latex(found: Comparison | Ladder) -> str:
+    """A `tabular` that needs no package, with the notes as comments."""
+    cells, notes = table(found)
+    escapes = str.maketrans(_LATEX)
+    head, *rows = (
+        " & ".join(printable(c).translate(escapes) for c in row) + r" \\" for row in cells
+    )
+    lines = [r"\begin{tabular}{" + "l" * len(cells[0]) + "}", r"\hline", head, r"\hline", *rows]
+    # TeX reads ^^M as the end of a line, and so of a comment.
+    comments = (f"% {printable(note).replace('^^', '^ ^')}" for note in notes)
+    return "\n".join([*lines, r"\hline", r"\end{tabular}", *comments])
+
+
+def as_csv(found: Comparison | Ladder) -> str:
+    """Numbers are whole, and no text can be taken for a formula."""
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
-        [*map(_inert, row)] for row in rows
+        [*map(_inert, row)] for row in numbers(found)
     )
     return text.getvalue().removesuffix("\n")
 
@@ -45,53 +64,6 @@ def _inert(value: Any) -> Any:
     if not isinstance(value, str):
         return json.dumps(value) if isinstance(value, list | dict) else value
     return f"'{printable(value)}" if value.lstrip()[:1] in tuple("=+-@") else printable(value)
-
-
-def shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return "-" if value in (None, "") else value if isinstance(value, str) else json.dumps(value)
-
-
-def _cells(comparison: Comparison) -> list[list[str]]:
-    budgets = [f"at {size:.3g} {TITLES[axis]}" for axis, size in comparison.budgets.items()]
-    rows = [["", *comparison.groups[0].settings, "seeds", "seconds", "final", *budgets]]
-    for number, group in enumerate(comparison.groups, 1):
-        start = [str(number), *map(shown, group.settings.values()), str(len(group.runs))]
-        seconds = f"{group.spent['seconds'][-1]:.1f}" if "seconds" in group.spent else "-"
-        cells = (
-            _estimate(own) if own else f"first logged at {group.spent[axis][0]:.3g}"
-            for axis, own in group.at_equal.items()
-        )
-        rows.append([*start, seconds, _estimate(group.final) if group.final else "-", *cells])
-    return rows
-
-
-def _estimate(estimate: Estimate) -> str:
-    def interval(mean: float, margin: float | None, sign: str = "") -> str:
-        return f"{mean:{sign}.3f}" + ("" if margin is None else f" ± {margin:.3f}")
-
-    verdict = estimate.verdict
-    if estimate.difference is not None:
-        verdict = f"{interval(estimate.difference, estimate.difference_margin, '+')}, {verdict}"
-    return f"{interval(estimate.mean, estimate.margin)}{'†' * estimate.is_midway} ({verdict})"
-
-
-def _notes(comparison: Comparison) -> list[str]:
-    notes = [f"{comparison.metric}, and its difference from the baseline, with 95% intervals."]
-    if len(comparison.groups) > 1:
-        axis = comparison.ranked_at
-        notes.append(f"The best {f'at equal {TITLES[axis]}' if axis else 'final value'} is first.")
-    cells = [e for group in comparison.groups for e in (group.final, *group.at_equal.values())]
-    if any(e and e.is_paired for e in cells):
-        notes.append("A row that has the baseline's seeds is compared with it seed by seed.")
-    if None in cells:
-        notes.append("A row whose first value came after a budget needs a lower train.eval_every.")
-    if any(e and e.is_midway for e in cells):
-        notes.append(
-            "† Read before its schedule's end. A run planned for this budget may do better."
-        )
-    return notes + comparison.notes
 
 
 def printable(text: str) -> str:

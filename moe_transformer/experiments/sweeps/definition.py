@@ -75,6 +75,8 @@ class Definition(_Strict, frozen=True):
     """How much. By default what the first candidate takes."""
     tune_rate: bool = False
     """Whether each candidate's learning rate is tuned first."""
+    ladder: Annotated[int, pydantic.Field(ge=2, le=12)] | None = None
+    """At how many sizes each candidate runs. A budget is then that of the smallest."""
     name: str | None = None
     description: str | None = None
     project: str | None = None
@@ -106,6 +108,16 @@ class Definition(_Strict, frozen=True):
                 raise ValueError(f"{key} is found for each candidate, so it cannot also vary.")
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _can_climb(self) -> Self:
+        if "rung" in self.parameters:
+            raise ValueError("rung is not a parameter. Give ladder, or scale.")
+        if self.ladder and (self.method != "grid" or self.early_terminate or self.metric.target):
+            raise ValueError("a ladder is a grid, with no early_terminate and no metric target.")
+        if self.ladder and not self.equal:
+            raise ValueError("a ladder needs equal: flops or seconds.")
+        return self
+
     def size(self) -> int | None:
         """Its trials, if it says."""
         if self.method != "grid":
@@ -113,20 +125,27 @@ class Definition(_Strict, frozen=True):
         return min(self._points(), self.run_cap or MAX_TRIALS)
 
     def grid_point(self, number: int) -> dict[str, Any]:
-        """The last parameter changes fastest."""
+        """The last parameter changes fastest, and the rung of a ladder slowest."""
         values = {}
         for key, parameter in reversed(self.parameters.items()):
             number, index = divmod(number, len(parameter.choices()))
             values[key] = parameter.choices()[index]
-        return {key: values[key] for key in self.parameters}
+        return {key: values[key] for key in self.parameters} | (
+            {"rung": number} if self.ladder else {}
+        )
 
     def varied(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Those of a trial's values that another trial could have otherwise."""
         choices = {key: parameter.choices() for key, parameter in self.parameters.items()}
-        return {k: v for k, v in values.items() if choices[k] is None or choices[k][1:]}
+        return {k: v for k, v in values.items() if choices.get(k) is None or choices[k][1:]}
 
     def contains(self, values: Mapping[str, Any]) -> bool:
         """Whether a trial of this sweep could have these values."""
+        values = dict(values)
+        if self.ladder and not (
+            type(rung := values.pop("rung", None)) is int and 0 <= rung < self.ladder
+        ):
+            return False
         return values.keys() == self.parameters.keys() and all(
             parameter.allows(values[key]) for key, parameter in self.parameters.items()
         )
@@ -145,11 +164,13 @@ class Definition(_Strict, frozen=True):
         fields = self.model_dump(mode="json", exclude={"run_cap", "parameters", *_FOR_WANDB})
         if not self.follows_metric():
             del fields["metric"]["goal"]
+        fields["ladder"] = bool(self.ladder)  # It may grow.
         order = list(self.varied(self.parameters))
         return fields | self.to_dict()["parameters"] | {"the order of the parameters": order}
 
     def _points(self) -> int:
-        return math.prod(len(parameter.choices()) for parameter in self.parameters.values())
+        each = math.prod(len(parameter.choices()) for parameter in self.parameters.values())
+        return each * (self.ladder or 1)
 
 
 def read_definition(
@@ -171,6 +192,8 @@ def read_definition(
             raise UserError(f"{where} has the parameter {key} twice.")
     parameters |= {key: {"value": value} for key, value in flatten(pinned, keep_empty=True).items()}
     cap = {k: v for k, v in (fairness | {"run_cap": run_cap}).items() if v is not None}
+    if (cap.get("ladder") or fields.get("ladder")) and not fields.get("equal"):
+        cap.setdefault("equal", "flops")
     metric = fields.get("metric")
     if isinstance(metric, Mapping) and higher_is_better(str(metric.get("name"))):
         fields = {**fields, "metric": {"goal": "maximize", **metric}}

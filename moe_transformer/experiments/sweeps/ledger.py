@@ -34,6 +34,8 @@ class Trial(pydantic.BaseModel):
     """For each attempt, how many steps its run and the pilots had saved when it began."""
     found: dict[PilotSetting, int | float] = {}
     """The steps and the rate that pilot runs gave its candidate."""
+    test: dict[str, float] = {}
+    """On a ladder, its scores on the test split, if there is one."""
 
 
 def candidate(values: Mapping[str, Any]) -> dict[str, Any]:

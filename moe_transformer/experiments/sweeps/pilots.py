@@ -18,7 +18,7 @@ from moe_transformer.core.errors import TrainingError, UserError
 from moe_transformer.experiments.finished import is_finished
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.ledger import candidate
-from moe_transformer.experiments.sweeps.recipe import recipe
+from moe_transformer.experiments.sweeps.recipe import as_found, at_scale, planned_rate, recipe
 from moe_transformer.runs import read_metrics
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.runs.metrics import Row
@@ -28,6 +28,7 @@ from moe_transformer.training import train
 _log = logging.getLogger(__name__)
 FOLDER, SHORT_STEPS, MOST_RATES, MOST_LENGTHS = ".pilots", 40, 7, 5
 _STEPS, _RATE = "train.steps", "train.learning_rate"
+_SHORT: dict[str, Any] = {_STEPS: SHORT_STEPS, "train.log_every": 5}
 _QUICK: dict[str, Any] = {
     "train.eval_every": 0,
     "train.eval_batches": 1,
@@ -44,11 +45,18 @@ class Pilots:
     def settings(self, values: Mapping[str, Any]) -> dict[Any, Any]:
         """What to change in a trial of these values."""
         shared = candidate(values)
-        rate = {_RATE: self._best_rate(shared)} if self._definition.tune_rate else {}
-        length = self._length(shared, {**values, **rate})
+        rate = {_RATE: self._rate(shared)} if self._definition.tune_rate else {}
+        length = self._length(values, rate)
         if length and self._definition.early_terminate:
             length |= self._intervals(shared, length[_STEPS])
         return length | rate
+
+    def seconds_per_flop(self, values: Mapping[str, Any]) -> float:
+        """Of a candidate on the first rung, by a short run."""
+        rows = self._measure(at_scale({**values, "rung": 0}) | _SHORT)
+        return statistics.median(_per_step(rows, "seconds")) / statistics.median(
+            _per_step(rows, "flops")
+        )
 
     def saved_steps(self) -> int:
         """Counts the steps that all the pilots have saved."""
@@ -61,27 +69,32 @@ class Pilots:
         stretch = steps / planned.steps
         return {key: max(round(every * stretch), 1) for key, every in intervals.items() if every}
 
-    def _budget(self) -> float:
-        if self._definition.budget:
-            return self._definition.budget
+    def _budget(self, rung: int | None) -> float:
+        if not (given := self._definition.budget):
+            return self._cost_of_first(rung)
+        return given * (self._cost_of_first(rung) / self._cost_of_first(0) if rung else 1)
+
+    def _cost_of_first(self, rung: int | None) -> float:
         first = candidate(self._definition.grid_point(0))
+        first = at_scale(first | {"rung": rung} if rung else first)
         cost, varies = self._step_cost(first)
         if varies:
             return self._measure(first)[-1][str(self._definition.equal)]
         return cost * recipe(first).config.train.steps
 
-    def _length(self, shared: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    def _length(self, values: Mapping[str, Any], rate: dict[str, float]) -> dict[str, Any]:
         """The steps that spend the budget. Where routing sets the cost, so do the rate and seed."""
         if not (axis := self._definition.equal):
             return {}
-        budget, (cost, varies) = self._budget(), self._step_cost(shared)
+        shared = candidate(values)
+        budget, (cost, varies) = self._budget(shared.get("rung")), self._step_cost(at_scale(shared))
         if budget < cost:
             raise UserError(f"the budget of {budget:g} {axis} is less than a step's {cost:.3g}.")
         steps, misses = round(budget / cost), dict[int, float]()
         if not varies:
             return {_STEPS: steps}
         for _ in range(MOST_LENGTHS):
-            rows = [{"step": 0, axis: 0}, *self._measure(values | {_STEPS: steps})]
+            rows = [{"step": 0, axis: 0}, *self._measure(as_found(values, rate | {_STEPS: steps}))]
             misses[steps] = abs(rows[-1][axis] / budget - 1)
             if misses[steps] < 0.01:
                 break
@@ -92,21 +105,29 @@ class Pilots:
 
     def _step_cost(self, values: dict[str, Any]) -> tuple[float, bool]:
         """By a short run, and whether its routing changed that."""
-        rows = self._measure(values | {_STEPS: SHORT_STEPS, "train.log_every": 5})
+        rows = self._measure(values | _SHORT)
         flops = _per_step(rows, "flops")
         cost = statistics.median(_per_step(rows, str(self._definition.equal)))
         return cost, max(flops) > 1.005 * min(flops)
 
-    def _best_rate(self, values: dict[str, Any]) -> float:
-        """From the set's own, by factors of 2, until both neighbours of the best are worse."""
-        metric, start = self._definition.metric, recipe(values).config.train.learning_rate
+    def _rate(self, values: dict[str, Any]) -> float:
+        """On a ladder, the second rung starts from the first one's best, and the rest follow it."""
+        planned, rung = planned_rate(values), values.get("rung", 0)
+        if rung:
+            below = values | {"rung": rung - 1}
+            planned *= self._rate(below) / planned_rate(below)
+        return planned if rung > 1 else self._best_rate(values, planned)
+
+    def _best_rate(self, values: dict[str, Any], start: float) -> float:
+        """By factors of 2, until both neighbours of the best are worse."""
+        metric = self._definition.metric
         costs, best = dict[int, float](), 0
         while (new := [n for n in (best, best - 1, best + 1) if n not in costs]) and len(
             costs
         ) < MOST_RATES:
             try:
-                own = values | {_RATE: start * 2.0 ** new[0]}
-                rows = self._run(own | self._length(values, own))
+                rate = {_RATE: start * 2.0 ** new[0]}
+                rows = self._run(as_found(values, rate | self._length(values, rate)))
                 found = [row[metric.name] for row in rows if row.get(metric.name) is not None]
                 if not found:
                     raise UserError(f"it logged no {metric.name}.")

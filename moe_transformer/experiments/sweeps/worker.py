@@ -17,6 +17,7 @@ from moe_transformer.experiments.sweeps.definition import (
     parse_definition,
     read_definition,
 )
+from moe_transformer.experiments.sweeps.forecast import forecast
 from moe_transformer.experiments.sweeps.ledger import (
     LEDGER_FILE,
     Ledger,
@@ -25,7 +26,7 @@ from moe_transformer.experiments.sweeps.ledger import (
     read_ledger,
 )
 from moe_transformer.experiments.sweeps.pilots import Pilots
-from moe_transformer.experiments.sweeps.recipe import recipe
+from moe_transformer.experiments.sweeps.recipe import as_found, recipe
 from moe_transformer.experiments.sweeps.rungs import Rungs
 from moe_transformer.experiments.sweeps.same_data import (
     require_same_data,
@@ -33,9 +34,10 @@ from moe_transformer.experiments.sweeps.same_data import (
 )
 from moe_transformer.experiments.sweeps.validation import validate
 from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.record import read_record
 from moe_transformer.storage.locks import Busy, locked
 from moe_transformer.storage.paths import absolute, is_there, locate
-from moe_transformer.training import train
+from moe_transformer.training import evaluate, train
 from moe_transformer.training.logging.tracking import require_mode
 
 _log = logging.getLogger(__name__)
@@ -63,18 +65,19 @@ def sweep(
     equal: str | None = None,
     budget: float | None = None,
     tune_rate: bool | None = None,
+    ladder: int | None = None,
 ) -> list[Trial]:
     """Runs or resumes a sweep, given as a registered name, a YAML file or a mapping.
 
     `hparams`, `problem`, `data` and `settings` hold for every trial, and `trials` replaces
-    `run_cap`. `retry_failed` starts the failed trials again. `equal`, `budget` and `tune_rate`
-    replace those keys. It returns every trial, once none is left to start.
+    `run_cap`. `retry_failed` starts the failed trials again. `equal`, `budget`, `tune_rate` and
+    `ladder` replace those keys. It returns every trial, once none is left to start.
     """
     if "://" in str(out):
         raise UserError(f"--out {out}: workers share a sweep by file locks, so use a local folder.")
     require_mode(wandb)
     make_mesh(mesh)
-    fairness = {"equal": equal, "budget": budget, "tune_rate": tune_rate}
+    fairness = {"equal": equal, "budget": budget, "tune_rate": tune_rate, "ladder": ladder}
     chosen = read_definition(
         definition, pinned(hparams, problem, data, settings), trials, **fairness
     )
@@ -82,6 +85,8 @@ def sweep(
         raise UserError(f"a {chosen.method} search has no end. Give --trials, or a run_cap.")
     worker = _Worker(chosen, Path(out), {"mesh": mesh, "wandb": wandb}, retry_failed)
     with exiting_on_sigterm():  # So that a stop during set-up never counts as a death.
+        if chosen.ladder:
+            forecast(chosen, read_ledger(Path(out)).trials, worker.pilots.seconds_per_flop)
         while True:
             with contextlib.ExitStack() as holding:
                 if not (trial := worker.claim(holding)):
@@ -142,6 +147,9 @@ class _Worker:
                 raise UserError(
                     f"{path} gives {trial.name} values that are not this sweep's. Use a new --out."
                 )
+        begun = 1 + max((trial.values.get("rung", -1) for trial in ledger.trials), default=-1)
+        if begun > (self.definition.ladder or 0):
+            raise UserError(f"{self.out} has begun {begun} rungs. Give at least as many.")
 
     def editing(self) -> Any:
         return editing(self.out, self.definition.to_dict())
@@ -230,12 +238,19 @@ class _Worker:
         folder, name = self.out / trial.name, self.definition.metric.name
         require_same_data(self.out, read_ledger(self.out).trials, recipe(trial.values))
         trial.found = trial.found or self.pilots.settings(trial.values)
-        config, problem, data = recipe(trial.values | trial.found)
+        config, problem, data = recipe(as_found(trial.values, trial.found))
         rungs = Rungs(self.definition, folder, config.train.steps)
-        train(config, folder, problem=problem, data=data, stop_when=rungs.stop_when, **self.options)
+        run = train(
+            config, folder, problem=problem, data=data, stop_when=rungs.stop_when, **self.options
+        )
         rungs.catch_up()
         if not rungs.values:
             raise UserError(f"it logged no {name}.")
+        if self.definition.ladder and "test" in read_record(folder).fingerprint:
+            try:
+                trial.test = evaluate(run, "test")
+            except UserError as error:  # Many data sets keep their test labels secret.
+                _log.warning("%s has no score on the test split: %s", trial.name, error)
         trial.rungs, trial.result = rungs.reached(), rungs.values[-1]
         trial.state = "stopped" if rungs.is_behind else "finished"
         _log.info("%s %s with %s %.4f", trial.name, trial.state, name, trial.result)

@@ -9,7 +9,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Count, Experiment, Section
+from moe_transformer.core.config import Count, Experiment, Grows, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
@@ -31,7 +31,7 @@ from moe_transformer.layers.moe.routed import (
 class ExpertAttentionConfig(RoutedConfig):
     expand: Annotated[int, pydantic.Field(ge=1, le=64)] = 1
     """Into how many tokens each is first projected. They are projected back into one after."""
-    expanded_size: Count | None = None
+    expanded_size: Annotated[Count | None, Grows.WITH_WIDTH] = None
     """The width of those tokens. By default the model's."""
 
 

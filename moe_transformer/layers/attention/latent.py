@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from moe_transformer.core.config import Affects, Count, Experiment, Needs, Section
+from moe_transformer.core.config import Affects, Count, Experiment, Grows, Needs, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
@@ -29,9 +29,9 @@ _NEEDS_INDEX = Needs("index_top_k")
 
 @register.section("mla")
 class MLAConfig(Section):
-    kv_rank: Count = 32
+    kv_rank: Annotated[Count, Grows.WITH_WIDTH] = 32
     """Channels of the latent from which all the heads' keys and values are made."""
-    q_rank: Count | None = None
+    q_rank: Annotated[Count | None, Grows.WITH_WIDTH] = None
     """Channels of a latent from which the queries are made. By default they have none."""
     rotary_size: Count = 16
     """Channels that turn, which a head has besides `attention.key_size`. One key serves all."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 import pydantic
 
-from moe_transformer.core.config import Affects, Count, Needs, Rate, Section
+from moe_transformer.core.config import Affects, Count, Grows, Needs, Rate, Section
 from moe_transformer.core.registry import register
 
 _NEEDS_ROTARY = Needs("rotary")
@@ -13,9 +13,9 @@ _NEEDS_RAMP = Needs("rotary_scaling", ("yarn", "llama3"))
 
 @register.section("attention")
 class AttentionConfig(Section):
-    num_heads: Count = 4
+    num_heads: Annotated[Count, Grows.AS_HEADS] = 4
     """Query heads."""
-    num_kv_heads: Count | None = None
+    num_kv_heads: Annotated[Count | None, Grows.AS_GROUPS] = None
     """Key and value heads, each shared by a group of query heads (GQA). By default one for each."""
     key_size: Count | None = None
     """Channels of a query or key head. By default the model's width over `num_heads`."""

@@ -9,7 +9,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Affects, Count, Experiment, Rate, Section
+from moe_transformer.core.config import Affects, Count, Experiment, Grows, Rate, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
@@ -32,7 +32,7 @@ class ConvConfig(Section):
 
 @register.section("sepconv_ffn")
 class SepConvFFNConfig(Section):
-    hidden_size: Count = 512
+    hidden_size: Annotated[Count, Grows.WITH_WIDTH] = 512
     """The width between the two convolutions."""
     first_kernel: Kernel = 3
     """The tokens that the first convolution reads."""
@@ -44,7 +44,7 @@ class SepConvFFNConfig(Section):
 
 @register.section("conv_block")
 class ConvBlockConfig(Section):
-    filter_size: Count = 512
+    filter_size: Annotated[Count, Grows.WITH_WIDTH] = 512
     """The width of the first two convolutions' outputs."""
     small_kernel: Kernel = 3
     """The tokens that each of the two small convolutions reads."""

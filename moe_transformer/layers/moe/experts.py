@@ -9,7 +9,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Affects, Count, Experiment, Needs, Section, name_in
+from moe_transformer.core.config import Affects, Count, Experiment, Grows, Needs, Section, name_in
 from moe_transformer.core.registry import register
 from moe_transformer.core.weights import Weight, is_weight
 from moe_transformer.kernels import expert_ffn
@@ -29,9 +29,11 @@ With `shared=True`, it is one matrix for them all."""
 
 @register.section("moe")
 class MoEConfig(UnitsConfig, RoutedConfig):
-    hidden_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1)] = (256,)
+    hidden_sizes: Annotated[tuple[Count, ...], pydantic.Field(min_length=1), Grows.WITH_WIDTH] = (
+        256,
+    )
     """The width of each hidden layer of an expert."""
-    latent_size: Count | None = None
+    latent_size: Annotated[Count | None, Grows.WITH_WIDTH] = None
     """LatentMoE: a narrower width in which the experts work, between two projections that they
     share. The router and a shared expert see the full width."""
     branch_norms: bool = False
@@ -43,7 +45,7 @@ class MoEConfig(UnitsConfig, RoutedConfig):
     """The registered type of expert."""
     granularity: Count = 1
     """Fine-grained experts: splits each into this many narrower ones, and multiplies k by it."""
-    shared_size: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
+    shared_size: Annotated[int, pydantic.Field(ge=0, lt=2**31), Grows.WITH_WIDTH] = 0
     """The hidden width of a feed-forward expert that every token uses. 0 is none."""
     shared_gate: Annotated[bool, Needs("shared_size")] = False
     """Whether that expert's output is multiplied by a sigmoid of the token."""

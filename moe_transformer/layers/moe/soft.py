@@ -1,5 +1,6 @@
 """Experts that read mixtures of tokens. S is a document's slots, and M a row's documents."""
 
+import math
 from collections.abc import Mapping
 
 import jax
@@ -79,7 +80,7 @@ class SoftMoE(WithExperts):
         return self.plus_shared(y_BxLxD.astype(x_BxLxD.dtype), x_BxLxD, context), state, Stats()
 
     def mixing_flops(self, length: int) -> float:
-        return 4 * self.w_slots.size
+        return 4 * math.prod(self.w_slots.shape)
 
 
 def _unit(x: Array, axis: int) -> Array:

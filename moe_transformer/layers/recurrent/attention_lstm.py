@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Count, Experiment, Needs, Section
+from moe_transformer.core.config import Count, Experiment, Grows, Needs, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
@@ -26,7 +26,7 @@ class AttentionLSTMConfig(Section):
     score: Literal["dot", "additive", "recurrent", "coverage"] = "additive"
     """Additive scores may also read the last attended vector, or the attention paid so far."""
     attention_size: Annotated[
-        Count | None, Needs("score", ("additive", "recurrent", "coverage"))
+        Count | None, Grows.WITH_WIDTH, Needs("score", ("additive", "recurrent", "coverage"))
     ] = None
     """The width of the additive scores. By default the model's."""
 

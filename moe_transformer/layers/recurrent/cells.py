@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Affects, Count, Rate, Section
+from moe_transformer.core.config import Affects, Count, Grows, Rate, Section
 from moe_transformer.core.parameters import weight
 from moe_transformer.core.registry import register
 from moe_transformer.core.sharding import constrain
@@ -19,7 +19,7 @@ from moe_transformer.layers.layer import State
 
 @register.section("rnn")
 class RNNConfig(Section):
-    hidden_size: Count | None = None
+    hidden_size: Annotated[Count | None, Grows.WITH_WIDTH] = None
     """The width of the cell. By default the model's."""
     bidirectional: bool = False
     """Whether a second cell reads each document from its end. A causal stack refuses it."""

@@ -9,7 +9,7 @@ import pydantic
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.config import Affects, Count, Experiment, Section, section_name
+from moe_transformer.core.config import Affects, Count, Experiment, Grows, Section, section_name
 from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import weight
@@ -26,9 +26,9 @@ from moe_transformer.layers.norms import NormConfig
 
 @register.section("gated_delta")
 class GatedDeltaConfig(Section):
-    num_heads: Count = 4
+    num_heads: Annotated[Count, Grows.AS_HEADS] = 4
     """Value heads, each of which has a state."""
-    num_key_heads: Count | None = None
+    num_key_heads: Annotated[Count | None, Grows.AS_GROUPS] = None
     """Query and key heads, each shared by a group of value heads. By default one for each."""
     key_size: Count | None = None
     """Channels of a query or key head. By default the model's width over `num_heads`."""
