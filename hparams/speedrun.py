@@ -48,7 +48,7 @@ def speedrun_against_dense() -> dict[str, Any]:
 @register.sweep
 def ablations() -> dict[str, Any]:
     """One change at a time to `speedrun` at half its width, at equal FLOPs and three seeds."""
-    variants = [
+    variants: list[dict[str, Any]] = [
         {},
         _TWIN,
         *({"moe.router": name} for name in ("hash", "quantile")),
@@ -65,7 +65,14 @@ def ablations() -> dict[str, Any]:
         {"train.optimizer": "adamw", "train.learning_rate": 0.01},
         {"train.schedule": "cosine"},
     ]
-    small = {"model.hidden_size": 48, "attention.num_heads": 2, "moe.hidden_sizes": 48}
-    small |= {"ngram.size": 12, "train.batch_size": 8, "train.steps": 600, "train.warmup_steps": 30}
-    small |= {"train.learning_rate": 0.02}
+    small = {
+        "model.hidden_size": 48,
+        "attention.num_heads": 2,
+        "moe.hidden_sizes": 48,
+        "ngram.size": 12,
+        "train.batch_size": 8,
+        "train.steps": 600,
+        "train.warmup_steps": 30,
+        "train.learning_rate": 0.02,
+    }
     return _grid([small | variant for variant in variants])

@@ -39,9 +39,10 @@ def scaled_settings(config: Experiment, scale: float) -> dict[str, Any]:
 
 def stretched(config: Experiment, ratio: float) -> dict[str, Any]:
     """The settings of a run with `ratio` times the steps, which forgets as much of its weights."""
+    sections: list[type[Section]] = [TrainConfig, *body(config).sections_used(config)]
     counts = {
         f"{section_name(section)}.{name}": _each(value, lambda n: max(round(n * ratio), 1))
-        for section in (TrainConfig, *body(config).sections_used(config))
+        for section in sections
         for name, value, how in _marked(config[section])
         if how is Grows.WITH_STEPS
     }

@@ -122,14 +122,12 @@ def compare_ladder(
     notes += mixed_devices(curves.values())
     count = 1 + max(rung for _, rung in cells)
     eligible = _baselines(cells, baseline)
-    bases = [
-        min(
-            (i for i in eligible if (i, r) in cells),
-            key=lambda i, r=r: sign * _validation(cells[i, r]),
-            default=None,
-        )
-        for r in range(count)
-    ]
+
+    def best_baseline(rung: int) -> int | None:
+        present = (index for index in eligible if (index, rung) in cells)
+        return min(present, key=lambda index: sign * _validation(cells[index, rung]), default=None)
+
+    bases = [best_baseline(rung) for rung in range(count)]
 
     def score(run: _Run) -> float:
         return run.trial.test[key] if is_tested else float(run.curve.values[-1])
@@ -156,8 +154,9 @@ def compare_ladder(
         for r in (r for r in range(count) if (index, r) in cells):
             entry = _entry(index, cells[index, r], mine["flops"].values[r])
             if index != bases[r]:
-                theirs = cells.get((bases[r], r))  # type: ignore[arg-type]
-                judge(entry.result, theirs and _estimate(theirs, base["flops"].values[r]), sign)
+                runs = cells.get((bases[r], r))  # type: ignore[arg-type]
+                theirs = _estimate(runs, base["flops"].values[r]) if runs else None
+                judge(entry.result, theirs, sign)
                 entry.multipliers = {axis: gain[r] for axis, gain in gains.items()}
                 reached = base["flops"].values.mean(1)
                 entry.is_extrapolated = has_curve and not (
@@ -189,7 +188,8 @@ def _cells(
     definition: Definition, trials: Sequence[Trial], curves: Mapping[str, Curve], notes: list[str]
 ) -> tuple[list[Candidate], _Cells]:
     """A candidate counts on a rung once it has all the seeds."""
-    indices, candidates, cells = dict[str, int](), [], dict[tuple[int, int], list[_Run]]()
+    indices, candidates = dict[str, int](), list[Candidate]()
+    cells = dict[tuple[int, int], list[_Run]]()
     for trial in trials:
         values = definition.varied(candidate(trial.values))
         rung = values.pop("rung")
