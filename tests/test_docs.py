@@ -46,7 +46,7 @@ def test_links_flags_and_sets_exist(page):
             flag for option in commands[name].params for flag in option.opts + option.secondary_opts
         }
         assert set(re.findall(r"(?<!\w)--[a-z-]+", rest.partition(" #")[0])) <= flags, rest
-        if (chosen := re.search(r"--hparams (\w\w+)", rest)) and "--user-dir" not in rest:
+        if (chosen := re.search(r"--hparams (\w\w+)(?!\S)", rest)) and "--user-dir" not in rest:
             words = shlex.split(rest, comments=True)
             changes = [words[i + 1] for i, word in enumerate(words) if word == "--set"]
             hparams(chosen[1]).override(parse_assignments(changes))
