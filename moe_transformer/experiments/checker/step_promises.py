@@ -55,7 +55,8 @@ def accumulation_blind(steps: Steps) -> None:
 def resumes(steps: Steps) -> None:
     """Through a real checkpoint, into an optimizer that is made anew."""
     stop, resumed = _STEPS - 1, steps.but({})
-    with tempfile.TemporaryDirectory() as name:
+    # A save that was interrupted may still be writing, which must not hide the interruption.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         with CheckpointWriter(folder := Path(name), keep=1) as writer:
             state = steps.updated(steps.first_state, range(stop))
             Saver(steps.trainer, folder, 0).save(writer, stop, state, best=None)
