@@ -95,3 +95,46 @@ def scaling_ladder() -> dict[str, Any]:
     ]
     shared: Any = {"train.batch_size": [16], "train.eval_every": [0], "train.learning_rate": [6e-3]}
     return _grid({"variant": [*rungs, rung(128, 2400, 32)], **shared})
+
+
+def _of_speedrun(variants: list[Any]) -> dict[str, Any]:
+    return {**_grid({"variant": variants, "train.seed": [0, 1, 2]}, "speedrun"), "equal": "flops"}
+
+
+@register.sweep
+def speedrun_against_dense() -> dict[str, Any]:
+    """`speedrun`, its dense twin and a larger twin, at equal FLOPs and three seeds."""
+    return _of_speedrun([{"moe.dense_twin": False}, _TWIN, _TWIN | {"scale": 4 / 3}])
+
+
+@register.sweep
+def ablations() -> dict[str, Any]:
+    """One change at a time to `speedrun` at half its width, at equal FLOPs and three seeds."""
+    variants: list[dict[str, Any]] = [
+        {},
+        _TWIN,
+        *({"moe.router": name} for name in ("hash", "quantile")),
+        {"moe.losses": {"balance": 0, "global_balance": 0.01}, "train.accumulate": 2},
+        {"moe.granularity": 2},
+        {"moe.num_experts": 128},
+        {"moe.latent_size": 24},
+        {"model.layers": "(sepconv,global,moe)*2"},
+        {"model.layers": "ngram,(global,moe)*2"},
+        {"model.layers": "ngram,sepconv,kda,moe,sepconv,global,moe", "kda.num_heads": 2},
+        {"model.layers": "ngram,(sepconv,mla,moe)*2", "mla.index_top_k": 64},
+        *({"model.residual": name} for name in ("hyper", "attention")),
+        {"train.optimizer": "muonh"},
+        {"train.optimizer": "adamw", "train.learning_rate": 0.01},
+        {"train.schedule": "cosine"},
+    ]
+    small = {
+        "model.hidden_size": 48,
+        "attention.num_heads": 2,
+        "moe.hidden_sizes": 48,
+        "ngram.size": 12,
+        "train.batch_size": 8,
+        "train.steps": 600,
+        "train.warmup_steps": 30,
+        "train.learning_rate": 0.02,
+    }
+    return _of_speedrun([small | variant for variant in variants])

@@ -56,15 +56,19 @@ def test_a_matrix_depends_on_its_path_and_the_seed_alone():
         assert (a != small["decoder/global_0/w_q"]).all()
 
 
-def sizes(parametrization, width, optimizer="adamw"):
-    """Of each layer's output and of the logits' change, after a few steps. And the weights."""
+def trainer_of_width(parametrization, width, **train):
     settings = {
         "model": {"hidden_size": width, "parametrization": parametrization, "base_width": 32},
         "model.dropout": 0,
         "moe": {"hidden_sizes": width, "router": "top_k", "num_experts": 2},
-        "train": {"warmup_steps": 0, "clip_norm": 0, "epsilon": 1e-12, "optimizer": optimizer},
+        "train": {"warmup_steps": 0, "epsilon": 1e-12, **train},
     }
-    trainer = Trainer(tiny(settings), 11, make_mesh("data=1"))
+    return Trainer(tiny(settings), 11, make_mesh("data=1"))
+
+
+def sizes(parametrization, width, optimizer="adamw"):
+    """Of each layer's output and of the logits' change, after a few steps. And the weights."""
+    trainer = trainer_of_width(parametrization, width, clip_norm=0, optimizer=optimizer)
 
     @jax.jit
     def probe(weights):
@@ -93,13 +97,7 @@ def test_activations_keep_their_scale_as_width_grows_under_mup_and_unit_scaling(
 
 def feature_changes(parametrization, width, optimizer):
     """By matrix, how much one step moves its outputs on the inputs that it learned from."""
-    settings = {
-        "model": {"hidden_size": width, "parametrization": parametrization, "base_width": 32},
-        "model.dropout": 0,
-        "moe": {"hidden_sizes": width, "router": "top_k", "num_experts": 2},
-        "train": {"warmup_steps": 0, "weight_decay": 0, "epsilon": 1e-12, "optimizer": optimizer},
-    }
-    trainer = Trainer(tiny(settings), 11, make_mesh("data=1"))
+    trainer = trainer_of_width(parametrization, width, weight_decay=0, optimizer=optimizer)
     before = jax.device_get(jax.tree.map(np.array, (state := trainer.init()).params))
     after = trainer.step(state, BATCH, 0)[0].params
     changes = []
