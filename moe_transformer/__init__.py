@@ -13,7 +13,7 @@ from moe_transformer.distributed import cluster
 if TYPE_CHECKING:
     from moe_transformer.core.config import Affects, Experiment, Grows, Section, hparams, name_in
     from moe_transformer.data.preparing.command import prepare
-    from moe_transformer.decoding import Chat, Request, ensemble, generate, route, score
+    from moe_transformer.decoding import Chat, Request, ensemble, generate, route, sample, score
     from moe_transformer.experiments import (
         check,
         compare,
@@ -26,7 +26,17 @@ if TYPE_CHECKING:
     )
     from moe_transformer.interop import export_hf, import_hf, upcycle
     from moe_transformer.runs import average, load, quantize
-    from moe_transformer.training import evaluate, evaluate_tasks, fork, train, watch
+    from moe_transformer.training import (
+        evaluate,
+        evaluate_tasks,
+        fork,
+        log_probs,
+        make_batch,
+        save,
+        token_log_probs,
+        train,
+        watch,
+    )
 
 __all__ = [
     "Affects",
@@ -53,6 +63,8 @@ __all__ = [
     "import_hf",
     "load",
     "load_user_dir",
+    "log_probs",
+    "make_batch",
     "name_in",
     "prepare",
     "prune",
@@ -60,11 +72,14 @@ __all__ = [
     "register",
     "report",
     "route",
+    "sample",
+    "save",
     "scaled",
     "scaling",
     "score",
     "suggest",
     "sweep",
+    "token_log_probs",
     "train",
     "upcycle",
     "watch",
@@ -86,6 +101,7 @@ _HOMES = {
     "Request": "decoding",
     "ensemble": "decoding",
     "generate": "decoding",
+    "sample": "decoding",
     "score": "decoding",
     "route": "decoding",
     "check": "experiments",
@@ -107,6 +123,10 @@ _HOMES = {
     "fork": "training",
     "train": "training",
     "watch": "training",
+    "save": "training",
+    "make_batch": "training",
+    "log_probs": "training",
+    "token_log_probs": "training",
 }
 
 

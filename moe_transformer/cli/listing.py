@@ -19,6 +19,7 @@ _KINDS = {
     "residuals": register.residual,
     "optimizers": register.optimizer,
     "objectives": register.objective,
+    "rewards": register.reward,
     "families": register.family,
     "sweeps": register.sweep,
 }

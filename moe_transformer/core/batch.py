@@ -20,5 +20,9 @@ class Batch(TypedDict, total=False):
     input_segments: Any
     sources: Any
     """In a blend, `[B, P]`: 1 for the source of each row."""
+    log_probs: Any
+    """Of samples: each target's, as it was drawn."""
+    routes: Any
+    """Of samples: by layer, `[B, L, K]`, the experts that each token went to."""
     task: Task
     """Where a model has several."""

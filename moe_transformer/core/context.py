@@ -43,14 +43,16 @@ class Context:
     """The longest gradient that a token passes from one layer to the one before. 0 is any."""
     probe: bool = _static(False)
     """Whether stacks report the size of each layer's output."""
-    trace: Literal["routing", "attention", "saliency"] | None = _static(None)
-    """What layers add to `Stats.traces`. Only a call without a state asks."""
+    trace: Literal["routing", "attention", "saliency", "choices"] | None = _static(None)
+    """What layers add to `Stats.traces`. A call with a state asks only for the routers' choices."""
     kernels: "Kernels | None" = dataclasses.field(default=None, metadata={"static": True})
     """The model's choices among the built-in kernels."""
     tokens: Array | None = None
     """[B, L]: the input ids."""
     tasks: Array | None = None
     """[B, L]: which task or target language each token serves."""
+    slots: Array | None = None
+    """[B, L]: inside a layer that skips tokens, where each one stands in the whole row."""
     sources: Array | None = None
     """[B, P]: in training on a blend, 1 for the source of each row."""
     image_shape: tuple[int, ...] | None = _static(None)

@@ -93,6 +93,7 @@ class register:
     optimizer = Registry("optimizer")
     initializer = Registry("initialiser")
     objective = Registry("objective")
+    reward = Registry("reward")
     loss = Registry("loss")
     schedule = Registry("schedule")
     tokenizer = Registry("tokenizer")

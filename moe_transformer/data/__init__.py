@@ -14,6 +14,7 @@ from moe_transformer.data.text.problem import TextProblem
 from moe_transformer.data.text.tokens import TokenProblem
 from moe_transformer.data.tokenizers import subwords  # noqa: F401 (it registers a tokenizer)
 from moe_transformer.data.tokenizers.chat import ChatTemplate
+from moe_transformer.data.tokenizers.completions import encode_completions, encode_prompt
 from moe_transformer.data.tokenizers.hugging_face import character_tokenizer
 from moe_transformer.data.tokenizers.tokenizer import Tokenizer
 from moe_transformer.storage.listings import file_sizes, list_folder, matching_paths
@@ -40,6 +41,8 @@ __all__ = [
     "TokenProblem",
     "Tokenizer",
     "character_tokenizer",
+    "encode_completions",
+    "encode_prompt",
     "file_sizes",
     "list_folder",
     "locate",

@@ -113,6 +113,8 @@ class Dataset(abc.ABC):
     splits: tuple[str, ...]
     tasks: tuple[Task, ...] = (Task(),)
     metrics: tuple[str, ...] = ()
+    objective: str | None = None
+    """That of its problem."""
     fields: Mapping[str, np.dtype] = NO_FIELDS
     """The type of each `[B, L]` array that its examples add to a batch, by name."""
 
@@ -178,6 +180,8 @@ class Problem(abc.ABC):
     """The config sections that it reads, besides `data`."""
     metrics: tuple[str, ...] = ()
     """Registered metrics of the decoded outputs, which `moe eval` adds to the loss."""
+    objective: ClassVar[str | None] = None
+    """The objective that trains on its examples and scores them, if the likelihood cannot."""
 
     def __init__(self, config: Experiment, path: Path | None = None) -> None:
         self.config = config

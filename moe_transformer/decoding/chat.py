@@ -38,7 +38,6 @@ class Chat:
             raise UserError("a chat takes no beam.")
         ends = self._template.turn_end_ids()
         self._engine = Engine(self._frame, 1, stop_ids=ends, remembers=True)
-        self._spell = lambda ids: self._template.spell_reply([i for i in ids if i not in ends])
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
     def say(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
@@ -48,7 +47,7 @@ class Chat:
         most = min(REPLY_TOKENS if asked is None else asked, self._frame.rows.length - len(ids) + 1)
         options = dataclasses.replace(self._options, max_new_tokens=most)
         job = Job(self._frame, Piece(NOTHING, ids, NOTHING), options, len(messages))
-        job.spell, job.on_text = self._spell, on_text
+        job.spell, job.on_text = self._template.spell_turn, on_text
         next(self._engine.answer([job]))
         if not job.has_stopped and most != asked:
             _log.warning(f"the reply is cut short at {most:,} tokens.")

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ class Engine:
     """Each slot holds `capacity` tokens, by default `train.seq_len`.
 
     One that `remembers` has one slot, and prefills only what a prompt adds to the one before.
+    One that `records` gives each job its `trail`. Prompts are padded to `prompt_length`, if that is
+    given. Where each run of `copies` jobs has one prompt, that is prefilled once.
     """
 
     def __init__(
@@ -33,7 +36,11 @@ class Engine:
         capacity: int | None = None,
         stop_ids: Sequence[int] = (),
         remembers: bool = False,
+        records: bool = False,
+        prompt_length: int | None = None,
+        copies: int = 1,
     ) -> None:
+        self._records, self._prompt_length, self._copies = records, prompt_length, copies
         self._frame, self._capacity = frame, capacity or frame.rows.length
         self._stop_ids, self._remembers = (*frame.stop_ids, *stop_ids), remembers
         self._jobs: list[Job | None] = [None] * slots
@@ -76,10 +83,14 @@ class Engine:
                 is_last = len(ids) == room or ids[-1] in self._stop_ids
                 self._fed = np.append(job.context(), ids[: len(ids) - is_last])
             job.add(ids, self._stop_ids)
+        if self._records and (ended := {p: job for p, job in live.items() if not job.left}):
+            trails = process_allgather(self._slots.trail, tiled=True)
+            for place, job in ended.items():
+                job.trail = jax.tree.map(operator.itemgetter(place), trails)
 
     def _prefill(self, pieces: dict[int, Any]) -> None:
         """Either of two shapes for each length: all the slots, or one."""
-        frame, before, known = self._frame, None, len(self._fed)
+        before, known = None, len(self._fed)
         if self._remembers:
             ids, self._fed = pieces[0].tokens, (fed := self._fed)[:0]
             if 0 < known < len(ids) and np.array_equal(ids[:known], fed):
@@ -87,15 +98,30 @@ class Engine:
         is_whole = self._slots is None or 2 * len(pieces) > len(self._jobs)
         for places in [range(len(self._jobs))] if is_whole else [[place] for place in pieces]:
             own = [pieces.get(place) for place in places]
-            length = bucket(max(len(piece.tokens) for piece in own if piece), self._capacity)
-            batch = frame.batch(own, length)
-            rows = cached.prefill(frame.run.model, batch, before, max_length=self._capacity)
+            rows = self._prefilled(own, before)
             if self._slots is None or len(pieces) == len(self._jobs):
                 self._slots = rows
                 continue
-            places_P = np.full(len(batch["tokens"]), len(self._jobs) + self._spare, np.int32)
+            places_P = np.full(len(rows.lengths_B), len(self._jobs) + self._spare, np.int32)
             places_P[: len(own)] = [p if p in pieces else places_P[0] for p in places]
             self._slots = cached.insert(self._slots, rows, places_P)
+
+    def _prefilled(self, pieces: list[Any], before: cached.Slots | None) -> cached.Slots:
+        longest = max(len(piece.tokens) for piece in pieces if piece)
+        length = self._prompt_length or bucket(longest, self._capacity)
+        copies = self._copies if len(pieces) == len(self._jobs) else 1
+        rows = cached.prefill(
+            self._frame.run.model,
+            self._frame.batch(pieces[::copies], length),
+            before,
+            max_length=self._capacity,
+            records=self._records,
+        )
+        if copies == 1:
+            return rows
+        return cached.copied(
+            rows, np.arange(len(pieces) + self._spare).clip(max=len(pieces) - 1) // copies
+        )
 
     def _step(self, live: dict[int, Job], pauses: bool) -> Any:
         rows = [live.get(place) for place in range(len(self._jobs) + self._spare)]

@@ -31,6 +31,8 @@ class Job:
         self.on_text: Callable[[str], None] | None = None
         self.has_stopped = False
         """At an end token or a stop string, rather than for want of room."""
+        self.trail: Any = None
+        """Its row of the `Trail`, once an engine that records has finished it."""
 
     def room(self, capacity: int) -> int:
         """The tokens that it may add before it ends, or needs another prefill."""

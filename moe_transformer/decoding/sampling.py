@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from moe_transformer.core.errors import UserError
+from moe_transformer.kernels.rows import logsumexp
 from moe_transformer.routing.top_p import in_nucleus
 
 _ALL, _FEW = 2**31 - 1, 64
@@ -69,6 +70,13 @@ class Sampler(NamedTuple):
             found_B = jax.lax.cond(takes_B.any(), way, lambda: jnp.zeros(len(logits_BxV), int))
             tokens_B = jnp.where(takes_B, found_B, tokens_B)
         return tokens_B
+
+    def log_probs(self, logits_BxV: Array, tokens_B: Array) -> Array:
+        """At each row's temperature, or at 1 if it is greedy, and before top-k and top-p."""
+        draws_B = self.temperature >= jnp.finfo(jnp.float32).tiny
+        shifted_BxV = logits_BxV - logits_BxV.max(1, keepdims=True)
+        scaled_BxV = shifted_BxV / jnp.where(draws_B, self.temperature, 1)[:, None]
+        return jnp.take_along_axis(scaled_BxV, tokens_B[:, None], 1)[:, 0] - logsumexp(scaled_BxV)
 
 
 def _noise(key: Array, ids_K: Array) -> Array:

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -39,6 +39,16 @@ _log = logging.getLogger(__name__)
 Scores = dict[str, float]
 
 
+class Limits(NamedTuple):
+    """Of an evaluation."""
+
+    rows: int
+    """Those of a batch."""
+    batches: int | None = None
+    stops: Callable[[], bool] = lambda: False
+    """Once it is true, the evaluation hurries to an end, and its result is void."""
+
+
 def evaluate(
     run: Run | str | Path,
     split: str = "validation",
@@ -58,7 +68,9 @@ def evaluate(
     return _by_part(
         open_data(run, split, problem, data),
         split,
-        lambda part: _likelihood(run, part, split) | _decoded(run, part, split, options),
+        lambda part: (
+            _scores(run, part, split, Limits(_rows(run))) | _decoded(run, part, split, options)
+        ),
     )
 
 
@@ -102,10 +114,26 @@ def open_data(run: Run, split: str, problem: str | None, data: str | Path | None
     return dataset
 
 
-def validate(run: Run, dataset: Dataset, stops: Callable[[], bool]) -> Scores:
-    """What needs no decoding. Once `stops` is true it hurries to an end, and its result is void."""
-    most = run.config.train.eval_batches
-    return _by_part(dataset, "validation", lambda p: _likelihood(run, p, "validation", stops, most))
+def validate(
+    run: Run, dataset: Dataset, stops: Callable[[], bool], objective: Any = None
+) -> Scores:
+    """Without a problem's `metrics`. `objective` is the run's own, with what it has loaded."""
+    limits = Limits(_rows(run), run.config.train.eval_batches, stops)
+    return _by_part(
+        dataset, "validation", lambda p: _scores(run, p, "validation", limits, objective)
+    )
+
+
+def _scores(run: Run, part: Dataset, split: str, limits: Limits, objective: Any = None) -> Scores:
+    if not part.objective:
+        return _likelihood(run, part, split, limits)
+    kind = register.objective[part.objective]
+    scorer = objective if isinstance(objective, kind) else kind(run.config)
+    with jax.set_mesh(run.mesh):
+        scores = scorer.scores(run, part, split, limits)
+    if not (math.isfinite(scores["loss"]) or limits.stops()):
+        raise TrainingError(f"the evaluation loss is {scores['loss']}.")
+    return scores
 
 
 def _by_part(dataset: Dataset, split: str, measure: Callable[[Dataset], Scores]) -> Scores:
@@ -125,16 +153,11 @@ def _rows(run: Run) -> int:
     return math.ceil(train.batch_size / train.accumulate / pieces) * pieces
 
 
-def _likelihood(
-    run: Run,
-    part: Dataset,
-    split: str,
-    stops: Callable[[], bool] = lambda: False,
-    most: int | None = None,
-) -> Scores:
+def _likelihood(run: Run, part: Dataset, split: str, limits: Limits) -> Scores:
+    rows, most, stops = limits
     task, seq_len = part.tasks[0], run.config.train.seq_len
     with cluster.together():
-        batches = part.eval_batches(split, _rows(run), seq_len)
+        batches = part.eval_batches(split, rows, seq_len)
         counts = None if most else part.counts(split, seq_len)
     totals, seen = np.zeros(3), []  # float64: a float32 sum stops counting at 2**24.
     expected = min(operator.length_hint(batches), most or math.inf) or None

@@ -88,7 +88,7 @@ class Stack(Layer):
         self, x_BxLxD: Array, context: Context, state: State = None
     ) -> tuple[Array, State, Stats]:
         block: Any = run_block
-        if context.train and self.remat != "none":  # Activation checkpointing
+        if state is None and self.remat != "none":  # Activation checkpointing
             block = nnx.remat(run_block, policy=_SAVED[self.remat])
         stream, state, stats = self._run(block, self.stream.start(x_BxLxD), context, state)
         context = context.scope("stream")

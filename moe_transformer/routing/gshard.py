@@ -14,7 +14,7 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
-from moe_transformer.routing.router import LinearRouter, Routing
+from moe_transformer.routing.router import LinearRouter, Routing, of_experts
 
 
 @register.section("gshard")
@@ -51,3 +51,13 @@ class GShard(LinearRouter):
             bar = self.config.threshold * draws_BxL
         second_BxL = jnp.where(gates_BxLx2[..., 1] > bar, ids_BxLx2[..., 1], -1)
         return Routing(ids_BxLx2.at[..., 1].set(second_BxL), gates_BxLx2, logits_BxLxE)
+
+    def gates_for(self, routing: Routing, ids_BxLxK: Array) -> Array:
+        """A second expert that was left out still takes its share: the best of the others."""
+        first_BxL, second_BxL = jnp.unstack(ids_BxLxK, axis=-1)
+        _, best_BxLx2 = rows.top_k(routing.logits, 2)
+        other_BxL = jnp.where(
+            best_BxLx2[..., 0] == first_BxL, best_BxLx2[..., 1], best_BxLx2[..., 0]
+        )
+        pair_BxLx2 = jnp.stack([first_BxL, jnp.where(second_BxL < 0, other_BxL, second_BxL)], -1)
+        return jax.nn.softmax(of_experts(routing.logits, pair_BxLx2))

@@ -39,9 +39,12 @@ class Quantile(TopK):
         self.bias = nnx.Variable(jnp.zeros(num_experts))
         self.histogram = nnx.Variable(jnp.zeros((_BINS, num_experts)))
 
+    def scores(self, logits_BxLxE: Array) -> Array:
+        return jax.nn.sigmoid(logits_BxLxE)
+
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
-        scores_BxLxE = jax.nn.sigmoid(logits_BxLxE)
+        scores_BxLxE = self.scores(logits_BxLxE)
         biased_BxLxE = self.without_masked(jax.lax.stop_gradient(scores_BxLxE) + self.bias[...])
         best, ids = rows.top_k(biased_BxLxE, min(self.k + 1, self.num_experts))
         ids_BxLxK = ids[..., : self.k]

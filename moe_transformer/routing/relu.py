@@ -12,7 +12,7 @@ from moe_transformer.core.config import Experiment, Section
 from moe_transformer.core.context import Context
 from moe_transformer.core.registry import register
 from moe_transformer.routing.balance import token_mean
-from moe_transformer.routing.router import LinearRouter, Routing
+from moe_transformer.routing.router import LinearRouter, Routing, of_experts
 
 
 @register.section("relu")
@@ -45,3 +45,6 @@ class ReLU(LinearRouter):
             self.penalty[...] = (penalty * self.factor**sign).clip(1e-12, 1e6)
         losses, metrics = {"sparsity": penalty * norm}, {"penalty": penalty}
         return Routing(ids_BxLxE, gates_BxLxE, logits_BxLxE, losses=losses, metrics=metrics)
+
+    def gates_for(self, routing: Routing, ids_BxLxK: Array) -> Array:
+        return of_experts(jax.nn.relu(routing.logits), ids_BxLxK)

@@ -82,6 +82,20 @@ class Router(nnx.Module):
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         raise NotImplementedError
 
+    def gates_for(self, routing: Routing, ids_BxLxK: Array) -> Array:
+        """For routing replay: the gates of these experts, had they been chosen in `routing`.
+
+        Where the router's own gates are its probabilities, so are these. Elsewhere they share
+        the sum of its own by their probabilities. A router with another rule overrides this.
+        """
+        own_BxLxK, new_BxLxK = (
+            of_experts(routing.probabilities, ids) for ids in (routing.expert_ids, ids_BxLxK)
+        )
+        total_BxLx1 = routing.gates.sum(-1, where=routing.expert_ids >= 0, keepdims=True)
+        is_raw_BxLx1 = jnp.isclose(total_BxLx1, own_BxLxK.sum(-1, keepdims=True), rtol=1e-6)
+        shared_BxLxK = total_BxLx1 * new_BxLxK / new_BxLxK.sum(-1, keepdims=True).clip(1e-12)
+        return jnp.where(is_raw_BxLx1, new_BxLxK, shared_BxLxK)
+
     def expected_experts(self) -> float:
         """For a token, on average. It sizes the dense twin and `moe show`; a run counts its own."""
         return self.k
@@ -110,3 +124,8 @@ class LinearRouter(Router):
         """[B, L, E], in float32."""
         logits_BxLxE = project(x_BxLxD.astype(jnp.float32), self.w_logits, precision="highest")
         return self.without_masked(logits_BxLxE)
+
+
+def of_experts(scores_BxLxE: Array, ids_BxLxK: Array) -> Array:
+    """[B, L, K]: these experts' scores, and 0 for no expert."""
+    return jnp.where(ids_BxLxK >= 0, jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1), 0)

@@ -49,9 +49,12 @@ class Sigmoid(TopK):
         self.bias = nnx.Variable(jnp.zeros(num_experts))
         self.step_counts = nnx.Variable(jnp.zeros(num_experts, jnp.int32))
 
+    def scores(self, logits_BxLxE: Array) -> Array:
+        return jax.nn.sigmoid(logits_BxLxE)
+
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
-        scores_BxLxE = jax.nn.sigmoid(logits_BxLxE)
+        scores_BxLxE = self.scores(logits_BxLxE)
         biased_BxLxE = self.without_masked(scores_BxLxE + self.bias[...])
         _, ids_BxLxK = rows.top_k(self.groups.limited(biased_BxLxE), self.k)
         gates_BxLxK = self.scaled(jnp.take_along_axis(scores_BxLxE, ids_BxLxK, -1), ids_BxLxK)

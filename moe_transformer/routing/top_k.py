@@ -13,7 +13,7 @@ from moe_transformer.core.context import Context
 from moe_transformer.core.registry import register
 from moe_transformer.kernels import rows
 from moe_transformer.routing.groups import Groups
-from moe_transformer.routing.router import LinearRouter, Routing
+from moe_transformer.routing.router import LinearRouter, Routing, of_experts
 
 
 @register.section("top_k")
@@ -54,12 +54,19 @@ class TopK(LinearRouter):
 
     def __call__(self, x_BxLxD: Array, context: Context) -> Routing:
         logits_BxLxE = self.logits(x_BxLxD)
-        gates_BxLxK, ids_BxLxK = rows.top_k(self.groups.limited(rows.softmax(logits_BxLxE)), self.k)
+        gates_BxLxK, ids_BxLxK = rows.top_k(self.groups.limited(self.scores(logits_BxLxE)), self.k)
         return Routing(ids_BxLxK, self.scaled(gates_BxLxK, ids_BxLxK), logits_BxLxE)
 
     def logits(self, x_BxLxD: Array) -> Array:
         logits_BxLxE = super().logits(x_BxLxD)
         return logits_BxLxE + self.b_logits[...] if hasattr(self, "b_logits") else logits_BxLxE
+
+    def scores(self, logits_BxLxE: Array) -> Array:
+        """What the gates are made from."""
+        return rows.softmax(logits_BxLxE)
+
+    def gates_for(self, routing: Routing, ids_BxLxK: Array) -> Array:
+        return self.scaled(of_experts(self.scores(routing.logits), ids_BxLxK), ids_BxLxK)
 
     def has_constant_gates(self, trained_k: float) -> bool:
         return self.k == 1 and self.normalize and trained_k > 1

@@ -17,6 +17,7 @@ from moe_transformer.core.progress import progress
 from moe_transformer.distributed import cluster
 from moe_transformer.models.by_layer import BATCH_BYTES
 from moe_transformer.runs.checkpoints import (
+    BATCHES,
     CHECKPOINTS_FOLDER,
     TRAINED,
     cause_of,
@@ -28,7 +29,7 @@ from moe_transformer.runs.checksums import sum_own_files, write_checksums
 from moe_transformer.runs.deferred import Deferred
 from moe_transformer.storage.paths import absolute, is_remote
 
-_ITEMS = "weights", TRAINED, "optimizer", "average"
+_ITEMS = "weights", TRAINED, "optimizer", "average", BATCHES
 _MANIFEST = "manifest.ocdbt"
 _CHUNK_BYTES = 2**25
 
@@ -47,6 +48,7 @@ class _Kept:
 
     run_dir: Path
     newest: int
+    keeps_start: bool
     best: int | None = None
     base: int | None = None
     is_whole: dict[int, bool] = dataclasses.field(default_factory=dict)
@@ -55,6 +57,8 @@ class _Kept:
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = sorted(checkpoint.step for checkpoint in checkpoints)
         kept, latest_whole = {*steps[-self.newest :], self.best, self.base}, None
+        if self.keeps_start:
+            kept.add(0)
         for step in steps:
             if step not in self.is_whole:
                 self.is_whole[step] = not has_item(self.run_dir, step, TRAINED)
@@ -78,10 +82,10 @@ def require_storable(run_dir: Path) -> None:
 class CheckpointWriter:
     """Saves in the background, and deletes an old checkpoint only once a new one is complete."""
 
-    def __init__(self, run_dir: Path, keep: int) -> None:
+    def __init__(self, run_dir: Path, keep: int, *, keeps_start: bool = False) -> None:
         require_storable(run_dir)
         self._folder, self._step = run_dir / CHECKPOINTS_FOLDER, 0
-        self._kept = _Kept(run_dir, keep)
+        self._kept = _Kept(run_dir, keep, keeps_start)
 
     @functools.cached_property
     def _manager(self) -> Any:

@@ -28,6 +28,8 @@ from moe_transformer.storage.writing import copy_file
 CHECKPOINTS_FOLDER = "checkpoints"
 TRAINED = "trained"
 """The item of a checkpoint that leaves its frozen weights to the latest that has `weights`."""
+BATCHES = "batches"
+"""The item of a run whose batches depend on its weights, such as a rollout that is still in use."""
 
 
 class DamagedCheckpoint(UserError):
@@ -99,7 +101,7 @@ class Stored:
 
     def __init__(self, run_dir: Path, step: int, item: str, *, checked: bool = True) -> None:
         places = [(step, item)]
-        if item != "optimizer" and (base := base_step(run_dir, step)) != step:
+        if item in ("weights", "average") and (base := base_step(run_dir, step)) != step:
             places = [(base, "weights"), (step, TRAINED), *places * (item != "weights")]
         self._run_dir, self.name = run_dir, f"the checkpoint of step {step}"
         self._trees = {place: stored_form(run_dir, *place, checked=checked) for place in places}

@@ -61,7 +61,7 @@ class Record(pydantic.BaseModel, frozen=True):
     history: list[dict[str, Any]]
     """From each `step` on: the `commit`, the library `versions`, and the settings `changed`."""
     origin: dict[str, Any] = {}
-    """Its weights' source, if not the seed: `imported`, `upcycled`, `averaged`, `forked`."""
+    """Its weights' source, if not the seed: `imported`, `forked`, `staged` and so on."""
     kernels: MeasuredKernels = MeasuredKernels()
     size: dict[str, int] = {}
     """`params_total`, `params_active` and `flops_per_token`, once they have been counted."""
@@ -77,8 +77,13 @@ class Record(pydantic.BaseModel, frozen=True):
         return tuple(map(Task.from_dict, self.tasks))
 
     def derived(self, how: str, source: Path, **facts: Any) -> dict[str, Any]:
-        """The `origin` of a run that is made from this one. The latest entry is the last."""
+        """The `origin` of a run that is made from this one. The latest entry is the last.
+
+        One that takes the place of another of its kind holds that as `earlier`.
+        """
         earlier = {name: entry for name, entry in self.origin.items() if name != how}
+        if how in self.origin:
+            facts["earlier"] = self.origin[how]
         return earlier | {how: {"source": str(absolute(source)), **facts}}
 
     def first_step(self) -> int:

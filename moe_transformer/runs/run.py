@@ -101,8 +101,8 @@ def read_model(source: Source, model: Model, mesh: Mesh) -> Model:
     initial = InitialValues(model, source.config, source.tokenizer.vocab_size, jax.random.key(0))
 
     def new_values(wanted: dict[Keys, Any]) -> dict[Keys, Any]:
-        """Another router than the stored one starts from its own first state."""
-        is_new = {path for path in reader.absent if path in router_state}
+        """Another router than the stored one starts afresh, as does a new adapter."""
+        is_new = {p for p in reader.absent if p in router_state or p.endswith("/lora_a")}
         return initial({keys: like for keys, like in wanted.items() if keys[0] in is_new})
 
     def read_into(buffers: dict[Keys, np.ndarray]) -> None:
@@ -146,7 +146,7 @@ def stored_run(run: Run | str | Path) -> Path:
         if edited := differing(held.weights(model), stored.weights(model, _router_state(model))):
             raise UserError(
                 f"{min(edited)} of this run was edited in memory, and this call reads the "
-                f"checkpoints of {run.directory}. Store the edit first, with moe.fork."
+                f"checkpoints of {run.directory}. Store the edit first, with moe.save or moe.fork."
             )
     return run_path(run)
 

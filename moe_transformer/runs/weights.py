@@ -153,7 +153,8 @@ def differing(held: WeightReader, stored: WeightReader) -> set[str]:
     for path, array in held.deferred().items():
         if array.read().tobytes() != theirs[path].read().astype(array.dtype).tobytes():
             paths.add(path)
-    return paths
+    # A new adapter changes nothing while its second half is zero.
+    return {p for p in paths if p not in stored.absent or p.replace("/lora_a", "/lora_b") in paths}
 
 
 def _placed(array: Any, like: Any) -> Any:

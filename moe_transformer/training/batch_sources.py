@@ -1,7 +1,7 @@
 """What the training loop takes its batches from."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from moe_transformer.core.batch import Batch
 from moe_transformer.core.config import Experiment
@@ -27,6 +27,20 @@ class BatchSource:
     def metrics(self, rows: range) -> dict[str, float]:
         """Returns further keys for the row of metrics.jsonl of the step that had these rows."""
         return {}
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Returns a few rows of a table about the latest batch, which wandb shows."""
+        return []
+
+    def state(self, step: int) -> Mapping[str, Any]:
+        """With `reads_model`, returns what the batches after `step` need and cannot make again.
+
+        That is nested dicts of arrays and numbers, which go into the checkpoint.
+        """
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Takes that back when the run resumes."""
 
     def _by_source(self, rows: range) -> Mapping[str, Mapping[str, float]]:
         """For a blend, returns the figures of each of its sources."""

@@ -35,6 +35,7 @@ from moe_transformer.runs.source import CheckpointStep, Source, saved_step
 from moe_transformer.runs.weights import InMemory, WeightReader, differing, evaluated_item
 from moe_transformer.storage.paths import run_path
 from moe_transformer.storage.writing import copy_folder
+from moe_transformer.training.stages import start_stage
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.trainer import Trainer
 
@@ -47,18 +48,28 @@ def fork(
     *,
     step: CheckpointStep = None,
     settings: Mapping[str, Any] | None = None,
+    problem: str | None = None,
+    data: str | Path | None = None,
 ) -> None:
     """Copies the weights, the optimizer's state, the place in the data and the metrics so far.
 
     `settings` may change whatever leaves the arrays' shapes and the order of the data alone, and
     `lora`: a trained adapter that the fork has no place for is merged into its matrix. A `Run`
     gives its weights as they are in memory.
+
+    Given a `problem` or `data`, it starts a stage instead: a run at step 0 with the weights that
+    the source evaluates with. The batch, the length and the optimizer may then change too.
     """
     require_vacant(out := run_path(out))
     source = source_of(run_dir, step)
     run_dir, record = source.directory, source.record
+    before = record.config_at(source.step)
+    if problem or data:
+        start_stage(
+            source, before.override(_loaded_with(source)), out, problem, data, settings or {}
+        )
+        return
     step = saved_step(run_dir, source.step, saved_steps(run_dir))
-    before = record.config_at(step)
     config = before.override(_loaded_with(source)).override(settings or {})
     require_switches(config, record.problem)
     changes = before.differences(config := resolve(config))
@@ -71,7 +82,7 @@ def fork(
         if changes_arrays or (step and is_state):
             raise UserError(
                 f"{key} must stay {was}, as a fork keeps the stored arrays and its place in the "
-                "data. To take the weights alone, train a new run with rules.warm_start."
+                "data. To take the weights alone, give --problem, which starts a new stage."
             )
     tasks = record.model_tasks()
     trainer = Trainer(config, source.tokenizer.vocab_size, make_mesh("data=1"), tasks)
@@ -89,6 +100,8 @@ def fork(
             write_checkpoint(folder, step, items)
         else:
             copy_checkpoint(run_dir, step, folder)
+        if step and trainer.pure.objective.keeps_start and 0 not in saved_steps(folder):
+            copy_checkpoint(run_dir, saved_step(run_dir, 0, saved_steps(run_dir)), folder)
         copy_metrics(run_dir, step, folder)
         for name in (TEACHERS_FOLDER, PLUG_INS_FOLDER):
             copy_folder(run_dir / name, folder / name)

@@ -124,8 +124,10 @@ class _Loop:
         cluster.require_same({"the kernel": trainer.kernel_names})
         pool = ThreadPoolExecutor(1)  # An error in it is met again by the first step.
         done = max(saved_steps(run_dir), default=0)
-        if done < stop and cluster.size() == 1 and not source.reads_model:
+        self.keeps_start = trainer.pure.objective.keeps_start
+        if done < stop and cluster.size() == 1 and not (source.reads_model or self.keeps_start):
             pool.submit(trainer.compile_step, self.batch(done))
+        self.is_unsaved = not saved_steps(run_dir)
         self.step, self.state = stored_state.starting_state(trainer, run_dir)
         pool.shutdown()
         release_freed_memory()
@@ -137,6 +139,7 @@ class _Loop:
                 record.write(run_dir)  # After a kill, the run resumes as what was asked now.
         self.bad_steps = 0
         """How many of the latest steps were skipped."""
+        self.latest_batch: Batch = {}
 
     def run(self, stop: int, profile: bool, wandb: str | None) -> None:
         cluster.require_same({"--steps": stop, "--wandb": wandb})
@@ -144,12 +147,17 @@ class _Loop:
         with (
             deferred_stop() as self.signals,
             RunLog(self.run_dir, self.record, self.step, stop, wandb) as self.run_log,
-            CheckpointWriter(self.run_dir, self.train.keep_checkpoints) as self.checkpoints,
+            CheckpointWriter(
+                self.run_dir, self.train.keep_checkpoints, keeps_start=self.keeps_start
+            ) as self.checkpoints,
             Prefetcher(
                 self.placed_batch, stop, _prefetch_depth(self.trainer, self.source)
             ) as self.batches,
         ):
             self.recall_earlier_rows()
+            if self.keeps_start and self.is_unsaved:
+                self.save(checked=True)
+                self.checkpoints.wait()
             self.evaluate_if_due(stop)  # The last call may have been cut off as it evaluated.
             if self.step < stop:
                 profiler = Profiler(self.run_dir, self.step, stop if profile else 0)
@@ -194,8 +202,13 @@ class _Loop:
             costs = EarlyStopping.read(self.run_dir, self.train, self.step).costs if reads else []
         self.early_stopping = EarlyStopping(self.train, cluster.from_leader(costs))
         self.meter = Meter(self.trainer, last := self.run_log.last_counted)
-        for done in range(last.get("step", self.step), self.step):
-            self.meter.count(self.batch(done))  # Saved, and not yet logged.
+        unlogged = range(last.get("step", self.step), self.step)
+        if not self.source.reads_model:
+            for done in unlogged:
+                self.meter.count(self.batch(done))
+        elif stored := stored_state.read_batches(self.run_dir, self.step):
+            self.meter.restore(stored["unlogged"], len(unlogged))
+            self.source.restore(stored.get("source", {}))
 
     def as_run(self, *, averaged: bool = True) -> Run:
         """Returns the model with its moving average, if it has one and that is wanted."""
@@ -222,7 +235,7 @@ class _Loop:
                 compiled.add(batch.get("task"))
                 self.meter.cool()
             self.state, stats = self.trainer.sharded_step(self.state, placed, self.step)
-            self.step += 1
+            self.step, self.latest_batch = self.step + 1, batch
             self.meter.count(batch)
             unchecked.append((self.step, stats))
             if "task" in batch:
@@ -266,6 +279,11 @@ class _Loop:
         self.require_whole(parts[0], len(self.trainer.local_rows[0]))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
+    def earlier_batch(self, done: int) -> Batch:
+        """One that depends on the weights cannot be made again, so the latest stands for it."""
+        self.batches.rest()
+        return self.latest_batch if self.source.reads_model else self.batch(done)
+
     def require_whole(self, batch: Batch, rows: int) -> None:
         """Refuses a source's batch that lacks a field, or has other rows than were asked for."""
         name = type(self.source).__name__
@@ -305,6 +323,7 @@ class _Loop:
             named = self.trainer.pure.norms.named(each)
             row |= {f"train/{layer}/{kind}_norm": norm for layer, norm in named.items()}
         self.run_log.write({"step": self.step, **self.source.metrics(rows), **spent, **row})
+        self.run_log.tracker.log_table(self.step, "rollouts", self.source.samples())
 
     def save(self, checked: bool = False, logs: bool = True) -> None:
         """Unless they are `checked`, the weights must first give a finite loss."""
@@ -319,7 +338,10 @@ class _Loop:
             with contextlib.suppress(*() if logs else (OSError,)):
                 self.run_log.sync()
         best = self.early_stopping.best() if self.train.keep_best else None
-        self.saver.save(self.checkpoints, self.step, self.state, best)
+        batches = {}
+        if self.source.reads_model:
+            batches = {"unlogged": self.meter.unlogged(), "source": self.source.state(self.step)}
+        self.saver.save(self.checkpoints, self.step, self.state, best, batches)
         self.saved = self.step
 
     def evaluate_if_due(self, stop: int) -> None:
@@ -330,7 +352,8 @@ class _Loop:
         if cluster.from_leader("eval/loss" in last and last["step"] == self.step):
             return
         self.batches.rest()
-        scores = validate(self.as_run(), self.dataset, self.signals.agree)
+        objective = self.trainer.loaded_objective()
+        scores = validate(self.as_run(), self.dataset, self.signals.agree, objective)
         if self.signals:
             return
         row = {"step": self.step} | {f"eval/{k}": v for k, v in scores.items()}
@@ -344,8 +367,7 @@ class _Loop:
         self.bad_steps = int(stats.means["skipped_in_a_row"])
         self.meter.count_routing(stats)
         if self.bad_steps >= self.train.max_bad_steps:
-            self.batches.rest()
-            fault = first_fault(self.trainer, self.state, self.batch(step - 1), step - 1)
+            fault = first_fault(self.trainer, self.state, self.earlier_batch(step - 1), step - 1)
             raise self.diverged(
                 f"{self.bad_steps} steps in a row were skipped, and at step {step}, {fault}"
             )
@@ -357,8 +379,7 @@ class _Loop:
 
         The batch is the last that was not skipped, so a fault is the weights' own.
         """
-        self.batches.rest()
-        batch = self.batch(max(self.step - self.bad_steps - 1, 0))
+        batch = self.earlier_batch(max(self.step - self.bad_steps - 1, 0))
         last = jax.tree.map(lambda array: array[-1], self.trainer.shard_batch(batch))
         model = self.trainer.model(self.state.weights)
         with jax.set_mesh(self.trainer.mesh):

@@ -10,13 +10,16 @@ from jax.sharding import Mesh
 
 from moe_transformer.core.batch import Batch
 from moe_transformer.core.config import Experiment, Section
-from moe_transformer.core.registry import register
+from moe_transformer.core.errors import UserError
+from moe_transformer.core.registry import is_built_in, register
 from moe_transformer.core.tasks import Task
 from moe_transformer.data import Dataset, Tokenizer
 from moe_transformer.evaluation.losses import softmax, token_losses
+from moe_transformer.evaluation.scores import Limits
 from moe_transformer.layers import Stats
 from moe_transformer.layers.layer import BY_SOURCE, LossWeights
 from moe_transformer.models import Model
+from moe_transformer.runs import Run
 from moe_transformer.training.batch_sources import BatchSource, DatasetBatches
 
 
@@ -27,6 +30,8 @@ class Objective:
     """The config sections that it reads."""
     run_dir: Path | None = None
     """The directory of the run that it serves, if there is one."""
+    abstract_model: Any = None
+    """The model that it serves, for its shapes."""
     given: Any = None
     """In a step, what `load` gave."""
 
@@ -41,8 +46,22 @@ class Objective:
         """Their shapes and shardings."""
         return None
 
+    def require_data(self, part: Dataset) -> None:
+        """Refuses data that is meant for another objective. A plug-in may train on any."""
+        name = self.config.train.objective
+        if part.objective not in (None, name) and is_built_in(register.objective[name]):
+            raise UserError(
+                f"train.objective={name} cannot learn from {part.name}. "
+                f"Add --set train.objective={part.objective}."
+            )
+
     def require_fit(self, tokenizer: Tokenizer, tasks: Sequence[Task]) -> None:
         """Refuses a run that it cannot serve."""
+
+    @property
+    def keeps_start(self) -> bool:
+        """Whether the run saves its checkpoint of step 0, and keeps it for ever."""
+        return False
 
     def store(self) -> None:
         """Copies into `run_dir` what it reads from elsewhere, so that a resumed run finds the same.
@@ -57,6 +76,14 @@ class Objective:
     def with_fields(self, batch: Batch) -> Batch:
         """Adds zeros for any further fields that it reads, so a step can be traced with no data."""
         return batch
+
+    def size(self, batch: Batch) -> Array:
+        """How many things its loss is the mean of. Accumulation weighs micro-batches by that."""
+        return batch["weights"].sum()
+
+    def scores(self, run: Run, part: Dataset, split: str, limits: Limits) -> dict[str, float]:
+        """Evaluates a problem that names this as its `objective`. One score must be `loss`."""
+        raise NotImplementedError
 
     def __call__(self, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
         """The loss that is logged, and the statistics, whose `losses` are added to it."""
@@ -76,11 +103,13 @@ class _Function(Objective):
         return register.objective[self.config.train.objective](self.config, model, batch, key)
 
 
-def build_objective(config: Experiment, run_dir: Path | None = None) -> Objective:
+def build_objective(
+    config: Experiment, run_dir: Path | None = None, model: Model | None = None
+) -> Objective:
     entry = register.objective[config.train.objective]
     is_class = isinstance(entry, type) and issubclass(entry, Objective)
     objective = entry(config) if is_class else _Function(config)
-    objective.run_dir = run_dir
+    objective.run_dir, objective.abstract_model = run_dir, model
     return objective
 
 

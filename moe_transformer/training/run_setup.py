@@ -155,7 +155,7 @@ class _Start:
                     run_dir, stored, plug_ins.described(record, probes, parts), self.mesh
                 )
                 request.enter_context(_recorded_unless_refused(run_dir, asked, parts))
-            trainer, dataset = self._prepare()
+            trainer, dataset = self._prepare(reads_data=not batch_source)
         record = record.model_copy(
             update={"fingerprint": dataset.fingerprint(), "size": trainer.size}
         )
@@ -252,7 +252,7 @@ class _Start:
             batch_source=batch_source,
         )
 
-    def _prepare(self) -> tuple[Trainer, Dataset]:
+    def _prepare(self, reads_data: bool) -> tuple[Trainer, Dataset]:
         config, model = self.config, self.model
         tokenizer = self.tokenizer or inherited_tokenizer(config, model)
         dataset = _started(self.source.prepare(tokenizer, self.tasks), config)
@@ -263,6 +263,8 @@ class _Start:
         if dataset.tokenizer.vocab_size != self.vocab_size:  # A small corpus gives fewer subwords.
             model = abstract_model(config, dataset.tokenizer.vocab_size, self.tasks)
         trainer = _trainer(self.run_dir, config, dataset, self.mesh, model)
+        for part in dataset.parts() if reads_data else ():
+            trainer.pure.objective.require_data(part)
         trainer.pure.objective.require_fit(dataset.tokenizer, trainer.tasks)
         return trainer, dataset
 

@@ -130,10 +130,10 @@ class TrainStep:
     ) -> tuple[Arrays, Arrays, Stats]:
         """Accumulates the gradients of the micro-batches. Also gives the buffers and statistics.
 
-        A micro-batch counts by its share of the real targets, in its auxiliary losses too.
+        A micro-batch counts by its share of the objective's `size`, in its auxiliary losses too.
         `probe` adds the size of each layer's output to the statistics.
         """
-        train, total = self.config.train, jnp.maximum(batch["weights"].sum(), 1)
+        train, total = self.config.train, jnp.maximum(jax.vmap(self.objective.size)(batch).sum(), 1)
         options: dict[str, Any] = {"probe": probe, "loss_weights": hyper.loss_weights}
         options["gradient_limit"] = train.clip_activation_gradients
         if train.dropout_anneal_steps:
@@ -148,7 +148,7 @@ class TrainStep:
             model = with_arrays(abstract, weights).with_options(**options, ends_step=last)
             loss, stats = objective(model, batch, key)
             losses = stats.losses | self.groups.penalties(params, hyper.factors)
-            share = batch["weights"].sum() / total
+            share = objective.size(batch) / total
             losses, means = jax.tree.map(
                 lambda a: a * share, (losses, stats.means | {"loss": loss})
             )

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
 
 from moe_transformer.core.config import Experiment
 from moe_transformer.distributed import cluster
@@ -14,6 +16,7 @@ from moe_transformer.models.by_layer import Keys, by_keys
 from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.runs.checkpoint_writer import CheckpointWriter, LayerOf
 from moe_transformer.runs.checkpoints import (
+    BATCHES,
     TRAINED,
     DamagedCheckpoint,
     Stored,
@@ -46,19 +49,33 @@ class Saver:
             self._omitted &= stored_form(run_dir, self._base, "weights").keys()
 
     def save(
-        self, writer: CheckpointWriter, step: int, state: TrainState, best: int | None
+        self,
+        writer: CheckpointWriter,
+        step: int,
+        state: TrainState,
+        best: int | None,
+        batches: Any = None,
     ) -> None:
+        """`batches` is what a source that reads the model needs for resuming."""
         state = self._paths.unstack(state, lambda a: [LayerOf(a, i) for i in range(len(a))])
         omitted = set() if self._base is None else self._omitted
         weights = {path: array for path, array in state.weights.items() if path not in omitted}
         items = {
             TRAINED if omitted else "weights": weights,
-            "optimizer": state.optimizer,
-            "average": state.ema and weights | state.ema,
+            "optimizer": step and state.optimizer,
+            "average": step and state.ema and weights | state.ema,
+            BATCHES: unflatten_dict({k: np.asarray(a) for k, a in by_keys(batches).items()}),
         }
         if self._base is None and self._omitted:
             self._base = step
         writer.save(step, items, best, self._base)
+
+
+def read_batches(run_dir: Path, step: int) -> dict[str, Any]:
+    if not has_item(run_dir, step, BATCHES):
+        return {}
+    stored = Stored(run_dir, step, BATCHES)
+    return unflatten_dict({keys: stored.read(keys) for keys in stored.forms})
 
 
 def bfloat16_paths(config: Experiment, run_dir: Path) -> set[str]:

@@ -1,5 +1,6 @@
 """Puts a step on a mesh: its model, the layout of its state and its batches, and its programs."""
 
+import copy
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ from moe_transformer.models.building import InitialValues, try_kernels
 from moe_transformer.models.by_layer import LayerPaths, in_bfloat16
 from moe_transformer.optim.state_axes import state_axes
 from moe_transformer.optim.update import frozen_paths, refuse_to_train_packed
-from moe_transformer.training.objectives import build_objective, output_loss_weights
+from moe_transformer.training.objectives import Objective, build_objective, output_loss_weights
 from moe_transformer.training.settings import TrainConfig
 from moe_transformer.training.step import Hyper, TrainState, TrainStep
 from moe_transformer.training.warm_start import warm_start
@@ -89,7 +90,7 @@ class Trainer:
         self.tasks, self.size = model.tasks, model_size(model, train.seq_len)
         self.loss_weights = collect_loss_weights(model)
         self.loss_weights["train"] = dict(output_loss_weights(config).items)
-        self.pure = TrainStep(config, model, build_objective(config, run_dir))
+        self.pure = TrainStep(config, model, build_objective(config, run_dir, model))
         self._schedule = register.schedule[train.schedule](config)
 
         self._replicated = NamedSharding(mesh, PartitionSpec())
@@ -191,6 +192,11 @@ class Trainer:
 
     def model(self, weights: Arrays) -> Model:
         return with_arrays(self.abstract_model, weights)
+
+    def loaded_objective(self) -> Objective:
+        objective = copy.copy(self.pure.objective)
+        objective.given = self._constants.objective_arrays
+        return objective
 
     @functools.cached_property
     def _constants(self) -> Hyper:

@@ -60,7 +60,11 @@ class ExampleDataset(Dataset):
         self._task = encoder.task
         self._modalities = self._task.inputs, self._task.targets
         self.name, self.splits, self.tasks = problem.name, tuple(sources), (self._task,)
-        self.metrics, self.fields = problem.metrics, encoder.fields
+        self.metrics, self.fields, self.objective = (
+            problem.metrics,
+            encoder.fields,
+            problem.objective,
+        )
         self._order = functools.cache(self._choose_order)
         self.counts = functools.cache(self.counts)  # type: ignore[method-assign]
         if tokenizer is None and Text() not in self._modalities:

@@ -57,11 +57,11 @@ class ChatTemplate:
         is_trimmed = not rest.startswith(" ")
         return text.rstrip() if is_trimmed else text
 
-    def prompt_ids(self, messages: Sequence[Message]) -> np.ndarray:
+    def prompt_ids(self, messages: Sequence[Message], tools: Any = None) -> np.ndarray:
         """Returns the ids that ask for a reply. It refuses a message that would be left out."""
-        render = self._default.render
-        render.require_shown(render.adapted(messages), None, prompt=True)
-        return self.encode(self.render(messages, add_generation_prompt=True))
+        render = self._turns(tools).render
+        render.require_shown(render.adapted(messages), tools, prompt=True)
+        return self.encode(self.render(messages, add_generation_prompt=True, tools=tools))
 
     @functools.cached_property
     def reply_header(self) -> str:
@@ -84,6 +84,11 @@ class ChatTemplate:
         if self._replies_follow_a_space:
             return self._tokenizer.continuing.decode(ids).removeprefix(" ")
         return self._tokenizer.decode(ids)
+
+    def spell_turn(self, ids: Sequence[int]) -> str:
+        """Returns a reply's text, without the token that ends its turn."""
+        ends = self.turn_end_ids()
+        return self.spell_reply([i for i in ids if i not in ends])
 
     def without_special(self, ids: Sequence[int]) -> list[int]:
         """Returns the ids that are not special tokens."""

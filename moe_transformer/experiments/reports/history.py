@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer.experiments.reports import pictures
+from moe_transformer.layers.moe.routed import ROUTE_CHANGES
 from moe_transformer.models.by_layer import in_model_order
 from moe_transformer.runs import Run, read_metrics
 
@@ -22,6 +23,8 @@ def history(run: Run) -> dict[str, Any]:
         return {key: series[key] for key in keys if key in series}
 
     curves = {"loss, in nats": named("train/loss", "eval/loss")}
+    curves["reward"] = named("train/reward", "eval/reward")
+    curves["margin"] = named("train/margin", "eval/margin")
     others = "eval/accuracy", "train/aux_loss", "train/grad_norm", "train/learning_rate"
     curves |= {key: named(key) for key in others}
     if speeds := series.get("tokens_per_second"):  # The first is the compiler's.
@@ -31,10 +34,13 @@ def history(run: Run) -> dict[str, Any]:
         "entropy of the load, in nats": each("/experts/entropy"),
         "share of the choices dropped": each("/drop_rate"),
     }
+    changes = each(f"/{ROUTE_CHANGES}")
+    changes.pop(ROUTE_CHANGES, None)  # The layers' mean.
     return {
         "curves": pictures.lines(curves),
         "loads": pictures.loads(each("/experts/load")),
         "health": pictures.lines(health),
+        "route_changes": pictures.lines({"share of the choices": changes}),
         "has_drops": bool(each("/drop_rate")),
     }
 

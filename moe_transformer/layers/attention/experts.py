@@ -24,6 +24,7 @@ from moe_transformer.layers.moe.routed import (
     routing_stats,
     routing_traces,
     usage,
+    with_replay,
 )
 
 
@@ -60,7 +61,9 @@ class ExpertAttention(GroupAttention):
         if self.expands:
             x = project(x, self.w_expand).reshape(batch, length * experts.expand, -1)
             context = _repeated(context, experts.expand)
-        routing = self.router(x.astype(jnp.float32), context)
+        routing, stats = with_replay(self, self.router(x.astype(jnp.float32), context), context)
+        traces = {name: a.reshape(batch, length, -1) for name, a in stats.traces.items()}
+        stats |= Stats(traces=traces)
 
         # From here each of a token's k choices is a token of its own.
         chosen = chosen_ids(self.router, routing, context)
@@ -89,7 +92,7 @@ class ExpertAttention(GroupAttention):
             found = self.attend_in_groups(q, k, v_BxNxGxC, *rest, None)[0].values  # type: ignore
             return found.reshape(batch, length, -1, *found.shape[2:]).mean(2)
 
-        stats = routing_stats(self, routing, context)
+        stats |= routing_stats(self, routing, context)
         ids, gates, logits = (
             a.reshape(batch, length, -1) for a in (ids_BxN, gates, routing.logits)
         )

@@ -24,7 +24,9 @@ def run_chosen(
     valid_BxC = chosen_BxL[rows_Bx1, slots_BxC]
     done_B, inner_state = (None, None) if state is None else state
 
-    names = "segments", "tokens", "tasks", "coordinates"
+    if context.slots is None:
+        context = context.replace(slots=jnp.indices(chosen_BxL.shape)[1])
+    names = "segments", "tokens", "tasks", "coordinates", "slots"
     fields = jax.tree.map(lambda a: a[rows_Bx1, slots_BxC], {n: getattr(context, n) for n in names})
     own = context.replace(**fields | {"segments": fields["segments"] * valid_BxC})
     positions_BxC = document_rank(jnp.zeros((*slots_BxC.shape, 1)), own)[..., 0]

@@ -27,7 +27,13 @@ from moe_transformer.layers.ffn import FFN, UnitsConfig
 from moe_transformer.layers.layer import EXPERTS_PER_TOKEN, Layer, State, Stats
 from moe_transformer.layers.moe.expert_parallel import run_experts
 from moe_transformer.layers.moe.experts import Expert, MoEConfig
-from moe_transformer.layers.moe.routed import chosen_ids, routing_stats, routing_traces, usage
+from moe_transformer.layers.moe.routed import (
+    chosen_ids,
+    routing_stats,
+    routing_traces,
+    usage,
+    with_replay,
+)
 from moe_transformer.layers.norms import NormConfig
 from moe_transformer.routing.capacity import limit
 
@@ -178,7 +184,8 @@ class MoE(WithExperts):
         if self.config.branch_norms:  # A vector of length 1, before its learned scale.
             scored_BxLxD *= x_BxLxD.shape[-1] ** -0.5
         routing, own_BxLxD = self.router(scored_BxLxD, context), self._normed("experts_in", x_BxLxD)
-        stats = routing_stats(self, routing, context)
+        routing, stats = with_replay(self, routing, context)
+        stats |= routing_stats(self, routing, context)
         if self.capacity:
             asked = stats.counts["experts"].sum()
             routing, taken_BxE = limit(routing, context, self.capacity, state)

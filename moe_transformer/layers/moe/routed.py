@@ -17,6 +17,12 @@ from moe_transformer.core.registry import register
 from moe_transformer.layers.layer import BY_SOURCE, EXPERTS_PER_TOKEN, LossWeights, Stats
 from moe_transformer.routing import Router, Routing, balance
 from moe_transformer.routing.balance import token_mean
+from moe_transformer.routing.replay import changed_share, replayed
+
+CHOICES = "choices"
+"""The trace of a router's own choices, before any capacity."""
+ROUTE_CHANGES = "route_changes"
+"""The mean that says what share of the replayed choices the router would now make otherwise."""
 
 _Weights = Annotated[
     Mapping[Annotated[str, name_in(register.balance_loss)], pydantic.NonNegativeFloat],
@@ -69,6 +75,27 @@ class StepCounts(nnx.Module):
 
     def __init__(self, zeros: Any) -> None:
         self.so_far, self.whole = nnx.Variable(zeros), nnx.Variable(zeros)
+
+
+class Replay(nnx.Module):
+    """What models/replay.py gives a layer: the choices `[B, L, K]` that sampling made in it."""
+
+    def __init__(self, ids: Any, is_taken: bool) -> None:
+        self.ids, self.is_taken = nnx.Variable(ids), is_taken
+
+
+def with_replay(layer: Any, routing: Routing, context: Context) -> tuple[Routing, Stats]:
+    """Of a layer that has a `router`: traces its choices, or replays earlier ones."""
+    if context.trace == "choices":  # From 1, as a layer that skips a token gives it -1.
+        return routing, Stats(traces={CHOICES: routing.expert_ids + 1})
+    if not (replay := getattr(layer, "_replay", None)):
+        return routing, Stats()
+    ids_BxLxK = replay.ids[...]
+    if context.slots is not None:
+        ids_BxLxK = jnp.take_along_axis(ids_BxLxK, context.slots[..., None], 1)
+    ids_BxLxK = ids_BxLxK.reshape(routing.expert_ids.shape)
+    stats = Stats(means={ROUTE_CHANGES: changed_share(routing, ids_BxLxK, context.valid)})
+    return replayed(layer.router, routing, ids_BxLxK) if replay.is_taken else routing, stats
 
 
 def routing_stats(layer: Any, routing: Routing, context: Context) -> Stats:

@@ -56,6 +56,16 @@ class Meter:
         self._timed_steps += 1
         self._unpaid_steps += 1
 
+    def unlogged(self) -> np.ndarray:
+        """Returns what all processes have spent since the last row. Each must call it."""
+        return np.sum(cluster.gather(self._spent.tolist()), 0) / self._copies
+
+    def restore(self, unlogged: np.ndarray, steps: int) -> None:
+        """Counts that again, for steps whose batches cannot be made again."""
+        if steps:
+            self._spent += unlogged * self._copies / cluster.size()
+            self._unrouted_steps = self._unpaid_steps = steps
+
     def count_routing(self, stats: Stats) -> None:
         """Records what the routing of a finished step added to its expected FLOPs."""
         change = np.nan_to_num(stats.means[FLOPS_CHANGE], posinf=0, neginf=0)  # A skipped step's.

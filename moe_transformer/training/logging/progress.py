@@ -28,6 +28,8 @@ class Progress:
     def update(self, row: Row) -> None:
         step = row["step"]
         text = f"step {step}/{self._stop}  loss {row['train/loss']:.4f}"
+        for name in ("reward", "margin"):
+            text += f"  {name} {row[f'train/{name}']:.4f}" if f"train/{name}" in row else ""
         last, self._last = self._last, (step, now := time.monotonic())
         if last:  # The first interval's time is the compiler's.
             seconds = (self._stop - step) * (now - last[1]) / (step - last[0])

@@ -9,7 +9,7 @@ from moe_transformer.layers import Stats
 from moe_transformer.layers.layer import BY_SOURCE
 from moe_transformer.training.step import FLOPS_CHANGE, LAYER_GRAD_NORMS
 
-_HEADLINES = ("bits_per_byte", "bits_per_dim", "accuracy")
+_HEADLINES = ("bits_per_byte", "bits_per_dim", "accuracy", "margin", "reward")
 
 
 def summarise(

@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +55,13 @@ class Tracker:
         with self._guarded():
             for name, part in dataset.parts_by_name().items():
                 key = "samples" if part is dataset else f"samples/{name}"
-                if "validation" in part.splits:
-                    self.log({"step": run.step, key: _Samples(samples(run, part))})
+                if "validation" in part.splits and not part.objective:
+                    rows = [{"input": a, "output": b} for a, b in samples(run, part)]
+                    self.log_table(run.step, key, rows)
+
+    def log_table(self, step: int, key: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            self.log({"step": step, key: _Table(rows)})
 
     def close(self, failed: bool) -> None:
         if self._client:
@@ -102,17 +107,16 @@ class Tracker:
             _log.warning("wandb failed (%s). Training goes on, and logs to metrics.jsonl.", cause)
 
 
-class _Samples(tuple[tuple[Any, Any], ...]):
-    """Inputs with their outputs."""
+class _Table(tuple[Mapping[str, Any], ...]):
+    """Rows with the same keys."""
 
 
 def _shown(value: Any) -> Any:
     """A list is the experts' load."""
     import wandb
 
-    if isinstance(value, _Samples):
-        rows = [[*map(_shown, pair)] for pair in value]
-        return wandb.Table(columns=["input", "output"], data=rows)
+    if isinstance(value, _Table):
+        return wandb.Table(columns=list(value[0]), data=[[*map(_shown, r.values())] for r in value])
     if isinstance(value, np.ndarray):
         return wandb.Image(value)
     if isinstance(value, list):

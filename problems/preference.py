@@ -1,0 +1,74 @@
+"""Pairs of a better and a worse completion of one prompt."""
+
+from typing import Any
+
+from moe_transformer import UserError, register
+from moe_transformer.data import Tokenizer, encode_completions
+from moe_transformer.data.readers import Row
+
+from ._message_tables import MessageTable
+from ._messages import (
+    AsWritten,
+    given_fields,
+    lacking,
+    text_or_messages,
+    tools_of,
+    turns_of,
+    with_system,
+)
+
+_SIDES = "chosen", "rejected"
+
+
+@register.problem
+class Preference(MessageTable):
+    """Rows of chosen, rejected and perhaps prompt from --data, as texts or messages, for DPO."""
+
+    _registered_as = "preference"
+    objective = "dpo"
+
+    def read(self, row: Row, as_written: AsWritten) -> dict[str, Any]:
+        fields = given_fields(row)
+        if absent := [name for name in _SIDES if name not in fields]:
+            raise lacking(row, f'"{absent[0]}"')
+        if "prompt" not in fields and (
+            others := fields.keys() & {"question", "instruction", "input"}
+        ):
+            is_whole = all(isinstance(fields[name], list) and fields[name][1:] for name in _SIDES)
+            if not is_whole:
+                raise UserError(f'{row.where} has "{min(others)}" and no "prompt". Rename it.')
+        prompt, *sides = (
+            text_or_messages(fields.get(name, ""), f'{row.where}: "{name}"', as_written)
+            for name in ("prompt", *_SIDES)
+        )
+        if all(isinstance(part, str) for part in (prompt, *sides)):
+            if fields.get("system") or fields.get("tools"):
+                prompt = turns_of(prompt, "user")
+            else:
+                return {"prompt": prompt, "completions": sides}
+        replies = [turns_of(side, "assistant") for side in sides]
+        for name, reply in zip(_SIDES, replies, strict=True):
+            if not reply or reply[-1]["role"] != "assistant":
+                raise UserError(f'{row.where}: "{name}" must end with a reply by the assistant.')
+        asked, replies = _asked(turns_of(prompt, "user") if prompt else [], replies)
+        if not asked:
+            raise UserError(f'{row.where} has no "prompt", and its two chats share no message.')
+        return {
+            "prompt": with_system(asked, fields, row.where),
+            "completions": replies,
+            "tools": tools_of(fields, row.where, as_written),
+        }
+
+    def encode(self, fields: dict[str, Any], tokenizer: Tokenizer) -> list[dict[str, Any]]:
+        sides = encode_completions(tokenizer, **fields)
+        return [{"tokens": ids, "mask": mask} for ids, mask in sides]
+
+
+def _asked(prompt: list[Any], replies: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:
+    """Replies that are whole chats give the prompt themselves, whatever stands beside them."""
+    if prompt and all(reply[0]["role"] == "assistant" for reply in replies):
+        return prompt, replies
+    shared = 0
+    while shared < min(map(len, replies)) - 1 and replies[0][shared] == replies[1][shared]:
+        shared += 1
+    return replies[0][:shared], [reply[shared:] for reply in replies]
