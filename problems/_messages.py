@@ -33,6 +33,11 @@ def given_fields(row: Row) -> dict[str, Any]:
     return {key.casefold(): value for key, value in row.fields.items() if value is not None}
 
 
+def is_for_chat(row: Row) -> bool:
+    """Whether its texts are messages. A blank cell counts, so that a table's rows are all alike."""
+    return any(key.casefold() in ("system", "tools") for key in row.fields)
+
+
 def lacking(row: Row, what: str) -> UserError:
     names = ", ".join(name[:40] for name in list(row.fields)[:10]) or "none"
     return UserError(f"{row.where} has no {what}. Its fields are: {names}.")

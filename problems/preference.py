@@ -10,6 +10,7 @@ from ._message_tables import MessageTable
 from ._messages import (
     AsWritten,
     given_fields,
+    is_for_chat,
     lacking,
     text_or_messages,
     tools_of,
@@ -41,16 +42,19 @@ class Preference(MessageTable):
             text_or_messages(fields.get(name, ""), f'{row.where}: "{name}"', as_written)
             for name in ("prompt", *_SIDES)
         )
-        if all(isinstance(part, str) for part in (prompt, *sides)):
-            if fields.get("system") or fields.get("tools"):
-                prompt = turns_of(prompt, "user")
-            else:
-                return {"prompt": prompt, "completions": sides}
+        if all(isinstance(part, str) for part in (prompt, *sides)) and not is_for_chat(row):
+            return {"prompt": prompt, "completions": sides}
+        is_text = isinstance(prompt, str)
         replies = [turns_of(side, "assistant") for side in sides]
         for name, reply in zip(_SIDES, replies, strict=True):
             if not reply or reply[-1]["role"] != "assistant":
                 raise UserError(f'{row.where}: "{name}" must end with a reply by the assistant.')
-        asked, replies = _asked(turns_of(prompt, "user") if prompt else [], replies)
+        asked = turns_of(prompt, "user") if prompt else []
+        # Whole chats may repeat the prompt. Beside those, a text is only a copy of what they ask.
+        is_copy = is_text and any(reply[0]["role"] != "assistant" for reply in replies)
+        if is_copy or all(reply[: len(asked)] == asked for reply in replies):
+            asked = []
+        asked, replies = _parted([asked + reply for reply in replies], len(asked))
         if not asked:
             raise UserError(f'{row.where} has no "prompt", and its two chats share no message.')
         return {
@@ -64,11 +68,11 @@ class Preference(MessageTable):
         return [{"tokens": ids, "mask": mask} for ids, mask in sides]
 
 
-def _asked(prompt: list[Any], replies: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:
-    """Replies that are whole chats give the prompt themselves, whatever stands beside them."""
-    if prompt and all(reply[0]["role"] == "assistant" for reply in replies):
-        return prompt, replies
-    shared = 0
-    while shared < min(map(len, replies)) - 1 and replies[0][shared] == replies[1][shared]:
-        shared += 1
-    return replies[0][:shared], [reply[shared:] for reply in replies]
+def _parted(chats: list[list[Any]], least: int) -> tuple[list[Any], list[list[Any]]]:
+    """Returns the messages that two chats share before a reply, and the rest of each."""
+    start = least
+    while start < min(map(len, chats)) - 1 and chats[0][start] == chats[1][start]:
+        if least and chats[0][start]["role"] == "assistant":
+            break
+        start += 1
+    return chats[0][:start], [chat[start:] for chat in chats]

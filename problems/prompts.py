@@ -12,6 +12,7 @@ from ._message_tables import MessageTable
 from ._messages import (
     AsWritten,
     given_fields,
+    is_for_chat,
     lacking,
     text_or_messages,
     tools_of,
@@ -34,7 +35,7 @@ class Prompts(MessageTable):
         if not prompt:
             raise UserError(f'{row.where} has an empty "prompt".')
         tools = tools_of(fields, row.where, as_written)
-        if tools or fields.get("system") or isinstance(prompt, list):
+        if is_for_chat(row) or isinstance(prompt, list):
             prompt = with_system(turns_of(prompt, "user"), fields, row.where)
             if prompt[-1]["role"] == "assistant":
                 raise UserError(f'{row.where}: "prompt" ends with the assistant\'s own reply.')

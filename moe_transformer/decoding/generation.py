@@ -64,8 +64,7 @@ def stream(
         own = Job(frame, piece, asked.options(usual), index if asked.seed is None else 0)
         if own.options.stops and not is_text:
             raise UserError(f"only a text has stop strings, and this task is {frame.task.kinds}.")
-        if frame.task.kinds == "nothing to text" and asked.prompt:
-            own.spell = run.tokenizer.continuing.decode
+        own.spell_after(frame, asked.prompt)
         own.on_text = functools.partial(on_text, index) if on_text and is_text else None
         return own
 

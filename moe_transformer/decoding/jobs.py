@@ -8,6 +8,7 @@ import numpy as np
 
 from moe_transformer.core.tasks import Image
 from moe_transformer.data.packing import Piece
+from moe_transformer.data.tokenizers.completions import template_of
 from moe_transformer.decoding.framing import Frame
 from moe_transformer.decoding.options import Options
 from moe_transformer.decoding.transcript import Spell, Transcript, before_stop
@@ -33,6 +34,14 @@ class Job:
         """At an end token or a stop string, rather than for want of room."""
         self.trail: Any = None
         """Its row of the `Trail`, once an engine that records has finished it."""
+
+    def spell_after(self, frame: Frame, prompt: Any) -> None:
+        """Has a language model's text spelled as a reply to messages, or as what follows a text."""
+        if frame.task.kinds == "nothing to text" and prompt:
+            tokenizer, is_chat = frame.run.tokenizer, isinstance(prompt, list)
+            self.spell = (
+                template_of(tokenizer).spell_turn if is_chat else tokenizer.continuing.decode
+            )
 
     def room(self, capacity: int) -> int:
         """The tokens that it may add before it ends, or needs another prefill."""

@@ -67,7 +67,7 @@ def sample(
         for index in range(first, first + count):
             jobs.append(job := Job(frame, piece, asked.options(usual), index))
             job.left = min(job.left, frame.rows.length - len(piece.tokens) + 1)
-            spell_after(job, frame, asked.prompt)
+            job.spell_after(frame, asked.prompt)
     if not jobs:
         return []
     longest = max(len(job.piece.tokens) + max(job.left - 1, 0) for job in jobs)
@@ -101,14 +101,6 @@ def prompt_piece(frame: Frame, prompt: Any, where: str) -> Piece:
     else:
         piece = frame.rows.piece(NOTHING, frame.ids(prompt, Text(), where))
     return frame.fitted(piece._replace(targets=NOTHING), where)
-
-
-def spell_after(job: Job, frame: Frame, prompt: Any) -> None:
-    """Has a job spell its text as a reply to messages, or as what follows a text."""
-    if isinstance(prompt, list):
-        job.spell = template_of(frame.run.tokenizer).spell_turn
-    elif frame.task.inputs is None and prompt:
-        job.spell = frame.run.tokenizer.continuing.decode
 
 
 def turn_ends(frame: Frame, prompts: Sequence[Any]) -> tuple[int, ...]:

@@ -104,7 +104,7 @@ def open_data(run: Run, split: str, problem: str | None, data: str | Path | None
         dataset.require_split(split)
         fingerprint = dataset.fingerprint()[split]
     cluster.require_same({"--split": split, "--problem": problem, "the data": fingerprint})
-    if is_own and fingerprint != record.fingerprint.get(split):
+    if is_own and record.fingerprint and fingerprint != record.fingerprint.get(split):
         _log.warning("the %s split has changed since this run was trained.", split)
     if data and "test" not in dataset.splits and fingerprint != record.fingerprint.get(split):
         _log.warning(

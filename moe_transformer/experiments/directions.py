@@ -2,6 +2,8 @@
 
 _HIGHER_IS_BETTER = {
     "accuracy": True,
+    "reward": True,
+    "margin": True,
     "tokens_per_second": True,
     "mfu": True,
     "loss": False,

@@ -54,7 +54,8 @@ def published_base(source: Source) -> dict[str, Any]:
     changed = {key for entry in record.history for key in entry.get("changed", ())}
     changed |= Experiment(record.config).differences(source.config).keys()
     is_another = any(not key.startswith("lora.") for key in affecting(Affects.OUTPUTS, changed))
-    is_only_imported = list(origin) == ["imported"] and source.model is None
+    kinds = [kind for kind, entry in origin.items() if not entry.get("of_unchanged_import")]
+    is_only_imported = kinds == ["imported"] and source.model is None
     if is_another or not is_only_imported or base_step(source.directory, source.step):
         return {}
     if "left_out" in (

@@ -1,15 +1,21 @@
 """Autotuning: checks the ways to compute one thing, and measures their memory and time."""
 
+import contextlib
+import os
 import statistics
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
+from moe_transformer.core.errors import TrainingError
 from moe_transformer.distributed import cluster
 
 TOLERANCE = 0.06
@@ -19,6 +25,8 @@ EXACT_TOLERANCE = 1e-3
 ROW_TOLERANCE = 0.5
 """Of one row's result. A few lost rows would hide in the norm of the whole."""
 REPEATS = 5
+HANG_SECONDS = 900
+"""For one candidate, compiling included."""
 _MIB = 2**20
 
 
@@ -37,6 +45,8 @@ class Benchmark(NamedTuple):
     """Whether the backward pass is checked and timed too."""
     baseline: "Benchmark | None" = None
     """Something to time beside it, such as a dense FFN of the same FLOPs."""
+    escape: str = ""
+    """A sentence for a user whose device a candidate has taken down."""
 
 
 class Outcome(NamedTuple):
@@ -57,7 +67,8 @@ def run_benchmark(
 ) -> dict[str, Outcome]:
     """Each candidate's outcome, under these compiler options.
 
-    One that needs far more memory than the portable one is not run.
+    One that needs far more memory than the portable one is not run. One that hangs, or that
+    leaves the device unusable, stops the program.
     """
     try:
         measure = _measurer(benchmark, options)
@@ -68,9 +79,15 @@ def run_benchmark(
     outcomes, limit = {}, float("inf")
     for name, f in reversed(list(benchmark.candidates.items())):
         try:
-            outcomes[name] = measure(f, limit)
+            with _watchdog(f"the kernel {name} has hung for {HANG_SECONDS} s.{benchmark.escape}"):
+                outcomes[name] = measure(f, limit)
         except Exception as error:  # Compilers and drivers raise many kinds.
             outcomes[name] = Outcome(f"did not compile or run ({cause(error)})")
+            if not _devices_work():
+                raise TrainingError(
+                    f"the kernel {name} has left the device unusable until this process ends "
+                    f"({cause(error)}).{benchmark.escape}"
+                ) from error
         if len(outcomes) == 1 and not outcomes[name].fault:
             limit = 2 * outcomes[name].temporary_bytes + 256 * _MIB
     return {name: outcomes[name] for name in benchmark.candidates}
@@ -80,13 +97,40 @@ def run_everywhere(
     benchmark: Benchmark, mesh: Mesh, options: Mapping[str, Any]
 ) -> dict[str, Outcome]:
     """Returns each candidate's worst outcome on any process, so that all agree."""
-    with jax.set_mesh(mesh) if benchmark.on_mesh else jax.default_device(mesh.local_devices[0]):
-        by_process = cluster.gather(run_benchmark(benchmark, options))
+    place = jax.set_mesh(mesh) if benchmark.on_mesh else jax.default_device(mesh.local_devices[0])
+    with place, cluster.together():
+        own = run_benchmark(benchmark, options)
+    by_process = cluster.gather(own)
     worst = {}
     for name in benchmark.candidates:
         outcomes = [Outcome(*outcomes[name]) for outcomes in by_process]
         worst[name] = max(outcomes, key=lambda o: (o.is_wrong, o.fault, o.seconds))
     return worst
+
+
+def _devices_work() -> bool:
+    """After an illegal access, CUDA fails every later call, even a copy."""
+    try:
+        for device in jax.local_devices():
+            np.asarray(jax.device_put(np.zeros(1, np.float32), device))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _watchdog(message: str) -> Iterator[None]:
+    """Nothing interrupts a thread that waits for a device, so this ends the process."""
+
+    def end() -> None:
+        print(f"error: {message}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    (timer := threading.Timer(HANG_SECONDS, end)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def cause(error: Exception) -> str:

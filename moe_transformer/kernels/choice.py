@@ -21,6 +21,8 @@ class Spec:
     operation: ClassVar[str]
     remedy: ClassVar[str]
     """What to do if the kernel that a setting names does not work."""
+    surest: ClassVar[str]
+    """The setting under which no other kernel than the plainest is tried."""
 
     def candidates(self, device: Device) -> list[str]:
         """Returns the kernels that the settings allow here, best first and the surest last."""
@@ -28,6 +30,9 @@ class Spec:
 
     def benchmark(self, names: Sequence[str]) -> Benchmark:
         raise NotImplementedError
+
+    def guarded_benchmark(self, names: Sequence[str]) -> Benchmark:
+        return self.benchmark(names)._replace(escape=f" To avoid it, add --set {self.surest}.")
 
     def fields(self) -> dict[str, Any]:
         """Returns JSON values that tell it from any other spec of its operation."""
@@ -89,8 +94,10 @@ class Kernels:
 
     def of(self, spec: Spec) -> str:
         """Returns the kernel to trace for `spec`."""
-        measured = dict(self.winners).get(spec)
-        return measured or choose(spec, target_device(), faulty=self.faulty).kernel
+        device, measured = target_device(), dict(self.winners).get(spec)
+        if measured in spec.candidates(device):  # Under another precision, it may decline.
+            return str(measured)
+        return choose(spec, device, faulty=self.faulty).kernel
 
 
 class SpecCollector(Kernels):
@@ -108,10 +115,10 @@ class SpecCollector(Kernels):
 
 
 def _fastest(spec: Spec, names: list[str], measure: Measure, previous: str | None) -> Choice:
-    benchmark = spec.benchmark(names)
-    _log.info(f"measuring {spec}{f'. If it hangs: {spec.remedy}' * benchmark.on_mesh}")
+    benchmark = spec.guarded_benchmark(names)
+    _log.info(f"measuring {spec}")
     if previous and previous in names:
-        pair = spec.benchmark([*dict.fromkeys([previous, names[-1]])])
+        pair = spec.guarded_benchmark([*dict.fromkeys([previous, names[-1]])])
         if not measure(pair)[previous].fault:
             _log.info(f"  {previous} stays, as recorded")
             return Choice(previous)
@@ -140,7 +147,9 @@ def _test(spec: Spec, name: str, device: Device) -> str:
 def _fault(case: Spec, name: str) -> str:
     """It runs in a thread of its own, where the caller's trace and mesh do not apply."""
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(lambda: run_benchmark(case.benchmark([name]))[name].fault).result()
+        return pool.submit(
+            lambda: run_benchmark(case.guarded_benchmark([name]))[name].fault
+        ).result()
 
 
 _warn_once = functools.cache(_log.warning)

@@ -125,7 +125,12 @@ def _section_switch(config: Experiment, section: Any, problem: str | None) -> st
             may_be_read = not problem or problem in owners or hasattr(entries[problem], "parts")
             may_be_read |= "problem" in plug_in_kinds or "metric" in plug_in_kinds
         elif kind == "objective":
-            may_be_read = "objective" in plug_in_kinds
+            # An objective also scores the problems that are meant for it.
+            scored = {
+                getattr(register.problem[name], "objective", None) for name in register.problem
+            }
+            is_scoring = not problem and not scored.isdisjoint(owners)
+            may_be_read = "objective" in plug_in_kinds or is_scoring
         else:
             may_be_read = bool(plug_in_kinds - {"problem", "tokenizer", "hparams", "section"})
         owners.sort(key=lambda name: name != section_name(section))

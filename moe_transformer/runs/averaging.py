@@ -26,15 +26,18 @@ _log = logging.getLogger(__name__)
 def average(
     run_dir: str | Path, out: str | Path, *, steps: Sequence[int] = (), last: int | None = None
 ) -> None:
-    """Of the checkpoints of `steps`, or the `last` so many, or else all. The new run is at step 0.
+    """Of the checkpoints of `steps`, or the `last` so many, or else all that have trained.
 
-    Variables without a gradient, such as a router's bias, are the newest checkpoint's. Adapters
-    are merged first, as the product of their means is not the mean of their products.
+    The new run is at step 0. Variables without a gradient, such as a router's bias, are the
+    newest checkpoint's. Adapters are merged first, as the product of their means is not the mean of
+    their products.
     """
     require_vacant(out := run_path(out))
     source = read_source(run_dir := stored_run(run_dir), None)
     record, config = source.record, source.config
     saved = saved_steps(run_dir)
+    if not steps and len(saved) > (last or 0):  # Step 0 may be kept only as a base or a reference.
+        saved = [step for step in saved if step]
     if steps and last is not None:
         raise UserError("give --step or --last, not both.")
     if last is not None and not 1 <= last <= len(saved):

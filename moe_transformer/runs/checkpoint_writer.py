@@ -196,7 +196,8 @@ def _handler() -> Any:
                     _slicer(value.stacked.sharding)(value.stacked, np.int32(value.repeat))
                 )
                 if stop == len(values) or sum(part.nbytes for part in slices) >= BATCH_BYTES:
-                    writes += await super().serialize(slices, infos[start:stop], args[start:stop])
+                    own = _with_own_limiter(infos[start:stop])
+                    writes += await super().serialize(slices, own, args[start:stop])
                     slices, start = [], stop
             return writes
 
@@ -220,7 +221,17 @@ def _handler() -> Any:
     ):
         types.add(kind, handler, override=True, ignore_warnings=True)
     # zstd saves a fifth of the bytes at most, and would take most of the time to load.
-    return Summing(type_handler_registry=types, use_compression=False)
+    # XLA has at most 64 GB of pinned host memory, which one process's state can exceed.
+    return Summing(
+        type_handler_registry=types, use_compression=False, enable_pinned_host_transfer=False
+    )
+
+
+def _with_own_limiter(infos: Sequence[Any]) -> list[Any]:
+    """Each `serialize` writes on a thread of its own, and Orbax's limiter is not thread-safe."""
+    shared = infos[0].byte_limiter
+    own = type(shared)(shared.max_bytes)
+    return [info.replace(byte_limiter=own) for info in infos]
 
 
 @functools.cache

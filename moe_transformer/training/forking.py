@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
@@ -18,6 +19,7 @@ from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.model import resolve
 from moe_transformer.models.switches import require_switches
 from moe_transformer.runs.checkpoints import (
+    BATCHES,
     Stored,
     copy_checkpoint,
     has_item,
@@ -37,6 +39,7 @@ from moe_transformer.storage.paths import run_path
 from moe_transformer.storage.writing import copy_folder
 from moe_transformer.training.stages import start_stage
 from moe_transformer.training.step import TrainState
+from moe_transformer.training.stored_state import read_batches
 from moe_transformer.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -142,6 +145,7 @@ def _rewritten(
     if not (replaced or dropped or stored["weights"].unpacked):
         return None
     items: dict[str, Any] = {"optimizer": optimizer}
+    items[BATCHES] = jax.tree.map(Deferred.of, read_batches(run_dir, step))
     for name, weights in stored.items():
         arrays = weights.deferred()
         items[name] = {p: arrays[p] for p in arrays.keys() - weights.absent} | replaced

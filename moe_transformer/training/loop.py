@@ -84,10 +84,11 @@ def train(
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
+            sampling = " Sampling holds all of train.batch_size at once." * source.reads_model
             raise UserError(
                 f"a step does not fit in memory ({str(error).splitlines()[0]}). Raise "
                 "train.accumulate, lower train.seq_len, or use a smaller model or a larger mesh. "
-                "`moe plan` finds settings that fit."
+                f"`moe plan` finds settings that fit.{sampling}"
             ) from None
     return loop.as_run()
 
@@ -253,6 +254,7 @@ class _Loop:
                 self.signals.agree()
             if is_first:
                 self.weight_norms()  # It is compiled too.
+                release_freed_memory()  # Compiling has split it, so no step could reuse it.
                 self.meter.warm()
             with self.meter.paused():
                 if saves:

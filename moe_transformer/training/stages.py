@@ -82,7 +82,9 @@ def _create(source: Source, out: Path, config: Experiment, record: Record, how: 
         reader = source.weights(model, merge={path for path in reader.dtypes if "/lora_" in path})
     weights = {path: a for path, a in reader.deferred().items() if path not in reader.absent}
     was = source.record
-    facts = {"step": source.step, "problem": was.problem, "data": was.data}
+    facts: dict[str, Any] = {"step": source.step, "problem": was.problem, "data": was.data}
+    if list(was.origin) == ["imported"] and not source.step and source.model is None:
+        facts["of_unchanged_import"] = True  # So an exported adapter can name its base.
     fields = {
         "config": config.to_dict(),
         "history": [

@@ -112,3 +112,22 @@ def test_the_estimate_from_shapes_is_within_a_quarter(name, topology, mesh, sett
     print(found.mesh, found.accumulate, found.remat, found.fits, found.estimated_seconds)
     print(f"{found.bytes_per_device / 2**30:.1f} GiB, estimated as {estimate / 2**30:.1f}")
     assert found.compiled and estimate == pytest.approx(found.bytes_per_device, rel=0.25)
+
+
+def exchanges_over_matmuls(settings):
+    """For each all-to-all of rows in a step's schedule: whether a matmul runs meanwhile."""
+    sizes = {"model.layers": "moe", "model.hidden_size": 2048, "train.batch_size": 32}
+    trainer = Trainer(step_config(sizes | settings), 512, mesh_on("h100:8", "expert=8"))
+    entry = trainer.lower().compile().as_text().partition("\nENTRY ")[2]
+    lines, found = entry[: entry.index("\n}")].splitlines(), []
+    ending = re.compile(r"= \(?bf16.* (?:all-to-all|async)-done\(%(\S*all.to.all[^)]*)\)")
+    for end, line in enumerate(lines):
+        if done := ending.search(line):
+            start = next(i for i, other in enumerate(lines) if f"%{done[1]} = " in other)
+            found.append(bool(re.search("mosaic_gpu|cublas|gemm", "".join(lines[start + 1 : end]))))
+    return found
+
+
+def test_matmuls_run_under_the_exchange():
+    assert exchanges_over_matmuls({"moe.shared_size": 4096}) == [True] * 4
+    assert sum(exchanges_over_matmuls({"moe.exchange_chunks": 2})) >= 4

@@ -1,12 +1,15 @@
+import threading
+
 import jax
 import numpy as np
 import pytest
 
 import moe_transformer as moe
-from moe_transformer.core.sharding import Device
-from moe_transformer.kernels import choice, expert_ffn
+from moe_transformer.core.sharding import Device, abstract_mesh
+from moe_transformer.kernels import autotuning, choice, expert_ffn
 from moe_transformer.kernels.moe import backends, tpu
 from moe_transformer.kernels.moe.backends import Backend
+from moe_transformer.kernels.moe.gpu import support
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.reference import ExpertWeights, Shapes
 from moe_transformer.kernels.moe.selection import ExpertsSpec
@@ -96,6 +99,47 @@ def test_a_wrong_kernel_fails_it_even_inside_a_trace(accelerator, kernel):
     accelerator(kernel)
     with pytest.raises(moe.TrainingError, match="disagrees with the reference"):
         jax.eval_shape(lambda: chosen(CPU, "tpu", width=32, dtype="float32"))
+
+
+def test_a_fault_that_takes_the_device_down_stops_with_the_way_round(accelerator, monkeypatch):
+    def lost(*_, **__):
+        raise jax.errors.JaxRuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    def faults(*_):
+        monkeypatch.setattr(jax, "device_put", lost)
+        lost()
+
+    accelerator(faults)
+    with pytest.raises(moe.TrainingError, match=r"tpu has left.*ILLEGAL.*moe\.backend=static"):
+        chosen(CPU, width=32, dtype="float32")
+
+
+def test_a_kernel_that_hangs_ends_the_process_with_the_way_round(accelerator, monkeypatch, capsys):
+    ended, codes = threading.Event(), []
+    monkeypatch.setattr(autotuning, "HANG_SECONDS", 0.1)
+    monkeypatch.setattr(autotuning.os, "_exit", lambda code: (codes.append(code), ended.set()))
+    accelerator(lambda *arguments: ended.wait(60) and portable_ffn(*arguments))
+    chosen(CPU, width=32, dtype="float32")
+    assert codes[0] == 1 and "add --set moe.backend=static" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "kernel"),
+    [
+        ("float32", "default", "gpu"),
+        ("float32", "highest", "static"),
+        ("bfloat16", "highest", "gpu"),
+    ],
+)
+def test_hopper_declines_a_precision_that_it_cannot_give(monkeypatch, dtype, precision, kernel):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11))
+    monkeypatch.setitem(backends.BACKENDS, "gpu", Backend(None, support.unsupported_reason))
+    spec, h100 = ExpertsSpec("silu", shapes(dtype=dtype), 2), Device("gpu", "NVIDIA H100 80GB HBM3")
+    with (
+        jax.sharding.use_abstract_mesh(abstract_mesh({}, h100)),
+        jax.default_matmul_precision(precision),
+    ):
+        assert choice.Kernels().of(spec) == choice.Kernels(((spec, "gpu"),)).of(spec) == kernel
 
 
 def test_training_falls_back_loudly_unless_the_kernel_was_named(

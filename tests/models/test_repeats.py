@@ -1,5 +1,6 @@
 """Scanning and rematerialisation change how a stack is computed, and nothing else."""
 
+import asyncio
 import re
 from functools import partial
 
@@ -218,3 +219,19 @@ def test_a_bfloat16_cache_inside_a_wrapper_decodes_the_same_when_stacked():
         return cached.prefill(model, batch | {"task": Task()}, max_length=8).logits_BxV
 
     np.testing.assert_allclose(decoded(2), decoded(9), atol=0.05)
+
+
+def test_no_two_threads_of_a_save_share_one_of_orbaxs_locks(tmp_path, corpus, monkeypatch):
+    """They are asyncio's, and a save fails now and then if two event loops meet in one."""
+    from orbax.checkpoint._src.serialization.limits import LimitInFlightBytes
+
+    loops, wait = {}, LimitInFlightBytes.wait_for_bytes
+
+    async def noted(limiter, size):
+        loops.setdefault(limiter, set()).add(asyncio.get_running_loop())
+        await wait(limiter, size)
+
+    monkeypatch.setattr(LimitInFlightBytes, "wait_for_bytes", noted)
+    config = tiny({"model.layers": "ffn*3", "model.scan_repeats": 2})
+    moe.train(config, tmp_path, problem="text_file", data=corpus, steps=1, mesh="data=1")
+    assert max(map(len, loops.values())) == 1

@@ -14,6 +14,8 @@ ASKED = [{"role": "user", "content": "Sky?"}]
 BLUE, GREEN = ([{"role": "assistant", "content": text}] for text in ("blue", "green"))
 TEXT = [("Sky is ", "blue"), ("Sky is ", "green")]
 CHAT = [("User:\nSky?\nAssistant:\n", f"{text}\n") for text in ("blue", "green")]
+SYSTEM = [{"role": "system", "content": "Be brief."}]
+WITH_SYSTEM = [(f"System:\nBe brief.\n{asked}", reply) for asked, reply in CHAT]
 
 
 def written(path, row):
@@ -43,6 +45,9 @@ def first(name, path):
         ({"chosen": ASKED + BLUE, "rejected": ASKED + GREEN}, CHAT),
         ({"prompt": "Sky?", "chosen": ASKED + BLUE, "rejected": ASKED + GREEN}, CHAT),
         ({"prompt": "Sky?", "chosen": BLUE, "rejected": GREEN}, CHAT),
+        ({"system": "", "prompt": "Sky?", "chosen": "blue", "rejected": "green"}, CHAT),
+        ({"prompt": ASKED, "chosen": ASKED + BLUE, "rejected": ASKED + GREEN}, CHAT),
+        ({"prompt": SYSTEM, "chosen": ASKED + BLUE, "rejected": ASKED + GREEN}, WITH_SYSTEM),
         ({"prompt": ASKED, "chosen": "blue", "rejected": "green"}, CHAT),
     ],
 )

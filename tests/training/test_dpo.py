@@ -8,6 +8,7 @@ import pytest
 import moe_transformer as moe
 from moe_transformer.core.parameters import arrays
 from moe_transformer.runs.checkpoints import saved_steps
+from moe_transformer.runs.record import read_record
 from moe_transformer.training.post_training.reference import read_start
 from tests.tiny import curve, tiny
 
@@ -72,6 +73,13 @@ def test_it_learns_against_step_0_and_resumes_and_forks_exactly(train, trained, 
         if settings
         else start.keys() == arrays(whole.model).keys()
     )
+
+
+def test_what_is_made_from_a_run_leaves_its_reference_out(train, tmp_path):
+    run = train("run", {"train.keep_checkpoints": 2})
+    moe.average(run.directory, mean := tmp_path / "mean")
+    assert read_record(mean).origin["averaged"]["steps"] == [4, 6]
+    assert moe.evaluate(moe.load(mean, mesh="data=1", settings={"dpo.beta": 1}))["margin"] > 1
 
 
 def test_accumulation_and_a_mesh_weigh_each_pair_the_same(train):

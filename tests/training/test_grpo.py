@@ -12,6 +12,7 @@ from moe_transformer import register
 from moe_transformer.core.parameters import arrays
 from moe_transformer.runs.checkpoints import saved_steps
 from moe_transformer.training.post_training.rollouts import advantages
+from moe_transformer.training.stored_state import read_batches
 from tests.tiny import curve, tiny
 from tests.training.test_tracking import records, values
 
@@ -126,6 +127,13 @@ def test_a_run_resumes_inside_a_rollout_and_after_a_reward_fails(train, reward, 
     )
 
 
+def test_a_fork_that_rewrites_its_checkpoint_keeps_the_rollout(train, tmp_path):
+    train("lora", {"lora.rank": 2, "attention.qk_clip": 100}, steps=1)
+    moe.fork(tmp_path / "lora", tmp_path / "merged", settings={"lora.rank": 0})
+    both = [read_batches(tmp_path / name, 1)["source"] for name in ("lora", "merged")]
+    jax.tree.map(np.testing.assert_array_equal, *both)
+
+
 def test_equal_rewards_are_counted_and_move_nothing(train, reward, trained):
     reward(lambda *_: 0.1)
     run = train("run", {"train.weight_decay": 0}, steps=2)
@@ -133,6 +141,21 @@ def test_equal_rewards_are_counted_and_move_nothing(train, reward, trained):
     jax.tree.map(np.testing.assert_array_equal, arrays(run.model), arrays(trained.model))
     found = advantages(np.array([[0.1, 0.1, 0.1], [0, 0, 3]]))
     np.testing.assert_allclose(found, [[0, 0, 0], np.array([-1, -1, 2]) / 3**0.5], rtol=1e-4)
+
+
+def test_accumulation_changes_nothing_where_some_groups_are_equal(train, reward):
+    reward(lambda _, completion, row: completion.count("t") * (len(row["prompt"]) > 3))
+    plain = {
+        "train.optimizer": "sgd",
+        "train.learning_rate": 0.5,
+        "moe.losses": {"importance": 0, "load": 0},
+    }
+    whole, parts = (
+        steps(train(f"{n}", plain | {"train.accumulate": n}, steps=2))[1] for n in (1, 4)
+    )
+    assert 0 < whole["train/equal_groups"] < 4 and whole["train/route_changes"] > 0
+    assert parts["train/loss"] == pytest.approx(whole["train/loss"], abs=1e-5)
+    assert parts["train/route_changes"] == pytest.approx(whole["train/route_changes"], rel=0.2)
 
 
 def test_a_mesh_takes_the_same_steps(train):
@@ -167,6 +190,7 @@ def test_lora_on_a_quantised_base_logs_its_rollouts_to_wandb(train, corpus, tmp_
     ("settings", "message"),
     [
         ({"grpo.group_size": 5}, "does not divide"),
+        ({"train.label_smoothing": 0.1}, "no train.label_smoothing"),
         ({"grpo.reward": "exakt"}, "Did you mean exact"),
         ({"grpo.reward": "exact"}, 'no field "answer"'),
         ({"grpo.max_new_tokens": 16}, "leave no room"),
@@ -183,6 +207,10 @@ def test_mistakes(train, settings, message):
         ("exact", None, " 42\n", 42.0, 1),
         ("exact", None, "It is 42", "42", 0),
         ("exact", r"-?\d+", "40 + 2 = 42.", "6 * 7\n#### 42", 1),
+        ("exact", r"-?\d+", "2.5", "3.5", 0),
+        ("exact", r"-?\d+", "2125", "#### 2,125", 1),
+        ("exact", r"-?\d+", "42", "42.0", 1),
+        ("exact", None, "7", "007", 0),
         ("exact", r"-?\d+", "42, or 43", 42, 0),
         ("exact", r"<a>(.*?)</a>", "so <a> Rome </a>", "Rome", 1),
         ("exact", r"<a>(.*?)</a>", "Rome", "Rome", 0),

@@ -33,6 +33,14 @@ SETTINGS = {
     "data.tokenizer": "sentencepiece",
     "data.vocab_size": 280,
 }
+GRPO = {
+    "model.layers": "moe",
+    "train.objective": "grpo",
+    "train.eval_batches": 1,
+    "arithmetic.digits": 1,
+}
+GRPO |= {"grpo.reward": "pattern", "grpo.pattern": "[a-z]", "grpo.group_size": 4}
+GRPO |= {"grpo.max_new_tokens": 4, "grpo.updates": 2, "grpo.kl_weight": 0.1}
 PROMPTS = ["the cat", "a dog ran", "née"]
 EXIT_SECONDS = 60  # What docs/hosts.md promises.
 
@@ -134,11 +142,16 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
                 f"--from-file={prompts if i == 0 else 'no'}",
             ],
             warm,
+            [*rollouts, "--steps=1"],
+            [*rollouts, "--steps=3"],
             train,
         ]
 
     warm = [*start, f"--run-dir={tmp_path / 'warm'}", f"--set=rules.warm_start..={run}"]
     warm += ["--steps=2", "--profile", "--set=train.keep_best=true"]
+    rollouts = [*train, "--hparams=attention_lm_moe_debug", "--problem=arithmetic"]
+    rollouts += [f"--run-dir={tmp_path / 'grpo'}"]
+    rollouts += [f"--set={k}={v}" for k, v in (TINY | GRPO).items()]
     early = shutil.copytree(run, tmp_path / "early")
     shutil.copytree(run / "checkpoints/4", run / "checkpoints/6")
     flip_a_bit(run / "checkpoints/6/weights")  # Both must agree to go back to step 4.
@@ -159,6 +172,11 @@ def test_two_processes_train_die_resume_stop_and_hand_over_to_one(tmp_path, corp
     for folder in (run, tmp_path / "whole"):
         moe.train(tiny(SETTINGS), folder, problem="text_file", data=corpus, mesh="data=1")
     assert_same_curve(curve(run), curve(tmp_path / "whole"))
+    for steps in (1, 3):
+        moe.train(tiny(GRPO), tmp_path / "alone", problem="arithmetic", steps=steps, mesh="data=1")
+    for row, twin in zip(curve(tmp_path / "grpo"), curve(tmp_path / "alone"), strict=True):
+        for key in ("tokens", "train/reward", "train/grad_norm"):
+            assert row[key] == pytest.approx(twin[key], rel=1e-3)
 
 
 @pytest.fixture

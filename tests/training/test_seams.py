@@ -219,3 +219,11 @@ def test_adapters_merge_into_a_matrix_that_is_stored_at_another_scale(tmp_path, 
     adapted = run.model.decoder.ffn_1.w_in
     assert np.abs(adapted[...] - adapted.base[...]).max() > 1e-3
     np.testing.assert_allclose(merged, adapted[...], atol=1e-6)
+
+
+def test_an_exchange_in_uneven_chunks_gives_the_same_gradients():
+    def of(chunks):
+        config = tiny({"model.layers": "moe", "moe.exchange_chunks": chunks})
+        return gradients(Trainer(config, 11, make_mesh("expert=2")), BATCH)[0]
+
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), of(1), of(3))

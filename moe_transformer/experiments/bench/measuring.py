@@ -84,11 +84,10 @@ def _kernel_results(trainer: Trainer) -> Iterator[KernelResult]:
     """It also gives the trainer's model the winners."""
     device, winners = trainer.device, []
     for spec, is_for_training in _specs(trainer).items():
-        benchmark = spec.benchmark(spec.candidates(device))
+        benchmark = spec.guarded_benchmark(spec.candidates(device))
         if not is_for_training:
             benchmark = benchmark._replace(is_differentiated=False, baseline=None)
-        hint = f". If it hangs: {spec.remedy}" * benchmark.on_mesh
-        results = _measure(trainer, str(spec), benchmark, hint)
+        results = _measure(trainer, str(spec), benchmark)
         if right := [result for result in results if not result.fault]:
             winners.append((spec, min(right, key=lambda result: result.seconds).kernel))
         yield from results
@@ -110,10 +109,8 @@ def _specs(trainer: Trainer) -> dict[Spec, bool]:
     return dict.fromkeys(step_specs(trainer), True) | dict.fromkeys(decoding, False)
 
 
-def _measure(
-    trainer: Trainer, case: str, benchmark: Benchmark, hint: str = ""
-) -> list[KernelResult]:
-    _log.info(f"checking {case}{hint}")
+def _measure(trainer: Trainer, case: str, benchmark: Benchmark) -> list[KernelResult]:
+    _log.info(f"checking {case}")
     outcomes, dense = run_everywhere(benchmark, trainer.mesh, trainer.compiler_options), None
     if benchmark.baseline:
         [twin] = run_everywhere(benchmark.baseline, trainer.mesh, trainer.compiler_options).values()

@@ -104,9 +104,13 @@ def _require_metric(definition: Definition, config: Experiment, data: Dataset) -
     name, splits = definition.metric.name, data.splits
     parts = [] if data.parts() == [data] else [f"{part}/" for part in data.parts_by_name()]
     scores = ["eval/loss", *(f"eval/{part}{score}" for part in parts or [""] for score in _SCORES)]
+    objective = register.objective[data.parts()[0].objective or "likelihood"]
+    if own := getattr(objective, "metrics", ()):
+        scores = ["eval/loss", *(f"eval/{p}{s}" for p in parts or [""] for s in ("accuracy", *own))]
+    others = [*_OTHERS, *(f"train/{score}" for score in own)]
     is_score, is_deep = name in scores, name.startswith("train/") and name.count("/") > 1
-    if not (is_score or is_deep or name in _OTHERS):
-        raise UserError(f"training logs no metric {name}. {suggest(name, [*scores, *_OTHERS])}")
+    if not (is_score or is_deep or name in others):
+        raise UserError(f"training logs no metric {name}. {suggest(name, [*scores, *others])}")
     if definition.follows_metric() and not definition.metric.has_goal:
         raise UserError(
             f"it is not known whether a higher {name} is better. Under the sweep's metric, give "

@@ -29,6 +29,7 @@ _CHECKED_QUERIES = 256
 class AttentionSpec(Spec):
     operation = "attention"
     remedy = "Set attention.mode=auto."
+    surest = "attention.mode=blockwise"
 
     heads: Heads
     must_fuse: bool

@@ -20,6 +20,7 @@ from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
 class ExchangeSpec(Spec):
     operation = "exchange"
     remedy = "Set moe.exchange=padded."
+    surest = "moe.exchange=padded"
 
     x_BxLxD: jax.ShapeDtypeStruct
     tokens: PartitionSpec

@@ -26,6 +26,7 @@ _REFERENCE_SIZE = 2**25  # Of one of its arrays, which have a row for each exper
 class ExpertsSpec(Spec):
     operation = "experts"
     remedy = "Set moe.backend=auto."
+    surest = "moe.backend=static"
 
     activation: Units
     shapes: Shapes

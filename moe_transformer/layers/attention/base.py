@@ -121,7 +121,7 @@ class Attention(Layer):
         k, v = self.keys_and_values(x_BxLxD, context.positions)
         attended, state = self.attend(q, k, v, context, state)
         stats = weight_traces(lambda v: self.attend(q, k, v, context, None)[0].values, v, context)
-        if self.config.qk_clip and context.train:
+        if self.config.qk_clip and (context.train or context.loss_weights):  # In any step.
             stats |= Stats(maxima={MAX_LOGIT: self._max_logits(q, k, context)})
         return attended, state, stats
 

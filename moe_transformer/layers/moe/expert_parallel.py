@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
@@ -60,6 +61,7 @@ def run_experts(
         x_shape, k = jax.ShapeDtypeStruct(x_BxLxD.shape, x_BxLxD.dtype), ids_BxLxK.shape[-1]
         exchange = kernels.of(ExchangeSpec(x_shape, tokens, k, peers, mesh, expert.config.exchange))
         run = functools.partial(expert_parallel, run, peers._replace(ragged=exchange == "ragged"))
+        run = functools.partial(_in_chunks, run, expert.config.exchange_chunks)
 
     def on_a_device(x: Array, ids: Array, gates: Array, shards: dict[str, Any]) -> Array:
         weights = jax.tree.map(gather_width, declared, shards, is_leaf=is_param)
@@ -69,6 +71,16 @@ def run_experts(
     in_specs = tokens, tokens, tokens, jax.tree.map(spec, declared, is_leaf=is_param)
     on_mesh = jax.shard_map(on_a_device, in_specs=in_specs, out_specs=tokens, check_vma=False)
     return on_mesh(x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
+
+
+def _in_chunks(
+    run: Callable[..., Array], chunks: int, x_TxD: Array, ids: Array, gates: Array, weights: Any
+) -> Array:
+    """No loop orders the chunks, so the compiler can put one's matmuls under another's exchange."""
+    if (chunks := min(chunks, len(x_TxD))) == 1:
+        return run(x_TxD, ids, gates, weights)
+    parts = zip(*(jnp.array_split(a, chunks) for a in (x_TxD, ids, gates)), strict=True)
+    return jnp.concatenate([run(*part, weights) for part in parts])
 
 
 def _on_rows(run: Callable[..., Array], x: Array, ids: Array, gates: Array, weights: Any) -> Array:

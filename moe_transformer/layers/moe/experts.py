@@ -63,6 +63,8 @@ class MoEConfig(UnitsConfig, RoutedConfig):
     """The all-to-all that takes tokens to their experts' devices. padded works on any system."""
     exchange_slack: Annotated[float, pydantic.Field(ge=1), Affects.METHOD] = 1.25
     """A device's buffer for others' tokens, over an even load. An overflow takes another round."""
+    exchange_chunks: Annotated[int, pydantic.Field(ge=1, le=64), Affects.METHOD] = 1
+    """The chunks of a device's tokens, of which one travels while the experts work on another."""
 
     @pydantic.model_validator(mode="after")
     def _granularity_divides(self) -> Self:

@@ -48,6 +48,7 @@ class DPO(PolicyObjective):
 
     sections = (DPOConfig,)
     data, problem = "dpo", "preference"
+    metrics = "margin", "accuracy", "chosen_reward", "rejected_reward"
 
     def size(self, batch: Batch) -> Array:
         return _is_pair(batch).sum()
@@ -79,9 +80,11 @@ class DPO(PolicyObjective):
 
 
 def _has_reference(run: Run) -> bool:
-    """Whether it was trained on preferences against its step 0."""
-    kind = register.objective[read_record(run.directory).config["train"]["objective"]]
-    return getattr(kind, "data", None) == DPO.data and 0 in saved_steps(run.directory)
+    """Whether it was trained on preferences against its step 0. A quantised copy, say, was not."""
+    record, saved = read_record(run.directory), saved_steps(run.directory)
+    kind = register.objective[record.config["train"]["objective"]]
+    is_stage = list(record.origin)[-1:] == ["staged"]
+    return getattr(kind, "data", None) == DPO.data and 0 in saved and (is_stage or any(saved))
 
 
 def _sums(model: Model, start: Arrays | None, batch: Batch, beta: Any) -> tuple[Any, Stats]:

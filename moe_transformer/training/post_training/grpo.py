@@ -35,6 +35,7 @@ class GRPO(PolicyObjective):
 
     sections = (GRPOConfig,)
     data, problem = "grpo", "prompts"
+    metrics = "reward", "completion_length"
 
     @property
     def keeps_start(self) -> bool:
@@ -63,9 +64,12 @@ class GRPO(PolicyObjective):
         fields: Any = {"log_probs": np.zeros_like(signs_BxL), "advantages": signs_BxL}
         return batch | fields
 
+    def size(self, batch: Batch) -> Array:
+        return (batch["weights"] * (batch["segments"] > 0)).sum()
+
     def __call__(self, model: Model, batch: Any, key: Array) -> tuple[Array, Stats]:
         own = self.config[GRPOConfig]
-        # Only a completion's slots need logits. They are a row's last real ones.
+        # Only a completion's slots need logits.
         slots_BxN = jnp.argsort(-batch["weights"], 1, stable=True)[:, : own.max_new_tokens]
         names = "targets", "weights", "segments", "log_probs", "advantages"
         kept = {name: jnp.take_along_axis(batch[name], slots_BxN, 1) for name in names}
@@ -77,7 +81,7 @@ class GRPO(PolicyObjective):
             return target_log_probs(model, x_BxNxD, kept, own.temperature), stats
 
         def mean(values_BxN: Array) -> Array:
-            return (kept["weights"] * values_BxN).sum() / batch["weights"].sum().clip(1)
+            return (kept["weights"] * values_BxN).sum() / kept["weights"].sum().clip(1)
 
         now_BxN, stats = log_probs(replaying(model, batch.get("routes", {}), takes=own.replay))
         ratios_BxN = jnp.exp(now_BxN - kept["log_probs"] * (kept["weights"] > 0))

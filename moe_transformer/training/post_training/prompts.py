@@ -20,7 +20,7 @@ from moe_transformer.decoding.engine import Engine, bucket
 from moe_transformer.decoding.framing import Frame, language_task
 from moe_transformer.decoding.jobs import Job
 from moe_transformer.decoding.options import Options
-from moe_transformer.decoding.samples import Sample, samples_of, spell_after, turn_ends
+from moe_transformer.decoding.samples import Sample, samples_of, turn_ends
 from moe_transformer.distributed import cluster
 from moe_transformer.runs import Run
 from moe_transformer.training.post_training.settings import GRPOConfig
@@ -105,7 +105,7 @@ class Prompts:
         for number in range(len(prompts) * count):
             piece = Piece(NOTHING, prompts[number // count].ids, NOTHING)
             jobs.append(job := Job(frame, piece, options, (first + number) % 2**32))
-            spell_after(job, frame, asked[number // count])
+            job.spell_after(frame, asked[number // count])
         prefill, capacity = self.lengths(run, prompts)
         engine = Engine(
             frame,

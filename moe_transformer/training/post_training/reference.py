@@ -30,6 +30,8 @@ class PolicyObjective(Objective):
     """The `objective` of the problems that it learns from."""
     problem: ClassVar[str]
     """One of those."""
+    metrics: ClassVar[tuple[str, ...]]
+    """Those that both its steps and its validation give, besides the loss."""
 
     @property
     def keeps_start(self) -> bool:
@@ -42,6 +44,13 @@ class PolicyObjective(Objective):
                 f"train.objective={train.objective} cannot learn from {part.name}. Use --problem "
                 f"{self.problem}, or --set train.objective={part.objective or 'likelihood'}."
             )
+        if train.loss != "softmax" or train.label_smoothing or train.z_loss:
+            raise UserError(
+                f"train.objective={train.objective} takes no other train.loss than softmax, and "
+                "no train.label_smoothing or train.z_loss. Set those to 0."
+            )
+        if self.keeps_start and self.run_dir and (saved := saved_steps(self.run_dir)):
+            _require_start(self.run_dir, saved)
         if train.accumulate > 1 and self.config.moe.losses.get("global_balance"):
             raise UserError(
                 f"train.objective={train.objective} counts no choices across micro-batches. "
@@ -66,11 +75,7 @@ class PolicyObjective(Objective):
 
 def read_start(run_dir: Path, config: Experiment, model: Model, mesh: Mesh) -> Arrays:
     """Returns the arrays of step 0, without those that LoRA has kept frozen ever since."""
-    if 0 not in saved_steps(run_dir):
-        raise UserError(
-            f"the reference is step 0 of {run_dir}, which it has not kept. Start a stage, by "
-            "moe fork --problem."
-        )
+    _require_start(run_dir, saved_steps(run_dir))
     record = read_record(run_dir)
     changed = [key for entry in record.history if entry["step"] for key in entry["changed"]]
     has_moved = any(key.startswith(("lora.", "rules.")) for key in changed)
@@ -95,3 +100,11 @@ def at_start(model: Model, start: Arrays) -> Model:
 
 def _base(config: Experiment, model: Model) -> set[str]:
     return frozen_paths(config, model) if config[LoRAConfig].rank else set()
+
+
+def _require_start(run_dir: Path, saved: list[int]) -> None:
+    if 0 not in saved:
+        raise UserError(
+            f"the reference is step 0 of {run_dir}, which it has not kept. Start a stage, by "
+            "moe fork --problem."
+        )

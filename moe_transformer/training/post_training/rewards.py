@@ -1,5 +1,6 @@
 """What a completion is worth. A reward is a function `(config, completion, row)`."""
 
+import decimal
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,21 +11,20 @@ from moe_transformer.core.registry import register
 from moe_transformer.data.readers import Row
 from moe_transformer.training.post_training.settings import GRPOConfig
 
+_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?")
+
 
 @register.reward
 def exact(config: Experiment, completion: str, row: Mapping[str, Any]) -> float:
-    """1 if the completion is the row's answer. With grpo.pattern, the last match of each counts."""
+    """1 if the completion, or its last match of grpo.pattern, is the row's answer."""
     own = config[GRPOConfig]
     answer = Row("it", dict(row)).value(own.answer_key, "grpo.answer_key")
-    if isinstance(answer, float) and answer.is_integer():  # As pandas saves a column of integers.
-        answer = int(answer)
-    if not isinstance(answer, str | int | float) or not (answer := str(answer).strip()):
+    if not isinstance(answer, str | int | float) or not str(answer).strip():
         raise UserError(f'its "{own.answer_key}" is {answer!r}, and must be a text or a number.')
-    if not own.pattern:
-        return float(completion.strip() == answer)
-    return float(
-        _last_match(own.pattern, completion) == (_last_match(own.pattern, answer) or answer)
-    )
+    if own.pattern:
+        found = [match[min(own.pattern.groups, 1)] for match in own.pattern.finditer(completion)]
+        completion = (found and found[-1]) or ""
+    return float(_value(completion) == _value(str(answer).rpartition("#### ")[2]))
 
 
 @register.reward
@@ -35,7 +35,7 @@ def pattern(config: Experiment, completion: str, row: Mapping[str, Any]) -> floa
     return float(bool(wanted.search(completion)))
 
 
-def _last_match(wanted: re.Pattern[str], text: str) -> str | None:
-    """Its first group, if it has one."""
-    found = [match[min(wanted.groups, 1)] or "" for match in wanted.finditer(text)]
-    return found[-1].strip() if found else None
+def _value(text: str) -> str | decimal.Decimal:
+    """So that 2,125 is 2125, and 42 is the 42.0 that a table may make of it."""
+    text = text.strip()
+    return decimal.Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else text

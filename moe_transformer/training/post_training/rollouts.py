@@ -1,5 +1,6 @@
 """GRPO's batches: groups of completions from the present weights, with their advantages."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,15 @@ import numpy as np
 from moe_transformer.core.batch import Batch
 from moe_transformer.core.config import Experiment
 from moe_transformer.data import Dataset
+from moe_transformer.distributed import cluster
 from moe_transformer.runs import Run
 from moe_transformer.training.batch_sources import BatchSource
 from moe_transformer.training.post_training.policy import make_batch
 from moe_transformer.training.post_training.prompts import Prompts
 from moe_transformer.training.post_training.settings import GRPOConfig
 
-_SHOWN = 8
+_log = logging.getLogger(__name__)
+_SHOWN, _IDLE_ROLLOUTS = 8, 5
 
 
 class Rollouts(BatchSource):
@@ -29,6 +32,7 @@ class Rollouts(BatchSource):
         self._latest: dict[str, Any] = {}
         """Its `number`, its `batch`, and the `figures` that are logged."""
         self._shown: list[dict[str, Any]] = []
+        self._idle = 0
 
     def batch(self, rows: range, run: Run | None) -> Batch:
         number = rows.start // self._train.batch_size // self._own.updates
@@ -63,6 +67,10 @@ class Rollouts(BatchSource):
         is_equal_P = ~advantages_Bx1.reshape(rewards_PxG.shape).any(1)
         if not own.kl_weight:  # As padding, they cost no expert's time and add no balance loss.
             batch["segments"][is_equal_P.repeat(own.group_size)] = 0
+            # Their tokens still count in the mean.
+            batch["advantages"] *= (
+                batch["weights"][batch["segments"] > 0].sum() / batch["weights"].sum()
+            )
         if not batch["routes"]:
             del batch["routes"]
         figures = {
@@ -73,6 +81,12 @@ class Rollouts(BatchSource):
             "train/completion_length": np.mean([len(s.token_ids) for s in samples]),
             "train/truncated": np.mean([not s.has_stopped for s in samples]),
         }
+        self._idle = self._idle + 1 if is_equal_P.all() else 0
+        if self._idle == _IDLE_ROLLOUTS and cluster.is_leader():
+            _log.warning(
+                f"no group of the last {self._idle} rollouts had two different rewards, so nothing "
+                f"is learned. The completion {samples[0].text[:200]!r} got {rewards_PxG[0, 0]:g}."
+            )
         self._latest = {"number": number, "batch": batch, "figures": figures}
         self._shown = [
             {"prompt": str(prompt.row["prompt"]), "completion": sample.text, "reward": rewards[0]}

@@ -29,7 +29,7 @@ class GRPOConfig(Section):
     """The optimizer steps that are taken on each rollout."""
     clip: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.2
     """How far a token's probability may move from the rollout's, as a share, and still gain."""
-    kl_weight: pydantic.NonNegativeFloat = 0.0
+    kl_weight: Annotated[pydantic.NonNegativeFloat, Affects.RECIPE] = 0.0
     """That of the divergence from step 0. At 0, no reference is run or kept."""
     replay: bool = True
     """Whether training takes the experts that sampling chose."""
