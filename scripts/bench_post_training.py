@@ -76,7 +76,7 @@ def trl(args: argparse.Namespace, objective: str, targets: str, scratch: Path) -
     import trl
 
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16")
-    ways, ends = ["grouped_mm", "grouped_mm", "eager"], []
+    ways, ends = ["grouped_mm", "grouped_mm", "eager"], list[float]()
 
     class Timer(transformers.TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:

@@ -1,4 +1,4 @@
-"""Routing replay (Ma et al., 2025): training takes the experts that sampling chose."""
+"""Rollout routing replay, or R3: training takes the experts that sampling chose."""
 
 import dataclasses
 

@@ -48,7 +48,7 @@ class _Kept:
 
     run_dir: Path
     newest: int
-    keeps_start: bool
+    keeps_start: bool = False
     best: int | None = None
     base: int | None = None
     is_whole: dict[int, bool] = dataclasses.field(default_factory=dict)

@@ -211,6 +211,8 @@ def test_mistakes(train, settings, message):
         ("exact", r"-?\d+", "2125", "#### 2,125", 1),
         ("exact", r"-?\d+", "42", "42.0", 1),
         ("exact", None, "7", "007", 0),
+        ("exact", None, "1200", "1.2E+03", 1),
+        ("exact", None, "Z\u00fcrich", "Zu\u0308rich", 1),
         ("exact", r"-?\d+", "42, or 43", 42, 0),
         ("exact", r"<a>(.*?)</a>", "so <a> Rome </a>", "Rome", 1),
         ("exact", r"<a>(.*?)</a>", "Rome", "Rome", 0),

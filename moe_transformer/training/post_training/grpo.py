@@ -90,7 +90,7 @@ class GRPO(PolicyObjective):
         loss = -mean(jnp.minimum(free_BxN, clipped_BxN))
         means = {"clipped": mean(clipped_BxN < free_BxN)}
         if own.kl_weight:
-            # Schulman's estimate. Times the ratio, its gradient is unbiased too (DeepSeek, 2025).
+            # Schulman's estimate. Times the ratio, its gradient is unbiased too, as in TRL.
             gaps_BxN = log_probs(self.reference(model))[0] - now_BxN
             means["kl"] = mean(ratios_BxN * (jnp.expm1(gaps_BxN) - gaps_BxN))
             loss += own.kl_weight * means["kl"]

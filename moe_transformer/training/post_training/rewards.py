@@ -2,6 +2,7 @@
 
 import decimal
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from moe_transformer.core.registry import register
 from moe_transformer.data.readers import Row
 from moe_transformer.training.post_training.settings import GRPOConfig
 
-_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?")
+_NUMBER = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
 
 
 @register.reward
@@ -37,5 +38,5 @@ def pattern(config: Experiment, completion: str, row: Mapping[str, Any]) -> floa
 
 def _value(text: str) -> str | decimal.Decimal:
     """So that 2,125 is 2125, and 42 is the 42.0 that a table may make of it."""
-    text = text.strip()
+    text = unicodedata.normalize("NFC", text).strip()
     return decimal.Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else text
