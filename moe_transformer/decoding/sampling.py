@@ -44,7 +44,7 @@ class Sampler(NamedTuple):
 
     def __call__(self, keys_B: Array, logits_BxV: Array) -> Array:
         """A row's own settings decide its way, and a way that no row takes costs nothing."""
-        draws_B, size = self.temperature >= jnp.finfo(jnp.float32).tiny, logits_BxV.shape[1]
+        draws_B, size = self._draws(), logits_BxV.shape[1]
         is_whole_B, is_few_B = (self.top_k == _ALL) & (self.top_p > 1), self.top_k <= _FEW
 
         def scaled() -> Array:
@@ -73,10 +73,12 @@ class Sampler(NamedTuple):
 
     def log_probs(self, logits_BxV: Array, tokens_B: Array) -> Array:
         """At each row's temperature, or at 1 if it is greedy, and before top-k and top-p."""
-        draws_B = self.temperature >= jnp.finfo(jnp.float32).tiny
         shifted_BxV = logits_BxV - logits_BxV.max(1, keepdims=True)
-        scaled_BxV = shifted_BxV / jnp.where(draws_B, self.temperature, 1)[:, None]
+        scaled_BxV = shifted_BxV / jnp.where(self._draws(), self.temperature, 1)[:, None]
         return jnp.take_along_axis(scaled_BxV, tokens_B[:, None], 1)[:, 0] - logsumexp(scaled_BxV)
+
+    def _draws(self) -> Any:
+        return self.temperature >= jnp.finfo(jnp.float32).tiny
 
 
 def _noise(key: Array, ids_K: Array) -> Array:

@@ -67,13 +67,12 @@ def fork(
     source = source_of(run_dir, step)
     run_dir, record = source.directory, source.record
     before = record.config_at(source.step)
+    loaded = before.override(_loaded_with(source))
     if problem or data:
-        start_stage(
-            source, before.override(_loaded_with(source)), out, problem, data, settings or {}
-        )
+        start_stage(source, loaded, out, problem, data, settings or {})
         return
     step = saved_step(run_dir, source.step, saved_steps(run_dir))
-    config = before.override(_loaded_with(source)).override(settings or {})
+    config = loaded.override(settings or {})
     require_switches(config, record.problem)
     changes = before.differences(config := resolve(config))
     with naming_missing(run_dir, record):

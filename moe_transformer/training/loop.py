@@ -124,11 +124,11 @@ class _Loop:
         self.train = trainer.train
         cluster.require_same({"the kernel": trainer.kernel_names})
         pool = ThreadPoolExecutor(1)  # An error in it is met again by the first step.
-        done = max(saved_steps(run_dir), default=0)
+        saved = saved_steps(run_dir)
+        done, self.is_unsaved = max(saved, default=0), not saved
         self.keeps_start = trainer.pure.objective.keeps_start
         if done < stop and cluster.size() == 1 and not (source.reads_model or self.keeps_start):
             pool.submit(trainer.compile_step, self.batch(done))
-        self.is_unsaved = not saved_steps(run_dir)
         self.step, self.state = stored_state.starting_state(trainer, run_dir)
         pool.shutdown()
         release_freed_memory()

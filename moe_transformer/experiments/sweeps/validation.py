@@ -103,10 +103,9 @@ def _require_metric(definition: Definition, config: Experiment, data: Dataset) -
     """A layer's own statistics, such as train/decoder/moe_0/drop_rate, are taken on trust."""
     name, splits = definition.metric.name, data.splits
     parts = [] if data.parts() == [data] else [f"{part}/" for part in data.parts_by_name()]
-    scores = ["eval/loss", *(f"eval/{part}{score}" for part in parts or [""] for score in _SCORES)]
-    objective = register.objective[data.parts()[0].objective or "likelihood"]
-    if own := getattr(objective, "metrics", ()):
-        scores = ["eval/loss", *(f"eval/{p}{s}" for p in parts or [""] for s in ("accuracy", *own))]
+    own = getattr(register.objective[data.parts()[0].objective or "likelihood"], "metrics", ())
+    names = ("accuracy", *own) if own else _SCORES
+    scores = ["eval/loss", *(f"eval/{part}{score}" for part in parts or [""] for score in names)]
     others = [*_OTHERS, *(f"train/{score}" for score in own)]
     is_score, is_deep = name in scores, name.startswith("train/") and name.count("/") > 1
     if not (is_score or is_deep or name in others):

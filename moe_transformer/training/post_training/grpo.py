@@ -24,7 +24,7 @@ from moe_transformer.runs import Run
 from moe_transformer.training.batch_sources import BatchSource
 from moe_transformer.training.post_training.policy import target_log_probs
 from moe_transformer.training.post_training.prompts import Prompts
-from moe_transformer.training.post_training.reference import PolicyObjective
+from moe_transformer.training.post_training.reference import PolicyObjective, at_start
 from moe_transformer.training.post_training.rollouts import Rollouts
 from moe_transformer.training.post_training.settings import GRPOConfig
 
@@ -91,7 +91,7 @@ class GRPO(PolicyObjective):
         means = {"clipped": mean(clipped_BxN < free_BxN)}
         if own.kl_weight:
             # Schulman's estimate. Times the ratio, its gradient is unbiased too, as in TRL.
-            gaps_BxN = log_probs(self.reference(model))[0] - now_BxN
+            gaps_BxN = log_probs(at_start(model, self.given))[0] - now_BxN
             means["kl"] = mean(ratios_BxN * (jnp.expm1(gaps_BxN) - gaps_BxN))
             loss += own.kl_weight * means["kl"]
         if changes := [a for name, a in stats.means.items() if name.endswith(ROUTE_CHANGES)]:

@@ -68,10 +68,6 @@ class PolicyObjective(Objective):
         shapes, shared = layout(self.abstract_model, mesh), _base(self.config, self.abstract_model)
         return {path: like for path, like in shapes.items() if path not in shared}
 
-    def reference(self, model: Model) -> Model:
-        """In a step, returns the model as it was at step 0. No gradient passes through it."""
-        return at_start(model, self.given)
-
 
 def read_start(run_dir: Path, config: Experiment, model: Model, mesh: Mesh) -> Arrays:
     """Returns the arrays of step 0, without those that LoRA has kept frozen ever since."""
