@@ -16,7 +16,7 @@ from moe_transformer.core.errors import UserError, suggest
 
 __all__ = ["constrain", "make_mesh"]
 
-MESH_AXES = ("data", "fsdp", "expert", "tensor", "context")
+MESH_AXES = ("stage", "data", "fsdp", "expert", "tensor", "context")
 _AUTO = (AxisType.Auto,) * len(MESH_AXES)
 _log = logging.getLogger(__name__)
 RULES: dict[str | None, tuple[str, ...]] = {
@@ -25,13 +25,14 @@ RULES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp", "expert"),
     "length": ("context",),
     # Weights, and the activations that they produce
-    "layers": (),  # The first axis of a repeated layer's arrays
+    "layers": ("stage",),  # The first axis of a repeated layer's arrays
     "width": ("fsdp",),
     "experts": ("expert",),
     "heads": ("tensor",),
     "hidden": ("tensor",),
     "vocab": ("tensor",),
 }
+"""Where it divides, `spec` has the stages share "vocab" too, so that none repeats the logits."""
 
 Axes = Sequence[str | None]
 
@@ -101,7 +102,7 @@ def mesh_sizes(
 def across_islands(sizes: Mapping[str, int], islands: int) -> dict[str, int]:
     """The factor of each axis that lies on the slow links, between GPU hosts or TPU slices."""
     factors = {}
-    for axis in ("data", "fsdp", "context", "expert", "tensor"):  # By their traffic.
+    for axis in ("stage", "data", "fsdp", "context", "expert", "tensor"):  # By their traffic.
         factors[axis] = math.gcd(sizes[axis], islands)
         islands //= factors[axis]
     return {axis: factors[axis] for axis in MESH_AXES}
@@ -164,12 +165,16 @@ def require_fit(mesh: Mesh, demands: Sequence[Demand]) -> None:
 
 def spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh) -> PartitionSpec:
     """An axis that does not divide, such as the length 1 of a decoding step, is replicated."""
-    return PartitionSpec(
-        *(
-            RULES[axis] if (pieces := shards(axis, mesh)) > 1 and size % pieces == 0 else None
-            for axis, size in zip(axes, shape, strict=True)
-        )
-    )
+    stages = shards("layers", mesh)
+    has_free_stages = stages > 1 and "layers" not in axes and "stage" not in mesh.manual_axes
+
+    def mesh_axes(axis: str | None, size: int) -> tuple[str, ...] | None:
+        pieces = shards(axis, mesh)
+        if axis == "vocab" and has_free_stages and size % (pieces * stages) == 0:
+            return (*RULES[axis], "stage")
+        return RULES[axis] if pieces > 1 and size % pieces == 0 else None
+
+    return PartitionSpec(*(mesh_axes(*pair) for pair in zip(axes, shape, strict=True)))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
@@ -187,7 +192,16 @@ def per_shard(
         return f(*arrays, *replicated)
     own = spec(axes, jax.tree.leaves(arrays)[0].shape[: len(axes)], mesh)
     specs = (own,) * len(arrays) + (PartitionSpec(),) * len(replicated)
-    return jax.shard_map(f, in_specs=specs, out_specs=own, check_vma=False)(*arrays, *replicated)
+    return on_each_device(f, specs, own)(*arrays, *replicated)
+
+
+def on_each_device(f: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`shard_map` over the current mesh or, inside a pipeline, over the devices of one stage."""
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = set(mesh.axis_names) - set(mesh.manual_axes)
+    return jax.shard_map(
+        f, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
+    )
 
 
 def with_halos(a: jax.Array, axis: int, mesh_axes: Any, behind: int, ahead: int) -> jax.Array:

@@ -41,11 +41,13 @@ from moe_transformer.models.settings import ModelConfig
 from moe_transformer.models.stacking import stack_repeats
 
 
-def abstract_model(config: Experiment, vocab_size: int, tasks: Sequence[Task] = ()) -> Model:
+def abstract_model(
+    config: Experiment, vocab_size: int, tasks: Sequence[Task] = (), stages: int = 1
+) -> Model:
     """The model with shapes in place of arrays. It allocates nothing, and checks the config."""
 
     def build() -> Model:
-        stack_repeats(model := _modules(config, vocab_size, 0, tasks), config)
+        stack_repeats(model := _modules(config, vocab_size, 0, tasks), config, stages)
         return model
 
     model = jax.eval_shape(build)

@@ -1,5 +1,6 @@
 """Repeated blocks: their weights stacked as `[layers, ...]`, and the one loop that runs them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,18 +10,20 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from moe_transformer.core.context import name_number
+from moe_transformer.core.context import Context, name_number
 from moe_transformer.core.parameters import KernelParam, arrays, variables, with_arrays
 from moe_transformer.core.weights import Slice, sliced
 from moe_transformer.layers import State, Stats
 from moe_transformer.layers.attention.kv_cache import KVCache
+from moe_transformer.models.pipeline import Layers, Result, through_stages
 
 _BUFFER = nnx.Not(nnx.Param)
 Block = tuple[str, ...]
 """The names of the layers that read the same input."""
-Body = Callable[[Mapping[str, Any], Mapping[str, Any], Any, State], tuple[Any, State, Any]]
-"""One repeat: `(modules, numbers of their names, stream, state)` to `(stream, state, stats)`.
-All but the stream go by the names in the first repeat."""
+Body = Callable[[Mapping[str, Any], Mapping[str, Any], Any, Context, State], tuple[Any, State, Any]]
+"""One repeat: `(modules, numbers of their names, stream, context, state)` to `(stream, state,
+stats)`. Modules, numbers, states and statistics go by the names in the first repeat."""
+_NUMBERS = "/numbers"  # No array has this path.
 
 
 def part_names(block: Block) -> tuple[str, ...]:
@@ -54,15 +57,17 @@ class Repeats(nnx.Module):
         return getattr(self, names[0]), names.index(name)
 
     def __call__(
-        self, body: Body, stream: Any, state: State, *, train: bool
+        self, body: Body, stream: Any, context: Context, state: State
     ) -> tuple[Any, State, dict[str, Stats]]:
         """Scans `body`. The statistics go by each repeat's own names."""
         numbers = {names[0]: np.array([*map(name_number, names)]) for names in self.names}
-        if state is None:
-            stream, stats = self._scan(body, numbers, stream, train)
-        else:
+        scan = functools.partial(self._scan if state is None else self._scan_in_place, body)
+        if state is not None:
             state = {name: state[name] for block in self.blocks for name in block}
-            stream, state, stats = self._scan_in_place(body, numbers, stream, state)
+        layers = arrays(self) | {_NUMBERS: numbers}
+        stream, state, stats, buffers = through_stages(scan, layers, stream, context, state)
+        for path, variable in variables(self, _BUFFER).items() if buffers else ():
+            variable.set_value(buffers[path])
         by_name: dict[str, Stats] = {}
         for names in (names for names in self.names if names[0] in stats):
             by_name.update(zip(names, unstack_tree(stats[names[0]], len(names)), strict=True))
@@ -74,44 +79,49 @@ class Repeats(nnx.Module):
 
         return _batch_first(jax.vmap(one, axis_size=len(self.names[0]))(arrays(self)))
 
-    def _scan(self, body: Body, numbers: Any, stream: Any, train: bool) -> tuple[Any, Any]:
+    def _scan(
+        self, body: Body, layers: Layers, stream: Any, context: Context, state: None
+    ) -> Result:
         """For whole documents. Gradients need `scan`'s own slices. Kernels still read in place."""
-        stacked = jax.lax.stop_gradient(arrays(self, KernelParam))
+        stacked = jax.lax.stop_gradient({p: layers[p] for p in variables(self, KernelParam)})
 
         def step(stream: Any, inputs: Any) -> tuple[Any, Any]:
-            layer, numbers, values = inputs
+            layer, values = inputs
             slices = {path: Slice(a, layer, part=values[path]) for path, a in stacked.items()}
             repeat = with_arrays(self, values | slices)
-            stream, _, stats = body(vars(repeat), numbers, stream, None)
-            return stream, (stats, arrays(repeat, _BUFFER) if train else {})
+            stream, _, stats = body(vars(repeat), values[_NUMBERS], stream, context, None)
+            return stream, (stats, arrays(repeat, _BUFFER) if context.train else {})
 
-        inputs = np.arange(len(self.names[0])), numbers, arrays(self)
-        stream, (stats, buffers) = jax.lax.scan(step, stream, inputs)
-        for path, variable in variables(self, _BUFFER).items() if train else ():
-            variable.set_value(buffers[path])
-        return stream, stats
+        stream, (stats, buffers) = jax.lax.scan(step, stream, (_indices(layers), layers))
+        return Result(stream, None, stats, buffers)
 
     def _scan_in_place(
-        self, body: Body, numbers: Any, stream: Any, state: State
-    ) -> tuple[Any, State, Any]:
+        self, body: Body, layers: Layers, stream: Any, context: Context, state: State
+    ) -> Result:
         """For decoding. Kernels read the weights and the KV caches where they are."""
 
         def step(carry: tuple[Any, State], inputs: Any) -> tuple[Any, Any]:
             (stream, state), (layer, numbers) = carry, inputs
             values: dict[str, Any] = {}
             for path, variable in variables(self).items():
-                part = Slice(variable.get_raw_value(), layer)
+                part = Slice(layers[path], layer)
                 values[path] = part if isinstance(variable, KernelParam) else sliced(part)
             old = {name: _take(stacked, layer) for name, stacked in state.items()}
-            stream, new, stats = body(vars(with_arrays(self, values)), numbers, stream, old)
+            stream, new, stats = body(
+                vars(with_arrays(self, values)), numbers, stream, context, old
+            )
             # A prefill may change a state's form, which then cannot be updated in place.
             replaced = {name: new[name] for name in new if form_of(new[name]) != form_of(old[name])}
             updated = {name: _put(state[name], new[name], layer) for name in new.keys() - replaced}
             return (stream, state | updated), (stats, replaced)
 
-        inputs = np.arange(len(self.names[0])), numbers
+        inputs = _indices(layers), layers[_NUMBERS]
         (stream, state), (stats, replaced) = jax.lax.scan(step, (stream, state), inputs)
-        return stream, state | _batch_first(replaced), stats
+        return Result(stream, state | _batch_first(replaced), stats, {})
+
+
+def _indices(layers: Layers) -> np.ndarray:
+    return np.arange(len(jax.tree.leaves(layers)[0]))
 
 
 def unstack_tree(tree: Any, count: int, unstack: Callable[[Any], Any] = jnp.unstack) -> list[Any]:

@@ -134,7 +134,9 @@ class Stack(Layer):
     ) -> tuple[Stream, State, Stats]:
         """Passes the stream through each block. `reversible` gives a `run_block` of its own."""
 
-        def run(blocks: Any, modules: Any, numbers: Any, stream: Stream, state: State) -> Any:
+        def run(
+            blocks: Any, modules: Any, numbers: Any, stream: Stream, context: Context, state: State
+        ) -> Any:
             new_state, stats = dict[str, State](), dict[str, Stats]()
             for block in blocks:
                 parts = [modules[name] for name in part_names(block)]
@@ -151,10 +153,10 @@ class Stack(Layer):
         for owner, blocks in self._groups():
             if isinstance(owner, Repeats):
                 body = functools.partial(run, blocks)
-                stream, states, stats = owner(body, stream, state, train=context.train)
+                stream, states, stats = owner(body, stream, context, state)
             else:
                 numbers = {name: name_number(name) for name in part_names(blocks[0])}
-                stream, states, stats = run(blocks, vars(self), numbers, stream, state)
+                stream, states, stats = run(blocks, vars(self), numbers, stream, context, state)
             new_state |= states or {}
             stats_by_layer |= stats
         merged = Stats()

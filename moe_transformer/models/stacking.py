@@ -16,19 +16,31 @@ from moe_transformer.models.stack import Stack
 MAX_PERIOD = 64
 
 
-def stack_repeats(model: nnx.Module, config: Experiment) -> None:
-    """Puts a `Repeats` in the place of each run of equal blocks, in every stack of the model."""
+def stack_repeats(model: nnx.Module, config: Experiment, stages: int = 1) -> None:
+    """Puts a `Repeats` in the place of each run of equal blocks, in every stack of the model.
+
+    Stages need some, so if no run reaches `model.scan_repeats`, they take the longest.
+    """
     stacks = [(keys, part) for keys, part in nnx.iter_modules(model) if isinstance(part, Stack)]
     # The outer ones come first. They copy their repeats, so a stack inside one stays as it is.
-    for keys, stack in sorted(stacks, key=lambda item: len(item[0])):
-        forms = [_form(stack, path_of(keys), block, config[RulesConfig]) for block in stack.blocks]
-        kinds = list(zip(stack.specs, forms, strict=True))
-        for run in find_repeats(kinds, config[ModelConfig].scan_repeats):
+    stacks.sort(key=lambda item: len(item[0]))
+    kinds = [_kinds(stack, path_of(keys), config[RulesConfig]) for keys, stack in stacks]
+    least = config[ModelConfig].scan_repeats
+    if stages > 1:
+        longest = max((len(run) for own in kinds for run in find_repeats(own, 2)), default=0)
+        least = max(min(least, longest), 2)
+    for (_, stack), own in zip(stacks, kinds, strict=True):
+        for run in find_repeats(own, least):
             if len(run) > 1:
                 repeats = Repeats([stack.blocks[r.start : r.stop] for r in run], vars(stack))
                 for name in (name for names in repeats.names for name in names):
                     delattr(stack, name)
                 setattr(stack, STACKED + repeats.blocks[0][0], repeats)
+
+
+def _kinds(stack: Stack, prefix: str, rules: RulesConfig) -> list[Any]:
+    forms = [_form(stack, prefix, block, rules) for block in stack.blocks]
+    return list(zip(stack.specs, forms, strict=True))
 
 
 def _form(stack: Stack, prefix: str, block: Block, rules: RulesConfig) -> list[Any]:

@@ -236,5 +236,11 @@ def _with_own_limiter(infos: Sequence[Any]) -> list[Any]:
 
 @functools.cache
 def _slicer(sharding: Any) -> Any:
-    take = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False)
+    """It goes by way of each stage's layer, or XLA would gather all the layers of all stages."""
+    stages = sharding.mesh.shape["stage"] if any(sharding.spec[:1]) else 1
+
+    def take(stacked: jax.Array, repeat: jax.Array) -> jax.Array:
+        stage, layer = divmod(repeat, len(stacked) // stages)
+        return stacked.reshape(stages, -1, *stacked.shape[1:])[:, layer][stage]
+
     return jax.jit(take, out_shardings=sharding.update(spec=jax.P(*sharding.spec[1:])))

@@ -85,7 +85,8 @@ def open_run(
             if not cluster.is_leader():
                 record = Record(**fields)
                 dataset = _follow(run_dir, config := Experiment(record.config), record, data)
-                model = abstract_model(config, dataset.tokenizer.vocab_size, record.model_tasks())
+                sizes = dataset.tokenizer.vocab_size, record.model_tasks()
+                model = abstract_model(config, *sizes, mesh.shape["stage"])
                 trainer = _trainer(run_dir, config, dataset, mesh, model)
         cluster.require_same({f"the {s} split": v for s, v in dataset.fingerprint().items()})
         if _measures_kernels(trainer):
@@ -231,7 +232,7 @@ class _Start:
 
     def _checked_model(self) -> Model:
         """Tokenising can take hours, so a model that cannot be built is refused before it."""
-        model = abstract_model(self.config, self.vocab_size, self.tasks)
+        model = abstract_model(self.config, self.vocab_size, self.tasks, self.mesh.shape["stage"])
         require_mesh_fit(self.config, model, self.mesh)
         if not self.config[LoRAConfig].rank:  # Under LoRA the frozen weights may stay in bfloat16.
             require_memory("the parameters", layout(model, self.mesh))
@@ -261,7 +262,8 @@ class _Start:
                 f"train.keep_best and train.patience need a validation split in {self.problem}."
             )
         if dataset.tokenizer.vocab_size != self.vocab_size:  # A small corpus gives fewer subwords.
-            model = abstract_model(config, dataset.tokenizer.vocab_size, self.tasks)
+            sizes = dataset.tokenizer.vocab_size, self.tasks
+            model = abstract_model(config, *sizes, self.mesh.shape["stage"])
         trainer = _trainer(self.run_dir, config, dataset, self.mesh, model)
         for part in dataset.parts() if reads_data else ():
             trainer.pure.objective.require_data(part)

@@ -1,6 +1,7 @@
 """One optimizer step, as a pure function of the state, a batch and the hyperparameters."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,16 +14,17 @@ from jax import Array
 
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.parameters import Arrays, arrays, with_arrays
-from moe_transformer.core.sharding import on_cpu
+from moe_transformer.core.sharding import on_cpu, shards
 from moe_transformer.core.tasks import Task
 from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model
+from moe_transformer.models.pipeline import over_micro_batches
 from moe_transformer.models.size import FlopCount
 from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.optim.update import Factors, ParamGroups, Updater, frozen_buffers, frozen_paths
 from moe_transformer.training.layer_norms import LayerNorms
 from moe_transformer.training.objectives import Objective
-from moe_transformer.training.step_counts import counted, with_counters
+from moe_transformer.training.step_counts import with_counters, with_totals
 
 LAYER_GRAD_NORMS = "layer_grad_norms"
 """A statistic that has one value for each layer."""
@@ -157,21 +159,17 @@ class TrainStep:
             new_buffers = arrays(model, nnx.Not(nnx.Param)) | unchanged
             return means["loss"] + sum(losses.values()), (new_buffers, stats)
 
-        def accumulate(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Stats]:
-            summed, buffers = carry
-            grads, (buffers, stats) = jax.grad(loss_of, has_aux=True)(
-                state.params, buffers, *inputs
-            )
-            return (jax.tree.map(jnp.add, summed, grads), buffers), stats
-
         keys = jax.random.split(jax.random.fold_in(hyper.key, hyper.done), train.accumulate)
         inputs = batch, keys, jnp.arange(len(keys)) == len(keys) - 1
-        # A sum in bfloat16 would lose the later micro-batches.
-        zeros = optax.tree.zeros_like(state.params, jnp.float32 if len(keys) > 1 else None)
+        is_staged = shards("layers", jax.sharding.get_abstract_mesh()) > 1
+        others = state.frozen, hyper.objective_arrays
+        accumulated = functools.partial(_streamed, others) if is_staged else _in_turn
         buffers = state.buffers | counters
-        if counters:
-            buffers = counted(lambda *a: loss_of(state.params, *a)[1][0], buffers, inputs)
-        (grads, buffers), stats = jax.lax.scan(accumulate, (zeros, buffers), inputs)
+        if counters:  # Of this pass, the compiler keeps only the forward half.
+            buffers = with_totals(
+                buffers, accumulated(loss_of, state.params, buffers, inputs)[1][0]
+            )
+        grads, (buffers, stats) = accumulated(loss_of, state.params, buffers, inputs)
         buffers = {path: buffers[path] for path in state.buffers}
         maxima = Stats(maxima={name: a.max(0) for name, a in stats.maxima.items()})
         return grads, buffers, jax.tree.map(lambda a: a.sum(0), stats) | maxima
@@ -188,6 +186,32 @@ def row_sizes(model: Model, batch: Any) -> tuple[Task, int, int]:
     """The task of a batch, stacked or not, and the lengths of a row's tokens and inputs."""
     input_length = batch["input_segments"].shape[-1] if "input_segments" in batch else 0
     return batch.get("task", model.tasks[0]), batch["tokens"].shape[-1], input_length
+
+
+def _in_turn(loss_of: Callable[..., Any], params: Arrays, buffers: Arrays, inputs: Any) -> Any:
+    """Returns the summed gradients, and the last buffers with the stacked statistics."""
+
+    def accumulate(carry: tuple[Arrays, Arrays], inputs: Any) -> tuple[Any, Stats]:
+        summed, buffers = carry
+        grads, (buffers, stats) = jax.grad(loss_of, has_aux=True)(params, buffers, *inputs)
+        return (jax.tree.map(jnp.add, summed, grads), buffers), stats
+
+    # A sum in bfloat16 would lose the later micro-batches.
+    zeros = optax.tree.zeros_like(params, jnp.float32 if len(inputs[1]) > 1 else None)
+    (grads, buffers), stats = jax.lax.scan(accumulate, (zeros, buffers), inputs)
+    return grads, (buffers, stats)
+
+
+def _streamed(
+    others: Any, loss_of: Callable[..., Any], params: Arrays, buffers: Arrays, inputs: Any
+) -> Any:
+    """As `_in_turn`, through stages. `others` are the weights that do not train."""
+
+    def total(params: Arrays) -> Any:
+        loss = functools.partial(loss_of, params)
+        return over_micro_batches(loss, (params, others), buffers, inputs)
+
+    return jax.grad(total, has_aux=True)(optax.tree.cast(params, jnp.float32))
 
 
 def _unless(skips: Array, update: Callable[..., Any], state: TrainState, grads: Arrays) -> Any:

@@ -3,10 +3,8 @@
 That takes a forward pass of its own. The counts live only within the step.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -29,10 +27,7 @@ def with_counters(model: Model) -> tuple[Model, Arrays]:
     return counting, {p: a for p, a in arrays(counting).items() if p.endswith((_SO_FAR, _WHOLE))}
 
 
-def counted(forward: Callable[..., Arrays], buffers: Arrays, micro_batches: Any) -> Arrays:
-    """Returns `buffers` with the step's counts. `forward(buffers, *inputs)` gives new ones."""
-    after, _ = jax.lax.scan(
-        lambda old, inputs: (forward(old, *inputs), None), buffers, micro_batches
-    )
+def with_totals(buffers: Arrays, after: Arrays) -> Arrays:
+    """Returns `buffers` with the step's counts, given the buffers `after` a pass over the step."""
     totals = {p.replace(_SO_FAR, _WHOLE): a for p, a in after.items() if p.endswith(_SO_FAR)}
     return buffers | totals

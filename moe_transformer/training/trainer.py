@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from moe_transformer.core import sharding
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.context import fold_name
+from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import (
     Arrays,
     demands,
@@ -45,7 +46,13 @@ def require_mesh_fit(config: Experiment, model: Model, mesh: Mesh) -> None:
     rows = train.batch_size // train.accumulate
     what = f"a micro-batch of train.batch_size / train.accumulate = {rows} sequences"
     length = sharding.Demand(f"train.seq_len={train.seq_len}", train.seq_len, "length")
-    sharding.require_fit(mesh, [sharding.Demand(what, rows, "batch"), length, *demands(model)])
+    needs = [sharding.Demand(what, rows, "batch"), length, *demands(model)]
+    if mesh.shape["stage"] > 1 and not any(need.axis == "layers" for need in needs):
+        raise UserError(
+            f"--mesh stage={mesh.shape['stage']} shards repeated blocks, and {config.model.layers} "
+            "has none. Repeat some, as in (global,moe)*8, or give those devices to data or fsdp."
+        )
+    sharding.require_fit(mesh, needs)
 
 
 class Trainer:
@@ -73,7 +80,7 @@ class Trainer:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
         self._fields = fields
         self.train = train = config[TrainConfig]
-        model = model or abstract_model(config, vocab_size, tasks)
+        model = model or abstract_model(config, vocab_size, tasks, mesh.shape["stage"])
         model = in_bfloat16(model, frozen_paths(config, model).intersection(bfloat16_paths))
         if will_run:
             refuse_to_train_packed(config, model)

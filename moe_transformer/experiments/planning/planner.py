@@ -17,6 +17,7 @@ from moe_transformer.distributed.topology import Topology
 from moe_transformer.experiments.planning.estimates import Estimator, Setup
 from moe_transformer.experiments.planning.hlo import collective_bytes
 from moe_transformer.experiments.planning.proposal import proposals
+from moe_transformer.models import abstract_model
 from moe_transformer.models.model import resolve
 from moe_transformer.training.trainer import Trainer, require_mesh_fit
 
@@ -42,6 +43,8 @@ class Plan:
     mesh: str = ""
     accumulate: int = 1
     remat: str = "none"
+    bubble: float = 0.0
+    """The share of a pipeline's time in which a stage has no micro-batch."""
     compiled: bool = True
     """Whether the memory and the collectives are the compiler's figures, or are from shapes."""
     estimated_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -74,10 +77,13 @@ def plan(
     chip, device = cluster.chip, sharding.Device(cluster.chip.platform, cluster.chip.kind)
     capacity = round(chip.memory * (GPU_SHARE if chip.platform == "gpu" else 1))
     alone: Any = sharding.abstract_mesh({}, device)
-    trainer = Trainer(config, config.data.expected_vocab_size(), alone)
+    sizes = sharding.mesh_sizes(mesh, cluster.devices, whole=True)
+    model = abstract_model(
+        config, vocab_size := config.data.expected_vocab_size(), (), sizes["stage"]
+    )
+    trainer = Trainer(config, vocab_size, alone, model=model)
     estimator = Estimator(trainer, cluster)
     if mesh:
-        sizes = sharding.mesh_sizes(mesh, cluster.devices, whole=True)
         require_mesh_fit(config, trainer.abstract_model, sharding.abstract_mesh(sizes, device))  # type: ignore[arg-type]
         setups = [Setup(sizes, config.train.accumulate, config.model.remat)]
     else:
@@ -100,9 +106,9 @@ def plan(
             break
 
     peak, forward = trainer.peak_flops * cluster.devices, estimator.forward_flops
-    flops = (3 if setup.remat == "none" else 4) * forward * estimator.tokens
+    flops = (setup.passes + 1) * forward * estimator.tokens
     seconds = {
-        "compute": flops / peak,
+        "compute": flops * estimator.stretch(setup) / peak,
         "memory": 2 * needed * setup.accumulate / chip.bandwidth,
         "network": estimator.network_seconds(setup),
     }
@@ -114,6 +120,7 @@ def plan(
         mesh=sharding.mesh_text(setup.mesh),
         accumulate=setup.accumulate,
         remat=setup.remat,
+        bubble=setup.bubble,
         compiled=not quick,
         estimated_bytes=estimated,
         utilisation=utilisation,

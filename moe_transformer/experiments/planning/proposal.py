@@ -19,13 +19,13 @@ _EFFICIENCY = 0.5  # Of the peak rate. It weighs compute against traffic.
 def proposals(
     trainer: Trainer, topology: Topology, estimator: Estimator, capacity: int, keep: Collection[str]
 ) -> list[Setup]:
-    """Best first: the fastest that fit even if the estimate is low, and then the smallest."""
+    """Best first: the fastest that fit with room, the fastest that fit, and then the smallest."""
     train, model = trainer.train, trainer.config.model
     accumulations = (
         [train.accumulate] if "train.accumulate" in keep else _divisors(train.batch_size)
     )
     remats = [model.remat] if "model.remat" in keep else ["none", "dots", "full"]
-    options = itertools.product(_meshes(trainer, topology.devices), accumulations, remats)
+    options = itertools.product(_meshes(trainer, topology), accumulations, remats)
     setups = [Setup(*option) for option in options]
     setups = [s for s in setups if train.batch_size % (s.accumulate * s.shards("batch")) == 0]
     if not setups:
@@ -34,28 +34,30 @@ def proposals(
             f"{train.batch_size}. Use a batch of a multiple of {topology.devices}."
         )
 
-    def rank(setup: Setup) -> tuple[float, bool, float]:
-        excess = max(sum(estimator.memory(setup).values()) - (1 - ERROR) * capacity, 0)
+    def rank(setup: Setup) -> tuple[float, float]:
+        share = sum(estimator.memory(setup).values()) / capacity
+        excess = (share > 1 - ERROR) + max(math.ceil(50 * (share - 1)), 0)
         rate = _EFFICIENCY * trainer.peak_flops * topology.devices
         slow = sharding.across_islands(setup.mesh, topology.devices // topology.island)
         # Along `context`, attention is not fused, and on a GPU it waits for the host.
-        is_last_resort = slow["expert"] * slow["tensor"] * setup.mesh["context"] > 1
-        return math.ceil(50 * excess / capacity), is_last_resort, estimator.cost(setup, rate)
+        is_doubtful = slow["expert"] * slow["tensor"] * setup.mesh["context"] > 1
+        return excess, estimator.cost(setup, rate) * (1 + is_doubtful)
 
     return sorted(setups, key=rank)
 
 
-def _meshes(trainer: Trainer, devices: int) -> Iterator[dict[str, int]]:
-    """Those that divide the weights and the length."""
+def _meshes(trainer: Trainer, topology: Topology) -> Iterator[dict[str, int]]:
+    """Those that divide the weights and the length. Stages lie only across the slow links."""
     needs = {(size, axis) for _, size, axis in demands(trainer.abstract_model) if axis}
     needs.add((trainer.train.seq_len, "length"))
-    limits = {"data": devices}
-    for name in sharding.MESH_AXES[1:]:
+    devices, limits = topology.devices, {}
+    for name in (name for name in sharding.MESH_AXES if name != "data"):
         sizes = [size for size, axis in needs if name in sharding.RULES[axis]]
         limits[name] = math.gcd(devices, *sizes) if sizes else 1
-    for own in itertools.product(*(_divisors(limits[name]) for name in sharding.MESH_AXES[1:])):
+    limits["stage"] = math.gcd(limits["stage"], devices // topology.island)
+    for own in itertools.product(*map(_divisors, limits.values())):
         if devices % math.prod(own) == 0:
-            yield dict(zip(sharding.MESH_AXES, (devices // math.prod(own), *own), strict=True))
+            yield {"data": devices // math.prod(own), **dict(zip(limits, own, strict=True))}
 
 
 def _divisors(n: int) -> list[int]:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
 
 from moe_transformer.core import sharding
 from moe_transformer.core.errors import UserError
@@ -42,7 +41,8 @@ class AttentionSpec(Spec):
         """For one device's share of these heads `[B, L, ...]` on the current mesh."""
         mesh, shape = jax.sharding.get_abstract_mesh(), k.shape[:3]
         if mesh.size > 1 and not mesh.are_all_axes_manual:
-            shape = NamedSharding(mesh, sharding.spec(fused.AXES, shape, mesh)).shard_shape(shape)
+            axes = zip(fused.AXES, shape, sharding.spec(fused.AXES, shape, mesh), strict=True)
+            shape = tuple(n // (sharding.shards(a, mesh) if over else 1) for a, n, over in axes)
         rows, length, kv_heads = shape
         heads = Heads(q.dtype, q.shape[3], v.shape[3], length, band)
         return cls(heads, must_fuse, rows, kv_heads * q.shape[2] // k.shape[2], kv_heads)

@@ -59,8 +59,7 @@ def tiled_attention(
     key_spec = PartitionSpec(*query_spec[:2])
     if halo and query_spec[2] and slots % pieces == 0 and max(halo) <= slots // pieces:
         key_spec, attend = query_spec, partial(_with_halos, attend, query_spec[2], *halo)
-    specs: Any = {"in_specs": (query_spec, key_spec), "out_specs": query_spec}
-    return jax.shard_map(attend, **specs, check_vma=False)(queries, keys)
+    return sharding.on_each_device(attend, (query_spec, key_spec), query_spec)(queries, keys)
 
 
 def _with_halos(

@@ -69,7 +69,7 @@ def run_experts(
         return jax.lax.psum(y, mesh_axes["hidden"]) if mesh_axes.get("hidden") else y
 
     in_specs = tokens, tokens, tokens, jax.tree.map(spec, declared, is_leaf=is_param)
-    on_mesh = jax.shard_map(on_a_device, in_specs=in_specs, out_specs=tokens, check_vma=False)
+    on_mesh = sharding.on_each_device(on_a_device, in_specs, tokens)
     return on_mesh(x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
 
 
