@@ -98,4 +98,4 @@ def orders(rows):
 
 def decoded(model, prompts, max_length):
     slots = cached.prefill(model, prompts, max_length=max_length)
-    return cached.step(model, prompts["task"], slots, orders(len(prompts["tokens"])))[1]
+    return cached.step.__wrapped__(model, prompts["task"], slots, orders(len(prompts["tokens"])))[1]

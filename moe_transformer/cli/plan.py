@@ -78,6 +78,8 @@ def _rows(plan: "Plan", topology: str) -> Iterator[tuple[str, str]]:
         yield "needs, by compiler", gib(plan.bytes_per_device)
     yield "needs, from shapes", gib(sum(plan.estimated_bytes.values()))
     yield from ((f"  {part}", gib(size)) for part, size in plan.estimated_bytes.items())
+    if plan.host_bytes_per_device:
+        yield "in host memory", f"{gib(plan.host_bytes_per_device)} per device"
     if plan.bubble:
         yield "bubble", f"{plan.bubble:.1%} of the stages' time"
     yield "FLOPs per step", f"{plan.flops_per_step:.3g}"

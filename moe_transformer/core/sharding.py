@@ -18,6 +18,7 @@ __all__ = ["constrain", "make_mesh"]
 
 MESH_AXES = ("stage", "data", "fsdp", "expert", "tensor", "context")
 _AUTO = (AxisType.Auto,) * len(MESH_AXES)
+HOST_MEMORY = "pinned_host"
 _log = logging.getLogger(__name__)
 RULES: dict[str | None, tuple[str, ...]] = {
     None: (),
@@ -181,6 +182,12 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     """Lays `x` out by its logical axes on the current mesh, if there is one."""
     mesh = jax.sharding.get_abstract_mesh()
     return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, spec(axes, x.shape, mesh))
+
+
+def in_memory_of(like: jax.Array, x: jax.Array) -> jax.Array:
+    """Under `jit`, moves `x` to the host's memory if `like` is there, and else to the device's."""
+    space = jax.typeof(like).memory_space
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
 def per_shard(

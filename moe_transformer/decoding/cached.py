@@ -91,7 +91,10 @@ def insert(slots: Slots, rows: Slots, places_P: Array) -> Slots:
     return jax.tree.map(lambda all_B, a_P: all_B.at[places_P].set(a_P, mode="drop"), slots, rows)
 
 
-@functools.partial(jax.jit, donate_argnums=2)
+# For each token, a GPU would copy the matrices that read the same vector, to join them.
+@functools.partial(
+    jax.jit, donate_argnums=2, compiler_options={"xla_gpu_dot_merger_threshold_mb": 0}
+)
 def step(model: Model, task: Task, slots: Slots, orders: Orders) -> tuple[Slots, Array]:
     """And `[B, MOST_STEPS]`: each row's new tokens, and then -1. Its very last is not fed back."""
     keys_B, first_B = row_keys(orders.seeds_Bx4[:, :3]), orders.left_B > 0

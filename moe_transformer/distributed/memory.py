@@ -9,6 +9,7 @@ import jax
 import psutil
 
 from moe_transformer.core.errors import UserError
+from moe_transformer.core.sharding import HOST_MEMORY
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -16,18 +17,24 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 def require_memory(what: str, layout: Any) -> None:
     """`layout` is a tree of sharded `jax.ShapeDtypeStruct`s. Activations would come on top."""
     leaves = jax.tree.leaves(layout)
-    needed = sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in leaves)
     devices = leaves[0].sharding.addressable_devices
-    if (device := next(iter(devices))).platform == "cpu":
-        needed, capacity, where = needed * len(devices), host_bytes(), "this machine"
-    else:
-        capacity, where = (device.memory_stats() or {}).get("bytes_limit", math.inf), "each device"
-    if needed > capacity:
-        raise UserError(
-            f"{what} take {needed / 2**30:,.1f} GiB on {where}, which has "
-            f"{capacity / 2**30:,.1f} GiB. Use a smaller model, or shard it over more devices, "
-            "as with --mesh fsdp=N or expert=N."
-        )
+    device, on_host, on_device = next(iter(devices)), 0, 0
+    for a in leaves:
+        size = math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize
+        if device.platform == "cpu" or a.sharding.memory_kind == HOST_MEMORY:
+            on_host += size * len(devices)
+        else:
+            on_device += size
+    for needed, capacity, where in (
+        (on_host, host_bytes(), "this machine"),
+        (on_device, (device.memory_stats() or {}).get("bytes_limit", math.inf), "each device"),
+    ):
+        if needed > capacity:
+            raise UserError(
+                f"{what} take {needed / 2**30:,.1f} GiB on {where}, which has "
+                f"{capacity / 2**30:,.1f} GiB. Use a smaller model, or shard it over more devices, "
+                "as with --mesh fsdp=N or expert=N."
+            )
 
 
 def host_bytes() -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -46,7 +47,14 @@ def stretched(config: Experiment, ratio: float) -> dict[str, Any]:
         for name, value, how in _marked(config[section])
         if how is Grows.WITH_STEPS
     }
-    return counts | {"train.weight_decay": config.train.weight_decay / ratio}
+    return counts | _ramp(config, ratio) | {"train.weight_decay": config.train.weight_decay / ratio}
+
+
+def _ramp(config: Experiment, steps: float, batch: float = 1) -> dict[str, str]:
+    """With its steps and its sizes multiplied. As JSON, a mapping replaces the one before."""
+    ramp = config.train.batch_ramp.items()
+    sizes = {max(round(step * steps), 1): round(size * batch) for step, size in ramp}
+    return {"train.batch_ramp": json.dumps(sizes)} if sizes else {}
 
 
 def valid_scale(scale: Any) -> float:
@@ -128,6 +136,7 @@ def _training(config: Experiment, scale: float, growth: float) -> dict[str, Any]
     steps, rate = growth * train.batch_size / batch, (batch / train.batch_size) ** 0.5
     return stretched(config, steps) | {
         "train.batch_size": batch,
+        **_ramp(config, steps, batch / train.batch_size),
         "train.learning_rate": train.learning_rate * rate,
         "train.weight_decay": train.weight_decay / (rate * steps),
     }

@@ -1,6 +1,7 @@
 """The one dense and the one grouped matmul through which layers and routers use their weights."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from moe_transformer.core import sharding
 from moe_transformer.core.packed import round_inputs
 from moe_transformer.core.parameters import as_weight
 from moe_transformer.core.weights import Weight, sliced
+from moe_transformer.kernels import few_rows
 from moe_transformer.kernels.moe.layout import lay_out
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.linear import native_grouped_linear, native_linear
@@ -36,11 +38,16 @@ def project(
     weight, dtype = as_weight(w), dtype or x.dtype
     # A kernel's plain twin must not close over arrays.
     unpack, flips = weight.unpack, transposed != weight.is_transposed
-    rounds = weight.is_packed and not flips
+    rounds, is_packed = weight.is_packed and not flips, weight.is_packed
+    are_few = weight.ndim == 2 and 0 < math.prod(x.shape[:-1]) <= few_rows.MOST_ROWS
+    are_few &= sharding.target_device().platform == "gpu"
 
     def plain(x: Array, stored: Array) -> Array:
-        matrix = unpack(stored).astype(x.dtype)
+        matrix = unpack(stored).astype(x.dtype if is_packed or not are_few else stored.dtype)
         x, matrix = round_inputs(x) if rounds else x, matrix.mT if flips else matrix
+        if are_few:
+            y = few_rows.matmul(x.reshape(-1, x.shape[-1]), matrix, precision)
+            return y.reshape(*x.shape[:-1], -1).astype(dtype)
         return jnp.matmul(x, matrix, precision=precision, preferred_element_type=dtype)
 
     fits = weight.ndim == 2 and x.shape[-1:] == (weight.shape[transposed],)

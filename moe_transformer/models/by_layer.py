@@ -25,6 +25,7 @@ from moe_transformer.core.parameters import (
     variables,
     with_arrays,
 )
+from moe_transformer.core.sharding import in_memory_of
 from moe_transformer.models.repeats import Repeats, unstack_tree
 from moe_transformer.models.stack import Stack
 from moe_transformer.models.views import one_layer
@@ -225,6 +226,16 @@ class LayerPaths:
             is_leaf=self.is_by_path,
         )
 
+    def merge(self, like: Any, parts: Sequence[Any]) -> Any:
+        """Joins trees that each have some of the paths of `like`. The rest is the first one's."""
+
+        def merged(old: Any, *new: Any) -> Any:
+            if self.is_by_path(old):
+                return {path: array for part in new for path, array in part.items()}
+            return new[0]
+
+        return jax.tree.map(merged, like, *parts, is_leaf=self.is_by_path)
+
     def is_by_path(self, node: Any) -> bool:
         return isinstance(node, dict) and bool(node) and node.keys() <= self._paths
 
@@ -262,12 +273,17 @@ def _aligned_zeros(like: Any) -> np.ndarray:
 def _allocated(leaf: Any) -> Array:
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
-    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=leaf.sharding)(
-        leaf.shape, leaf.dtype
-    )
+    return jax.jit(_zeros, static_argnums=0, out_shardings=leaf.sharding)(leaf)
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> Array:
+    return in_memory_of(like, jnp.zeros(like.shape, like.dtype))
 
 
 @functools.cache
 def _inserter(sharding: Any) -> Callable[[Array, Array, Any], Array]:
-    insert = functools.partial(jax.lax.dynamic_update_index_in_dim, axis=0)
+    def insert(stacked: Array, layer: Array, repeat: Array) -> Array:
+        layer = in_memory_of(stacked, jax.device_put(layer, jax.memory.Space.Device))
+        return jax.lax.dynamic_update_index_in_dim(stacked, layer, repeat, 0)
+
     return jax.jit(insert, donate_argnums=0, out_shardings=sharding)

@@ -1,5 +1,6 @@
 """From gradients to new parameters: each array's rate, decay and penalties, and the optimizer."""
 
+import functools
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ from moe_transformer.models.lora import LoRAConfig
 from moe_transformer.models.rules import RulesConfig
 from moe_transformer.optim.low_memory import scale_by_factored_moments, stochastic_round
 from moe_transformer.optim.mup import FAN_IN_POWERS, mup_rate
+from moe_transformer.optim.offload import in_pieces
 from moe_transformer.optim.optimizers import WholeUpdate, is_muon_matrix, only
 from moe_transformer.optim.plug_in_checks import require_usable
 
@@ -108,11 +110,10 @@ class ParamGroups:
             if factors[name]
         }
 
-    def rounded(self, path: str, values: Array, dtype: Any, key: Array) -> Array:
-        """Returns float32 values in a parameter's dtype. Rounding to bfloat16 is stochastic."""
-        if dtype != jnp.bfloat16:
-            return values
-        return self._each_repeat(lambda key, a: stochastic_round(a, key), path, key, values)
+    def rounding_keys(self, params: Arrays, key: Array) -> Arrays:
+        """Returns a key for each repeat of each parameter in bfloat16, which rounds at random."""
+        narrow = (path for path, array in params.items() if array.dtype == jnp.bfloat16)
+        return {path: self._each_repeat(lambda key: key, path, key) for path in narrow}
 
     def _stacked(self, values: Mapping[str, float]) -> dict[str, Any]:
         """It leaves out the arrays of which no repeat has a value."""
@@ -123,14 +124,14 @@ class ParamGroups:
             if values.keys() & self._paths.repeats.get(path, [path])
         }
 
-    def _each_repeat(self, f: Callable[..., Array], path: str, key: Array, *more: Array) -> Array:
-        """`f(key, *more)`, with the key of each repeat's own path."""
+    def _each_repeat(self, f: Callable[[Array], Array], path: str, key: Array) -> Array:
+        """`f` of the key of each repeat's own path."""
 
-        def keyed(number: Array, *more: Array) -> Array:
-            return f(jax.random.fold_in(key, number), *more)
+        def keyed(number: Array) -> Array:
+            return f(jax.random.fold_in(key, number))
 
         numbers = self._numbers[path]
-        return (jax.vmap(keyed) if numbers.ndim else keyed)(numbers, *more)
+        return (jax.vmap(keyed) if numbers.ndim else keyed)(numbers)
 
 
 class Updater:
@@ -179,6 +180,13 @@ class Updater:
         key: Array,
     ) -> tuple[Arrays, dict[str, Any]]:
         """Returns the parameters after a step, in their own dtypes, and the new state."""
+        keys = self._groups.rounding_keys(params, key)
+        given = grads, factors["rate"], factors["weight_decay"], keys
+        update = functools.partial(self._update, grad_norm, rate)
+        return in_pieces(update, self._paths, (params, state), given)
+
+    def _update(self, grad_norm: Array, rate: Array, changing: Any, given: Any) -> Any:
+        (params, state), (grads, rate_factors, decays, keys) = changing, given
         directions, wide = optax.tree.cast((grads, params), jnp.float32)
         if self._clip_norm:  # Optax's clipping would compute the norm again.
             scale = self._clip_norm / jnp.maximum(grad_norm, self._clip_norm)
@@ -188,7 +196,7 @@ class Updater:
             directions, state[name] = self._by_repeat(stage.update, directions, state[name], wide)
         new_params = {}
         for path, old in wide.items():
-            rate_factor, decay = factors["rate"][path], factors["weight_decay"][path]
+            rate_factor, decay = rate_factors[path], decays[path]
             if isinstance(self._optimizer, WholeUpdate) and path not in self._diet:
                 # As in Optax, the decay is per unit of the array's own rate.
                 rates = rate * rate_factor, jnp.where(rate_factor > 0, decay / rate_factor, 0)
@@ -198,7 +206,10 @@ class Updater:
                 new = old + update
             else:
                 new = old - rate * (rate_factor * directions[path] + decay * old)
-            new_params[path] = self._groups.rounded(path, new, params[path].dtype, key)
+            if path in keys:
+                rounded = jax.vmap(stochastic_round) if keys[path].ndim else stochastic_round
+                new = rounded(new, keys[path])
+            new_params[path] = new
         return new_params, state
 
     def _whole(self, path: str, *inputs: Any) -> tuple[Array, Any]:
@@ -225,13 +236,7 @@ class Updater:
                 lambda node: 0 if paths.is_by_path(node) else None, inputs, is_leaf=paths.is_by_path
             )
             results.append((jax.vmap(update, axes, axes[:2]) if count else update)(*inputs))
-
-        def merge(old: Any, *new: Any) -> Any:
-            if paths.is_by_path(old):
-                return {path: array for part in new for path, array in part.items()}
-            return new[0]
-
-        return jax.tree.map(merge, (grads, state), *results, is_leaf=paths.is_by_path)
+        return paths.merge((grads, state), results)
 
 
 def _require_fit(config: Experiment, model: Model, has_diet: bool) -> None:

@@ -241,6 +241,8 @@ def _slicer(sharding: Any) -> Any:
 
     def take(stacked: jax.Array, repeat: jax.Array) -> jax.Array:
         stage, layer = divmod(repeat, len(stacked) // stages)
-        return stacked.reshape(stages, -1, *stacked.shape[1:])[:, layer][stage]
+        by_stage = stacked.reshape(stages, -1, *stacked.shape[1:])
+        each = jax.lax.dynamic_index_in_dim(by_stage, layer, 1, keepdims=False)
+        return jax.device_put(each, jax.memory.Space.Device)[stage]
 
-    return jax.jit(take, out_shardings=sharding.update(spec=jax.P(*sharding.spec[1:])))
+    return jax.jit(take, out_shardings=jax.NamedSharding(sharding.mesh, jax.P(*sharding.spec[1:])))

@@ -10,8 +10,8 @@ from moe_transformer.runs import Run
 
 
 class BatchSource:
-    """Rows are numbered through the run: the step after `s` others has `train.batch_size` of them,
-    from `s * train.batch_size`. The loop may ask for a row twice, as when it resumes."""
+    """Rows are numbered through the run: each step has the next `train.batch_size` of them, or
+    more under `train.batch_ramp`. The loop may ask for a row twice, as when it resumes."""
 
     reads_model: ClassVar[bool] = False
     """Whether a batch depends on the weights, as rollouts do. It is then never made ahead, and

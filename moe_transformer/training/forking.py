@@ -37,6 +37,7 @@ from moe_transformer.runs.source import CheckpointStep, Source, saved_step
 from moe_transformer.runs.weights import InMemory, WeightReader, differing, evaluated_item
 from moe_transformer.storage.paths import run_path
 from moe_transformer.storage.writing import copy_folder
+from moe_transformer.training.resuming import require_same_rows
 from moe_transformer.training.stages import start_stage
 from moe_transformer.training.step import TrainState
 from moe_transformer.training.stored_state import read_batches
@@ -86,6 +87,7 @@ def fork(
                 f"{key} must stay {was}, as a fork keeps the stored arrays and its place in the "
                 "data. To take the weights alone, give --problem, which starts a new stage."
             )
+    require_same_rows(before, config, step)
     tasks = record.model_tasks()
     trainer = Trainer(config, source.tokenizer.vocab_size, make_mesh("data=1"), tasks)
     items = _rewritten(source, before, config, trainer)

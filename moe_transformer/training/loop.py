@@ -225,15 +225,15 @@ class _Loop:
         )
 
     def advance(self, stop: int, profiler: Profiler) -> None:
-        compiled = set()  # The tasks that have had a step.
+        compiled = set()  # The tasks and the sizes that have had a step.
         self.meter.start()
         unchecked: list[tuple[int, Stats]] = []
         latest: dict[str, Stats] = {}  # Of each part of a mixture, since the last row.
         while self.step < stop and not (self.signals or self.early_stopping.is_out_of_patience()):
             profiler.before(self.step, self.state)
             batch, placed = self.batches.take(self.step)
-            if is_first := batch.get("task") not in compiled:
-                compiled.add(batch.get("task"))
+            if is_first := (form := (batch.get("task"), len(batch["tokens"]))) not in compiled:
+                compiled.add(form)
                 self.meter.cool()
             self.state, stats = self.trainer.sharded_step(self.state, placed, self.step)
             self.step, self.latest_batch = self.step + 1, batch
@@ -268,17 +268,13 @@ class _Loop:
 
     def batch(self, done: int) -> Batch:
         """This process's share. A row's place in the data does not depend on who loads it."""
-        first, size = done * self.train.batch_size, self.train.batch_size
+        rows, local = self.trainer.ramp.rows(done), self.trainer.local_rows(done)
         if self.source.reads_model:  # Decoding needs every process.
-            whole = self.source.batch(range(first, first + size), self.as_run(averaged=False))
-            self.require_whole(whole, size)
-            local = np.concatenate(self.trainer.local_rows)
-            return jax.tree.map(lambda array: np.asarray(array)[local], whole)
-        parts = [
-            self.source.batch(range(first + rows.start, first + rows.stop), None)
-            for rows in self.trainer.local_rows
-        ]
-        self.require_whole(parts[0], len(self.trainer.local_rows[0]))
+            whole = self.source.batch(rows, self.as_run(averaged=False))
+            self.require_whole(whole, len(rows))
+            return jax.tree.map(lambda array: np.asarray(array)[np.concatenate(local)], whole)
+        parts = [self.source.batch(rows[own.start : own.stop], None) for own in local]
+        self.require_whole(parts[0], len(local[0]))
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
     def earlier_batch(self, done: int) -> Batch:
@@ -316,7 +312,7 @@ class _Loop:
         unweighted = {name for weights in owners for name, weight in weights.items() if not weight}
         stats, parts = jax.device_get((stats, parts))
         self.batches.rest()
-        rows = range((self.step - 1) * self.train.batch_size, self.step * self.train.batch_size)
+        rows = self.trainer.ramp.rows(self.step - 1)
         row = summarise(stats, parts, self.source._by_source(rows), unweighted)
         for kind, each in (
             ("weight", self.weight_norms()),
@@ -367,7 +363,7 @@ class _Loop:
 
     def note_ended(self, step: int, stats: Stats) -> None:
         self.bad_steps = int(stats.means["skipped_in_a_row"])
-        self.meter.count_routing(stats)
+        self.meter.count_routing(stats, len(self.trainer.ramp.rows(step - 1)))
         if self.bad_steps >= self.train.max_bad_steps:
             fault = first_fault(self.trainer, self.state, self.earlier_batch(step - 1), step - 1)
             raise self.diverged(

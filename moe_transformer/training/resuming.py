@@ -1,5 +1,6 @@
 """What a start must share with the run that it continues, and the history of what it changes."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from jax.sharding import Mesh
 
 from moe_transformer.core.config import Affects, Experiment, affecting, affects
 from moe_transformer.core.errors import UserError
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.data.blends.blend import weights_until
 from moe_transformer.models import Model
 from moe_transformer.models.by_layer import placeholders
@@ -34,10 +36,10 @@ def require_same_weights(run_dir: Path, model: Model) -> None:
 
 
 def require_same_settings(
-    run_dir: Path, stored: Record, config: Experiment, problem: str, has_trained: bool
+    run_dir: Path, stored: Record, config: Experiment, problem: str, done: int
 ) -> None:
     """Before its first step, a run is bound only by its tokenizer and the shapes of its weights."""
-    changes = Experiment(stored.config).differences(config)
+    changes, has_trained = Experiment(stored.config).differences(config), done > 0
     fixed = {key: changes[key] for key in affecting(Affects.TOKENIZER, changes)}
     if has_trained:
         fixed = {
@@ -46,6 +48,7 @@ def require_same_settings(
         if problem != stored.problem:
             fixed["problem"] = (stored.problem, problem)
     _refuse(run_dir, "settings", fixed)
+    require_same_rows(Experiment(stored.config), config, done)
     if any(key.startswith("rules.warm_start") and now for key, (_, now) in changes.items()):
         raise UserError(
             f"rules.warm_start has no effect on {run_dir}, which has weights of its own. "
@@ -54,6 +57,17 @@ def require_same_settings(
     for key, (before, now) in changes.items():
         if has_trained or not key.startswith("train."):
             _log.warning("%s was %s, and is %s for any further steps.", key, before, now)
+
+
+def require_same_rows(before: Experiment, config: Experiment, done: int) -> None:
+    """A ramp may change for the steps that are still to come. Otherwise rows would be lost."""
+    was, now = (list(Ramp(each.train).phases(done)) for each in (before, config))
+    if was != now:
+        kept = json.dumps({steps.start: size for steps, size in was[1:]})
+        raise UserError(
+            f"train.batch_ramp must stay {kept} for the {done} steps that were taken. It may "
+            f"change from train.batch_ramp.{done} on."
+        )
 
 
 def require_same_data(run_dir: Path, stored: Record, record: Record, done: int) -> None:

@@ -207,7 +207,7 @@ class _Start:
         self.probes = plug_ins.model_probes(stored, self.tokenizer.vocab_size)
         self.stored = stored = plug_ins.require_same_code(run_dir, stored, self.probes)
         require_switches(self.config, problem, inherited=Experiment(stored.config))
-        require_same_settings(run_dir, stored, self.config, problem, self.has_trained)
+        require_same_settings(run_dir, stored, self.config, problem, self.steps[-1])
         return problem
 
     def _open_problem(self) -> tuple[Problem, Sequence[Task]]:

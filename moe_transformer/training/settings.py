@@ -2,15 +2,22 @@
 
 import itertools
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 import pydantic
+from flax.core import FrozenDict
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from moe_transformer.core.config import Affects, Count, Grows, Needs, Rate, Section, name_in
 from moe_transformer.core.registry import register
 
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+_Sizes = Annotated[
+    Mapping[Count, Count],
+    pydantic.AfterValidator(lambda sizes: FrozenDict(sorted(sizes.items()))),
+    pydantic.PlainSerializer(lambda sizes: {str(step): size for step, size in sizes.items()}),
+]
 _NEEDS_ADAM = Needs("optimizer", ("adamw", "muon", "muonh"))
 _NEEDS_PIECEWISE = Needs("schedule", ("piecewise",))
 
@@ -22,7 +29,10 @@ class TrainConfig(Section):
     steps: Annotated[Count, Grows.WITH_STEPS] = 1000
     """The length of the schedule, in optimizer steps."""
     batch_size: Annotated[Count, Affects.STATE] = 16
-    """Sequences in one optimizer step, over all devices."""
+    """Sequences in one optimizer step, over all devices, until any `batch_ramp`."""
+    batch_ramp: _Sizes = FrozenDict()
+    """Larger batches, each after so many steps, as in `train.batch_ramp.1000=64`. They add
+    micro-batches, so each is a multiple of `batch_size / accumulate`."""
     seq_len: Annotated[int, pydantic.Field(ge=1, le=2**20), Affects.STATE] = 128
     """Tokens in a sequence, and the most context that decoding uses."""
     accumulate: Count = 1
@@ -52,6 +62,8 @@ class TrainConfig(Section):
         re.Pattern[str], Needs("optimizer", ("muon", "muonh")), Affects.STATE
     ] = re.compile(r"^(en|de)coder/(?!.*(router|table|taps|w_score))")
     """The paths of the matrices that Muon takes. AdamW takes the rest."""
+    offload: Literal["none", "optimizer"] = "none"
+    """What lives in the host's memory, and not the device's: `optimizer` is its moments."""
     max_bad_steps: Count = 5
     """A step that is not finite is skipped, and this many in a row stop the run."""
     ema_decay: Rate = 0.0
@@ -109,6 +121,14 @@ class TrainConfig(Section):
                 f"train.accumulate={self.accumulate} does not divide "
                 f"train.batch_size={self.batch_size}."
             )
+        rows, sizes = self.batch_size // self.accumulate, [self.batch_size]
+        for step, size in self.batch_ramp.items():
+            if size % rows or size <= sizes[-1]:
+                raise ValueError(
+                    f"train.batch_ramp.{step}={size} must be above the {sizes[-1]} before it, and "
+                    f"a multiple of the micro-batch, train.batch_size / train.accumulate = {rows}."
+                )
+            sizes.append(size)
         return self
 
     @pydantic.model_validator(mode="after")

@@ -50,7 +50,8 @@ def start_stage(
     is_same = not data and problem == record.problem
     path = stored_data(record) if is_same else locate(data) if data else None
     afresh = {} if is_same else {f"data.{key}": getattr(DataConfig(), key) for key in _OF_THE_DATA}
-    inherited = Experiment(before.override(afresh | {"rules.warm_start": "{}"}).to_dict())
+    afresh |= {"rules.warm_start": "{}", "train.batch_ramp": "{}"}
+    inherited = Experiment(before.override(afresh).to_dict())
     require_switches(config := inherited.override(settings), problem)
     with naming_missing(source.directory, record):
         kind = register.problem[problem]

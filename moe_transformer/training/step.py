@@ -20,6 +20,7 @@ from moe_transformer.layers import Stats
 from moe_transformer.models import Batch, Model
 from moe_transformer.models.pipeline import over_micro_batches
 from moe_transformer.models.size import FlopCount
+from moe_transformer.optim.offload import has_host_arrays
 from moe_transformer.optim.qk_clip import QKClip
 from moe_transformer.optim.update import Factors, ParamGroups, Updater, frozen_buffers, frozen_paths
 from moe_transformer.training.layer_norms import LayerNorms
@@ -142,7 +143,8 @@ class TrainStep:
             options["dropout_scale"] = jnp.maximum(1 - hyper.done / train.dropout_anneal_steps, 0)
         objective = copy.copy(self.objective)
         objective.given = hyper.objective_arrays
-        abstract, counters = with_counters(self.model) if train.accumulate > 1 else (self.model, {})
+        count = len(batch["tokens"])
+        abstract, counters = with_counters(self.model) if count > 1 else (self.model, {})
 
         def loss_of(params: Arrays, buffers: Arrays, batch: Batch, key: Array, last: Any) -> Any:
             params = params | state.frozen
@@ -159,8 +161,8 @@ class TrainStep:
             new_buffers = arrays(model, nnx.Not(nnx.Param)) | unchanged
             return means["loss"] + sum(losses.values()), (new_buffers, stats)
 
-        keys = jax.random.split(jax.random.fold_in(hyper.key, hyper.done), train.accumulate)
-        inputs = batch, keys, jnp.arange(len(keys)) == len(keys) - 1
+        keys = jax.random.split(jax.random.fold_in(hyper.key, hyper.done), count)
+        inputs = batch, keys, jnp.arange(count) == count - 1
         is_staged = shards("layers", jax.sharding.get_abstract_mesh()) > 1
         others = state.frozen, hyper.objective_arrays
         accumulated = functools.partial(_streamed, others) if is_staged else _in_turn
@@ -218,9 +220,9 @@ def _unless(skips: Array, update: Callable[..., Any], state: TrainState, grads: 
     """On a CPU, a loop that runs once or not at all: under `cond` or `where` it copies the moments.
 
     A GPU would wait for the host in such a loop. A diet hardly has moments, and in a loop XLA
-    widens its weights.
+    widens its weights. Moments on the host need the loop, as `where` would fetch them all.
     """
-    if "diet" in state.optimizer or not on_cpu():
+    if ("diet" in state.optimizer or not on_cpu()) and not has_host_arrays(state.optimizer):
         return optax.tree.where(skips, state, update(state, grads))
 
     def once(number: Array, state: TrainState) -> TrainState:

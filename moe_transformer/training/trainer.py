@@ -21,6 +21,7 @@ from moe_transformer.core.parameters import (
     logical_axes,
     with_arrays,
 )
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.core.registry import register
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.packing import NO_FIELDS, Rows
@@ -33,6 +34,7 @@ from moe_transformer.layers.layer import collect_loss_weights
 from moe_transformer.models import Batch, Model, abstract_model, model_size
 from moe_transformer.models.building import InitialValues, try_kernels
 from moe_transformer.models.by_layer import LayerPaths, in_bfloat16
+from moe_transformer.optim.offload import on_host
 from moe_transformer.optim.state_axes import state_axes
 from moe_transformer.optim.update import frozen_paths, refuse_to_train_packed
 from moe_transformer.training.objectives import Objective, build_objective, output_loss_weights
@@ -102,6 +104,7 @@ class Trainer:
 
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self.layout = self._state_layout()
+        self.ramp = Ramp(train)
         self._batch_shape = train.accumulate, train.batch_size // train.accumulate
         batch_spec = sharding.spec((None, "batch"), self._batch_shape, mesh)
         self._batch_sharding = NamedSharding(mesh, batch_spec)
@@ -124,7 +127,11 @@ class Trainer:
 
     def start_from(self, weights: Arrays) -> TrainState:
         """Consumes these weights, and adds an optimizer that has taken no step."""
-        return self._jit(self.pure.start, donate=True, outputs=_places(self.layout))(weights)
+
+        def start(weights: Arrays) -> TrainState:
+            return jax.tree.map(sharding.in_memory_of, self.layout, self.pure.start(weights))
+
+        return self._jit(start, donate=True, outputs=_places(self.layout))(weights)
 
     def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
         """Takes the step after `done` others. It consumes `state`. `batch` has `local_rows`."""
@@ -175,27 +182,36 @@ class Trainer:
             hyper._replace(objective_arrays=self.pure.objective.layout(self.mesh)),
         )
 
-    @functools.cached_property
-    def local_rows(self) -> list[range]:
+    def local_rows(self, done: int = 0) -> list[range]:
         """The rows of a step's batch that this process's devices hold, in order."""
-        held_AxB = np.zeros(self._batch_shape, bool)
-        indices = self._batch_sharding.addressable_devices_indices_map(self._batch_shape)
-        for index in indices.values():
-            held_AxB[index] = True
-        edges = np.flatnonzero(np.diff(held_AxB.ravel(), prepend=False, append=False))
+        held_B = self._held_rows
+        held_AxB = np.tile(held_B, len(self.ramp.rows(done)) // len(held_B))
+        edges = np.flatnonzero(np.diff(held_AxB, prepend=False, append=False))
         return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
     def shard_batch(self, batch: Batch) -> Batch:
         """Returns the whole step's stacked micro-batches, of which each process gives its rows."""
-        batch = jax.tree.map(lambda a: a.reshape(self.train.accumulate, -1, *a.shape[1:]), batch)
+        count = self.train.accumulate
+        if self.train.batch_ramp:
+            count = len(batch["tokens"]) // int(self._held_rows.sum())
+        batch = jax.tree.map(lambda a: a.reshape(count, -1, *a.shape[1:]), batch)
         if cluster.size() == 1:
             return jax.device_put(batch, self._batch_sharding)
         return jax.tree.map(
             lambda a: jax.make_array_from_process_local_data(
-                self._batch_sharding, a, (*self._batch_shape, *a.shape[2:])
+                self._batch_sharding, a, (count, len(self._held_rows), *a.shape[2:])
             ),
             batch,
         )
+
+    @functools.cached_property
+    def _held_rows(self) -> np.ndarray:
+        """Whether this process's devices hold each row of a micro-batch."""
+        held_AxB = np.zeros(self._batch_shape, bool)
+        indices = self._batch_sharding.addressable_devices_indices_map(self._batch_shape)
+        for index in indices.values():
+            held_AxB[index] = True
+        return held_AxB[0]
 
     def model(self, weights: Arrays) -> Model:
         return with_arrays(self.abstract_model, weights)
@@ -230,7 +246,10 @@ class Trainer:
                 leaf.shape, leaf.dtype, sharding=NamedSharding(self.mesh, spec)
             )
 
-        return jax.tree.map_with_path(place, jax.eval_shape(self.pure.start, weights))
+        state = jax.tree.map_with_path(place, jax.eval_shape(self.pure.start, weights))
+        if self.train.offload == "optimizer":
+            return state._replace(optimizer=on_host(state.optimizer, self.paths))
+        return state
 
     def _jit(self, f: Any, *, donate: bool = False, outputs: Any = None) -> jax.stages.Wrapped:
         """With `donate`, the function consumes its first argument."""

@@ -1,5 +1,7 @@
 """XLA's GPU compiler, with no GPU. Only `scripts/test --gpu-compile` collects this file."""
 
+import functools
+import math
 import os
 import re
 
@@ -8,12 +10,18 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import moe_transformer as moe
+from moe_transformer.core.parameters import layout, with_arrays
 from moe_transformer.core.sharding import make_mesh
+from moe_transformer.core.tasks import Task
+from moe_transformer.decoding import cached
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.experiments import plan
 from moe_transformer.experiments.planning.hlo import collective_bytes, host_waits
+from moe_transformer.models import abstract_model
 from moe_transformer.training.trainer import Trainer
 from tests.accelerators import BLOCKS, LAYERS, step_config, traced_layer
+from tests.bodies import orders
+from tests.tiny import pack
 
 os.environ["XLA_FLAGS"] = ""  # The other tests' flags turn optimisation off.
 jax.config.update("jax_enable_compilation_cache", False)
@@ -131,3 +139,90 @@ def exchanges_over_matmuls(settings):
 def test_matmuls_run_under_the_exchange():
     assert exchanges_over_matmuls({"moe.shared_size": 4096}) == [True] * 4
     assert sum(exchanges_over_matmuls({"moe.exchange_chunks": 2})) >= 4
+
+
+def device_bytes(program):
+    return program.memory_analysis().argument_size_in_bytes + temporaries(program)
+
+
+@pytest.mark.parametrize(
+    ("layers", "topology", "mesh"),
+    [
+        ("(global,moe)*16", "h100:1", None),
+        ("(global,moe)*3", "a100:1", None),
+        ("(global,moe)*16", "h100:2x4", "stage=2,fsdp=2,expert=2"),
+    ],
+)
+def test_offloaded_moments_leave_the_device(layers, topology, mesh):
+    """The batch is so small that no activations hide the moments that are in use."""
+    small = {"model.layers": layers, "train.batch_size": 4, "train.seq_len": 128}
+    plain, moved = (
+        Trainer(
+            moe.hparams("olmoe_1b_7b").override(small | {"train.offload": offload}),
+            50304,
+            mesh_on(topology, mesh),
+        )
+        .lower()
+        .compile()
+        for offload in ("none", "optimizer")
+    )
+    moments = moved.memory_analysis().host_argument_size_in_bytes
+    saved = device_bytes(plain) - device_bytes(moved)
+    print(f"{moments / MIB:,.0f} MiB of moments save {saved / moments:.1%} of that")
+    assert moments > 0.6 * plain.memory_analysis().argument_size_in_bytes
+    assert saved >= 0.8 * moments and moved.memory_analysis().host_temp_size_in_bytes < moments / 4
+
+
+def decoding_step(settings, rows, mesh):
+    """Returns the program, and the bytes of one expert matrix of one layer on one device."""
+    small = {"model.layers": "(global,moe)*6", "rules.dtype..": "bfloat16"}
+    model = abstract_model(moe.hparams("olmoe_1b_7b").override(small | settings), 512)
+    model = with_arrays(model, shapes := layout(model, mesh))
+    prompts = pack(*[[[1]]] * rows, length=1) | {"task": Task()}
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        slots = jax.eval_shape(functools.partial(cached.prefill, max_length=16), model, prompts)
+        program = cached.step.lower(model, Task(), slots, orders(rows)).compile()
+    w_in = shapes["decoder/moe_0/w_in"]
+    return program, math.prod(w_in.sharding.shard_shape(w_in.shape)[1:]) * w_in.dtype.itemsize
+
+
+DECODING = {
+    "one row": ({}, 1, "h100:1", None),
+    "many rows": ({}, 32, "h100:1", None),
+    "float32 weights": ({"rules.dtype..": "float32"}, 32, "a100:1", None),
+    "adapters and biases": ({"lora.rank": 8, "moe.bias": True}, 4, "h100:1", None),
+    "int4": ({"rules.dtype..": "int4"}, 4, "h100:1", None),
+    "int8 in many rows": ({"rules.dtype..": "int8"}, 16, "h100:1", None),
+    "a mesh": ({}, 8, "h100:8", "expert=4,tensor=2"),
+    "stages": ({}, 2, "h100:2x2", "stage=2,expert=2"),
+}
+
+
+@pytest.mark.parametrize("name", DECODING)
+def test_decoding_copies_no_layer(name):
+    settings, rows, *mesh = DECODING[name]
+    program, matrix = decoding_step(settings, rows, mesh_on(*mesh))
+    print(f"{temporaries(program) / MIB:,.1f} MiB, and a layer has 3 x {matrix / MIB:,.0f}")
+    assert temporaries(program) < matrix / 2
+    assert rows > 4 or "int" in name or temporaries(program) < MIB  # Nor a dense matrix.
+
+
+@pytest.mark.parametrize("form", ["bfloat16", "int4"])
+def test_adapters_train_on_the_hopper_kernel_with_no_copy_of_a_tile(form):
+    """Packed matrices, of 256 MiB in bfloat16, are unpacked as they are needed."""
+    settings = {"model.layers": "moe", "lora.rank": 8, "rules.dtype.w_(in|gate|out)$": form}
+    settings |= {"train.batch_size": 1, "train.seq_len": 256}
+    config = moe.hparams("olmoe_1b_7b").override(settings)
+    program = Trainer(config, 512, mesh_on("h100:1")).lower().compile()
+    print(f"{temporaries(program) / MIB:,.0f} MiB")
+    made = re.search(
+        r"= \w+\[\d+,(2048,1024|1024,2048)\]\S* (fusion|copy)", text := program.as_text()
+    )
+    assert "mosaic_gpu" in text and temporaries(program) < 3 * 256 * MIB
+    assert form == "int4" or not made
+
+
+def test_gpt_oss_gets_the_hopper_kernel():
+    settings = {"model.layers": "moe", "train.batch_size": 1}
+    trainer = Trainer(moe.hparams("gpt_oss_20b").override(settings), 512, mesh_on("h100:1"))
+    assert "mosaic_gpu" in trainer.lower().compile().as_text()

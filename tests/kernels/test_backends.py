@@ -19,13 +19,14 @@ from tests.tiny import tiny
 CPU = Device("cpu", "cpu")
 
 
-def shapes(width=256, deep=False, dtype="bfloat16"):
+def shapes(width=256, deep=False, dtype="bfloat16", tokens=256):
     def array(*shape):
         return jax.ShapeDtypeStruct(shape, dtype)
 
     hidden = (array(4, 128, 128),) if deep else ()
     return Shapes(
-        array(64, width), ExpertWeights(array(4, width, 128), None, hidden, array(4, 128, width))
+        array(tokens, width),
+        ExpertWeights(array(4, width, 128), None, hidden, array(4, 128, width)),
     )
 
 
@@ -37,6 +38,7 @@ def test_auto_follows_the_device_and_the_shape(monkeypatch):
     chip, v5e = tpu.plan._chip(), Device("tpu", "TPU v5 lite")
     assert chosen(CPU) == "native"
     assert chosen(Device("gpu", "NVIDIA A100-SXM4-80GB")) == "static"
+    assert chosen(Device("gpu", "NVIDIA A100-SXM4-80GB"), tokens=16) == "direct"
     monkeypatch.setattr(tpu.pltpu, "is_tpu_device", lambda: True)
     monkeypatch.setattr(tpu.pltpu, "get_tpu_info", lambda: chip)
     assert chosen(v5e) == "tpu"

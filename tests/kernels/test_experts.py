@@ -176,7 +176,7 @@ def test_a_mistake_is_named(change, message):
         expert_ffn(**{"expert_ids": random_ids(4, K, E), **random_arrays(4, K, E), **change})
 
 
-@pytest.mark.parametrize("backend", ["cpu", "native", "static"])
+@pytest.mark.parametrize("backend", ["cpu", "native", "static", "direct"])
 def test_biases_and_the_clamped_swiglu(backend):
     ids, rng = random_ids(40, K, E), np.random.default_rng(1)
     sizes = {"b_in": 10, "b_gate": 10, "b_out": 6}
@@ -193,7 +193,7 @@ def test_biases_and_the_clamped_swiglu(backend):
 
 
 @pytest.mark.parametrize("backend", ["tpu", "gpu"])
-def test_a_pallas_back_end_clamps_and_says_that_it_has_no_biases(backend):
+def test_a_pallas_back_end_clamps_and_has_biases(backend):
     if backend == "gpu" and jax.__version_info__ < (0, 11):
         pytest.skip("it needs JAX 0.11")
     ids, arrays = random_ids(9, K, 2), random_arrays(9, K, 2)
@@ -204,6 +204,6 @@ def test_a_pallas_back_end_clamps_and_says_that_it_has_no_biases(backend):
             expert_ids=ids, **arrays, backend=backend, activation=units, interpret=True
         )
 
-    with pytest.raises(UserError, match="no experts with biases"):
-        on(backend, arrays | dict.fromkeys(("b_in", "b_gate"), np.ones((2, 10), "f")))
+    rng = np.random.default_rng(1)
+    arrays |= {name: rng.standard_normal((2, 10), "f") for name in ("b_in", "b_gate")}
     assert_close(*(with_gradients(partial(on, b), arrays) for b in (backend, "reference")), 1e-4)

@@ -10,6 +10,7 @@ import numpy as np
 
 from moe_transformer.core.batch import Batch
 from moe_transformer.core.errors import UserError
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.blends.parts import DatasetOfParts, ProblemOfParts
 from moe_transformer.data.problem import Dataset, Problem
@@ -50,7 +51,7 @@ class BlendProblem(ProblemOfParts):
             for name, (problem, _) in self._parts.items()
         }
         phases = _phases({name: weight for name, (_, weight) in self._parts.items()})
-        blend = _Blend(self.name, parts, phases, self.config.train.batch_size)
+        blend = _Blend(self.name, parts, phases, Ramp(self.config.train))
         return self._share_tokenizer(blend, tokenizer)
 
     def _check_weights(self, weights: Mapping[str, Weight]) -> None:
@@ -101,10 +102,10 @@ def _apportioned(rows_N: np.ndarray, units: list[int]) -> np.ndarray:
 
 class _Blend(DatasetOfParts):
     def __init__(
-        self, name: str, parts: dict[str, Dataset], phases: dict[int, list[int]], batch_size: int
+        self, name: str, parts: dict[str, Dataset], phases: dict[int, list[int]], ramp: Ramp
     ) -> None:
         super().__init__(name, parts)
-        self.tasks, self._phases, self._batch_size = self._parts[0].tasks, phases, batch_size
+        self.tasks, self._phases, self._ramp = self._parts[0].tasks, phases, ramp
         (first, first_part), *others = parts.items()
         self.fields = first_part.fields
         for other, part in others:
@@ -152,7 +153,7 @@ class _Blend(DatasetOfParts):
 
     def _taken(self, rows_N: np.ndarray) -> np.ndarray:
         """Returns [N, P]: how many of the run's first so many rows are each source's."""
-        starts = [step * self._batch_size for step in self._phases]
+        starts = [self._ramp.before(step) for step in self._phases]
         spans = zip(starts, [*starts[1:], 2**62], self._phases.values(), strict=True)
         return np.sum([_apportioned(rows_N.clip(a, b) - a, units) for a, b, units in spans], 0)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from moe_transformer.core.batch import Batch
 from moe_transformer.core.errors import UserError, suggest
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.core.tasks import Task
 from moe_transformer.data.blends.parts import DatasetOfParts, ProblemOfParts
 from moe_transformer.data.problem import Dataset, Problem
@@ -40,7 +41,7 @@ class MixtureProblem(ProblemOfParts):
                 raise UserError(f"the run has no task {name}. {suggest(name, known)}")
             datasets.append(problem.prepare(tokenizer or ByteTokenizer(), [known[name]]))
         weights = [weight for _, weight in self._parts.values()]
-        mixture = _Mixture(self.name, datasets, weights, self.config.train.batch_size)
+        mixture = _Mixture(self.name, datasets, weights, Ramp(self.config.train))
         return self._share_tokenizer(mixture, tokenizer)
 
     def _check_weights(self, weights: Mapping[str, float]) -> None:
@@ -53,10 +54,10 @@ class MixtureProblem(ProblemOfParts):
 
 class _Mixture(DatasetOfParts):
     def __init__(
-        self, name: str, parts: list[Dataset], weights: Sequence[float], batch_size: int
+        self, name: str, parts: list[Dataset], weights: Sequence[float], ramp: Ramp
     ) -> None:
         super().__init__(name, {part.tasks[0].name: part for part in parts})
-        self.tasks, self._batch_size = tuple(part.tasks[0] for part in parts), batch_size
+        self.tasks, self._ramp = tuple(part.tasks[0] for part in parts), ramp
         self._shares_P = np.array(weights) / sum(weights)
         # A part's n-th turn comes at the time (n + 1/2) / share.
         times_PxN = (np.arange(_CYCLE) + 0.5) / self._shares_P[:, None]
@@ -72,18 +73,25 @@ class _Mixture(DatasetOfParts):
 
     def train_batch(self, examples: range, seq_len: int, seed: int) -> Batch:
         """Returns rows of one step, from the part whose turn it is."""
-        step = examples.start // self._batch_size
+        step = self._ramp.step_of(examples.start)
         turn = self._turns_N[step % _CYCLE]
-        shift = (self._steps_of(turn, step) - step) * self._batch_size
+        shift = self._rows_of(turn, step) - self._ramp.before(step)
         places = range(examples.start + shift, examples.stop + shift, examples.step)
         return self._parts[turn].train_batch(places, seq_len, seed) | {"task": self.tasks[turn]}
 
     def epochs(self, examples: int, seq_len: int) -> float:
         """Returns the epochs of the part that has made the most."""
-        steps = examples // self._batch_size
+        steps = self._ramp.step_of(examples)
         return max(
-            part.epochs(self._steps_of(turn, steps) * self._batch_size, seq_len)
+            part.epochs(self._rows_of(turn, steps), seq_len)
             for turn, part in enumerate(self._parts)
+        )
+
+    def _rows_of(self, turn: int, steps: int) -> int:
+        """Returns how many rows of the first `steps` were that part's."""
+        return sum(
+            (self._steps_of(turn, phase.stop) - self._steps_of(turn, phase.start)) * size
+            for phase, size in self._ramp.phases(steps)
         )
 
     def _steps_of(self, turn: int, steps: int) -> int:

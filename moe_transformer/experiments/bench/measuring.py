@@ -136,7 +136,7 @@ def _random_batch(trainer: Trainer, rows: int, length: int) -> Batch:
 def _time_training(trainer: Trainer) -> tuple[TrainState, dict[str, Any]]:
     train, state, losses = trainer.train, trainer.init(), list[Any]()
     batch = trainer.shard_batch(
-        _random_batch(trainer, sum(map(len, trainer.local_rows)), train.seq_len)
+        _random_batch(trainer, sum(map(len, trainer.local_rows())), train.seq_len)
     )
 
     def step() -> TrainState:

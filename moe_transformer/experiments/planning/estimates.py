@@ -113,10 +113,16 @@ class Estimator:
                 totals[leaf_axes] += leaf.size * (itemsize or leaf.dtype.itemsize)
             return totals
 
-        self._weights, self._optimizer = (
-            by_axes(state.weights),
-            by_axes((state.optimizer, state.ema)),
-        )
+        def by_memory(is_host: bool) -> Any:
+            return jax.tree.map(
+                lambda a: (
+                    a if (a.sharding.memory_kind == sharding.HOST_MEMORY) == is_host else None
+                ),
+                (state.optimizer, state.ema),
+            )
+
+        self._weights = by_axes(state.weights)
+        self._optimizer, self._offloaded = by_axes(by_memory(False)), by_axes(by_memory(True))
         self._gradients, self._sums = by_axes(state.params), by_axes(state.params, 4)
 
         nodes = layer_modules(model).items()
@@ -151,6 +157,10 @@ class Estimator:
             "activations": self._activations(setup),
         }
         return {name: round(size) for name, size in parts.items()}
+
+    def host_memory(self, setup: Setup) -> int:
+        """Bytes that one device keeps in its host's memory."""
+        return round(_sharded(self._offloaded, setup))
 
     def traffic(self, setup: Setup) -> dict[tuple[str, str], float]:
         """Bytes that one device hands to collectives in a step, by mesh axis and kind."""

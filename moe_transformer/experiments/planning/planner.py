@@ -13,6 +13,7 @@ import jax
 from moe_transformer.core import sharding
 from moe_transformer.core.config import Experiment
 from moe_transformer.core.errors import UserError
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.experiments.planning.estimates import Estimator, Setup
 from moe_transformer.experiments.planning.hlo import collective_bytes
@@ -49,6 +50,8 @@ class Plan:
     """Whether the memory and the collectives are the compiler's figures, or are from shapes."""
     estimated_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
     """From shapes: a device's `weights`, `gradients`, `optimizer` and `activations`."""
+    host_bytes_per_device: int = 0
+    """What `train.offload` keeps in host memory."""
     utilisation: float = 0.4
     days: float | None = None
     """To train on the given tokens, if the model's FLOPs reach `utilisation` of the peak."""
@@ -74,6 +77,13 @@ def plan(
     if not 0 < utilisation <= 1:
         raise UserError(f"--utilisation {utilisation} is a share of the peak: above 0, up to 1.")
     config, cluster = resolve(config), Topology.parse(topology)
+    # Of a ramp, the largest batch is planned.
+    batches, first = Ramp(config.train).sizes.values(), config.train.batch_size
+    last = {
+        "batch_size": max(batches),
+        "accumulate": config.train.accumulate * max(batches) // first,
+    }
+    config = config.override({"train": last | {"batch_ramp": "{}"}})
     chip, device = cluster.chip, sharding.Device(cluster.chip.platform, cluster.chip.kind)
     capacity = round(chip.memory * (GPU_SHARE if chip.platform == "gpu" else 1))
     alone: Any = sharding.abstract_mesh({}, device)
@@ -87,7 +97,7 @@ def plan(
         require_mesh_fit(config, trainer.abstract_model, sharding.abstract_mesh(sizes, device))  # type: ignore[arg-type]
         setups = [Setup(sizes, config.train.accumulate, config.model.remat)]
     else:
-        setups = proposals(trainer, cluster, estimator, capacity, keep)
+        setups = proposals(trainer, cluster, estimator, capacity, keep, math.gcd(*batches))
     if not quick and (missing := cluster.missing_compiler()):
         _log.info(f"estimating from shapes, as --quick does. The compiler needs {missing}.")
         quick = True
@@ -118,11 +128,12 @@ def plan(
         collective_bytes=moved if fits else {},
         estimated_seconds=seconds | {"step": max(seconds.values())} if fits else {},
         mesh=sharding.mesh_text(setup.mesh),
-        accumulate=setup.accumulate,
+        accumulate=setup.accumulate * first // max(batches),
         remat=setup.remat,
         bubble=setup.bubble,
         compiled=not quick,
         estimated_bytes=estimated,
+        host_bytes_per_device=estimator.host_memory(setup),
         utilisation=utilisation,
         days=tokens and 3 * forward * tokens / (peak * utilisation) / 86400,
     )

@@ -17,12 +17,22 @@ _EFFICIENCY = 0.5  # Of the peak rate. It weighs compute against traffic.
 
 
 def proposals(
-    trainer: Trainer, topology: Topology, estimator: Estimator, capacity: int, keep: Collection[str]
+    trainer: Trainer,
+    topology: Topology,
+    estimator: Estimator,
+    capacity: int,
+    keep: Collection[str],
+    unit: int,
 ) -> list[Setup]:
-    """Best first: the fastest that fit with room, the fastest that fit, and then the smallest."""
+    """Best first: the fastest that fit with room, the fastest that fit, and then the smallest.
+
+    A micro-batch must divide `unit` rows.
+    """
     train, model = trainer.train, trainer.config.model
     accumulations = (
-        [train.accumulate] if "train.accumulate" in keep else _divisors(train.batch_size)
+        [train.accumulate]
+        if "train.accumulate" in keep
+        else [train.batch_size // rows for rows in reversed(_divisors(unit))]
     )
     remats = [model.remat] if "model.remat" in keep else ["none", "dots", "full"]
     options = itertools.product(_meshes(trainer, topology), accumulations, remats)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.core.registry import register
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.ledger import Trial, candidate
@@ -76,6 +77,6 @@ def _planned(values: Mapping[str, Any]) -> _Planned:
     config = resolve(config, register.problem[problem].sections)
     dataset, train = register.problem[problem](config, data).prepare(), config.train
     model = abstract_model(config, dataset.tokenizer.vocab_size, dataset.tasks)
-    size, rows = model_size(model, train.seq_len), train.steps * train.batch_size
+    size, rows = model_size(model, train.seq_len), Ramp(train).before(train.steps)
     flops = 3 * size["flops_per_token"] * rows * train.seq_len
     return _Planned(size["params_active"], flops, dataset.epochs(rows, train.seq_len) / flops)

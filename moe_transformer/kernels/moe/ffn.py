@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import as_weight
 from moe_transformer.core.sharding import target_device
-from moe_transformer.core.weights import Weight, is_weight
+from moe_transformer.core.weights import Weight
 from moe_transformer.kernels.activations import Units, activation_of
 from moe_transformer.kernels.choice import choose
 from moe_transformer.kernels.moe.backends import BACKENDS, require_supported
 from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, among_all_layers
 from moe_transformer.kernels.moe.selection import ExpertsSpec
-from moe_transformer.kernels.moe.unfused import needs_unfused, unfused_ffn
 
 
 def expert_ffn(
@@ -65,15 +63,10 @@ def expert_ffn(
     require_supported(backend, options, shapes, device)
     if ids.size == 0:
         return jnp.zeros_like(x)
-    if BACKENDS[backend].takes_weights:
-        y = BACKENDS[backend].run(x, ids, gates, w, *options)
-    elif needs_unfused(w):
-        y = unfused_ffn(x, ids, gates, w, options.activation)
-    else:
-        if BACKENDS[backend].reads_in_place(ids.size, w.num_experts):
-            ids, w = among_all_layers(ids, w)
-        matrices = jax.tree.map(Weight.base, w, is_leaf=is_weight)
-        y = BACKENDS[backend].run(x, ids, gates, matrices, *options)
+    kernel = BACKENDS[backend if w.are_plain or BACKENDS[backend].takes_weights else "static"]
+    if w.are_plain and kernel.reads_in_place(ids.size, shapes):
+        ids, w = among_all_layers(ids, w)
+    y = kernel.run(x, ids, gates, w if kernel.takes_weights else w.arrays(), *options)
     return y if b_out is None else add_output_bias(y, expert_ids, gates, b_out)
 
 

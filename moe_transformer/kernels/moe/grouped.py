@@ -7,13 +7,16 @@ depends on the order of atomic additions.
 import importlib.util
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from moe_transformer.core.packed import round_inputs
+from moe_transformer.core.parameters import as_weight
+from moe_transformer.core.weights import is_weight
 from moe_transformer.kernels.activations import Activation, activate
 from moe_transformer.kernels.moe.layout import Layout, lay_out, to_tiles, to_tokens
 from moe_transformer.kernels.moe.reference import ExpertWeights
@@ -42,7 +45,8 @@ def grouped_ffn(
     w: ExpertWeights,
     act: Activation,
 ) -> Array:
-    """Each expert's group is padded to a multiple of `rows`."""
+    """Takes arrays or `Weight`s. Each expert's group is padded to a multiple of `rows`."""
+    w, matmul = jax.tree.map(as_weight, w, is_leaf=is_weight), partial(_by_weight, matmul)
     layout, gates_MxR = lay_out(ids_TxK, gates_TxK, w.num_experts, rows)
     sizes_E = (ids_TxK[..., None] == jnp.arange(w.num_experts)).any(1).sum(0, jnp.int32)
 
@@ -56,13 +60,24 @@ def grouped_ffn(
             products = checkpoint_name([matmul(h_PxF, m, groups) for m in layer], _PRODUCTS)
             products = [p.astype(jnp.float32) for p in products]
             for i, b_ExF in enumerate(() if depth else w.biases_ExF):
-                products[i] = _biased(products[i], b_ExF, layout, len(x_TxD))
+                products[i] = _biased(products[i], b_ExF.base(), layout, len(x_TxD))
             wide_PxF = activate(act, products)
             h_PxF = wide_PxF.astype(x_TxD.dtype)
         h_PxF = (wide_PxF * gates_P[:, None]).astype(x_TxD.dtype)
         return _unpermute(layout, matmul(h_PxF, w.out_ExFxD, groups))
 
     return run(x_TxD, gates_MxR.ravel(), w, layout, Groups(layout.experts_M, sizes_E))
+
+
+def _by_weight(matmul: GroupedMatmul, a_PxI: Array, w: Any, groups: Groups) -> Array:
+    """An adapter stays apart from its matrix."""
+    if w.is_packed:
+        y_PxO = matmul(round_inputs(a_PxI), w.base().astype(a_PxI.dtype), groups)
+    else:
+        y_PxO = matmul(a_PxI, w.base(), groups)
+    if w.adapter:
+        y_PxO += matmul(matmul(a_PxI, w.adapter[0], groups), w.adapter[1], groups)
+    return y_PxO
 
 
 def _biased(a_PxF: Array, b_ExF: Array, layout: Layout, tokens: int) -> Array:

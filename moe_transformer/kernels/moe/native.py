@@ -10,11 +10,11 @@ from jax import Array
 
 from moe_transformer.core.parameters import as_weight
 from moe_transformer.core.sharding import Device
-from moe_transformer.core.weights import Slice, Weight, is_weight
+from moe_transformer.core.weights import Slice, is_weight
 from moe_transformer.kernels.activations import ACTIVATIONS, Activation, ClampedSwiGLU
 from moe_transformer.kernels.moe.portable import portable_ffn
 from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes
-from moe_transformer.kernels.moe.unfused import needs_unfused, unfused_ffn
+from moe_transformer.kernels.moe.static import static_ffn
 from moe_transformer.kernels.native import ffi
 from moe_transformer.kernels.native.primitive import run_kernel
 
@@ -47,10 +47,9 @@ def native_ffn(
 
     def plain(x: Array, ids: Array, gates: Array, *weights: Array) -> Array:
         w = jax.tree.unflatten(tree, weights)
-        if needs_unfused(w):
-            return unfused_ffn(x, ids, gates, w, act)
-        matrices = jax.tree.map(Weight.base, w, is_leaf=is_weight)
-        return portable_ffn(x, ids, gates, matrices, act, False)
+        if not w.are_plain:
+            return static_ffn(x, ids, gates, w, act, False)
+        return portable_ffn(x, ids, gates, w.arrays(), act, False)
 
     def forward(x: Array, *rest: Any, save: bool) -> tuple[list[Array], list[Array]]:
         shapes = x.shape, workspace, *[products] * save

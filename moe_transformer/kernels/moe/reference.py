@@ -11,7 +11,7 @@ from moe_transformer.kernels.activations import Activation, activate
 
 
 class ExpertWeights(NamedTuple):
-    """Each is a `Weight` until `expert_ffn` has chosen a back end, which gets arrays."""
+    """Each is a `Weight` or an array."""
 
     in_ExDxF: Any
     gate_ExDxF: Any
@@ -29,6 +29,16 @@ class ExpertWeights(NamedTuple):
     def first(self) -> list[Any]:
         """The matrices that multiply x, in the order that `activate` takes their products."""
         return [self.in_ExDxF] if self.gate_ExDxF is None else [self.in_ExDxF, self.gate_ExDxF]
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether no matrix is packed or has an adapter."""
+        weights = filter(is_weight, jax.tree.leaves(self, is_leaf=is_weight))
+        return not any(w.adapter or w.is_packed for w in weights)
+
+    def arrays(self) -> "ExpertWeights":
+        """Returns plain ones as arrays."""
+        return jax.tree.map(lambda w: w.base() if is_weight(w) else w, self, is_leaf=is_weight)
 
 
 class Options(NamedTuple):
@@ -67,6 +77,22 @@ def among_all_layers(ids: Array, weights: Any) -> tuple[Array, Any]:
 
     ids = jnp.where((ids >= 0) & (ids < experts), ids + layer * experts, -1)
     return ids, jax.tree.map(joined, weights, is_leaf=is_weight)
+
+
+def biases_as_channel(x_TxD: Array, w: ExpertWeights) -> tuple[Array, ExpertWeights]:
+    """For a kernel with no biases: x gains a channel of ones, and each first matrix a row for it.
+
+    The output then has one more channel, of zeros. Kernels pad their widths anyway.
+    """
+    if not w.biases_ExF:
+        return x_TxD, w
+    w_in, *w_gate = (
+        jnp.concatenate([w_ExDxF, b_ExF[:, None].astype(w_ExDxF.dtype)], 1)
+        for w_ExDxF, b_ExF in zip(w.first, w.biases_ExF, strict=True)
+    )
+    w_out = jnp.pad(w.out_ExFxD, ((0, 0), (0, 0), (0, 1)))
+    x_TxD = jnp.pad(x_TxD, ((0, 0), (0, 1)), constant_values=1)
+    return x_TxD, ExpertWeights(w_in, next(iter(w_gate), None), w.hidden_ExFxF, w_out)
 
 
 def reference_ffn(

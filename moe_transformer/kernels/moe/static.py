@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from moe_transformer.kernels.activations import Activation
+from moe_transformer.kernels.moe.direct import direct_ffn
 from moe_transformer.kernels.moe.grouped import Groups, grouped_ffn
 from moe_transformer.kernels.moe.layout import count_tiles
 from moe_transformer.kernels.moe.reference import ExpertWeights
@@ -30,6 +31,8 @@ def static_ffn(
     act: Activation,
     interpret: bool,
 ) -> Array:
+    if not w.are_plain and ids_TxK.size <= w.num_experts:  # It unpacks only the chosen experts.
+        return direct_ffn(x_TxD, ids_TxK, gates_TxK, w, act, interpret)
     rows = tile_rows(ids_TxK.size, w.num_experts)
     return grouped_ffn(_matmul, rows, x_TxD, ids_TxK, gates_TxK, w, act)
 

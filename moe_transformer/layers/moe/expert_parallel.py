@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from moe_transformer.core import sharding
 from moe_transformer.core.parameters import Adapted, as_weight, is_packed, is_param, stored_axes
-from moe_transformer.core.weights import Weight, sliced
+from moe_transformer.core.weights import Slice, Weight, sliced
 from moe_transformer.kernels.choice import Kernels
 from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
 from moe_transformer.kernels.moe.exchange import ExchangeSpec
@@ -41,17 +41,22 @@ def run_experts(
     def spec(param: nnx.Param) -> PartitionSpec:
         return sharding.spec(axes_of(param), param.get_raw_value().shape, mesh)
 
-    def gather_width(param: nnx.Param, shard: Array) -> Array:
+    def spec_as_held(param: nnx.Param, held: Any) -> Any:
+        if isinstance(held, Slice):
+            return Slice(PartitionSpec(None, *spec(param)), PartitionSpec())  # type: ignore[arg-type]
+        return spec(param)
+
+    def gather_width(param: nnx.Param, shard: Any) -> Any:
         """Cast first, as that halves what is sent. The transpose is a reduce-scatter."""
         axis = axes_of(param).index("width") if "width" in param.axes else None
         if axis is None or not spec(param)[axis]:
             return shard
-        shard = shard if is_packed(param) else shard.astype(x_BxLxD.dtype)
+        shard = sliced(shard) if is_packed(param) else sliced(shard).astype(x_BxLxD.dtype)
         return jax.lax.all_gather(shard, spec(param)[axis], axis=axis, tiled=True)
 
     # Each matrix and each adapter's half has its own axes.
     declared = jax.tree.map(_of_params, params, is_leaf=is_param)
-    weights = jax.tree.map(_whole, params, is_leaf=is_param)
+    weights = jax.tree.map(_to_shard, params, is_leaf=is_param)
     leaves = jax.tree.leaves(declared, is_leaf=is_param)
     mesh_axes = {axis: over for p in leaves for axis, over in zip(axes_of(p), spec(p), strict=True)}
     tokens = sharding.spec(("batch", "length", None), x_BxLxD.shape, mesh)
@@ -68,7 +73,12 @@ def run_experts(
         y = _on_rows(run, x, ids, gates, weights)
         return jax.lax.psum(y, mesh_axes["hidden"]) if mesh_axes.get("hidden") else y
 
-    in_specs = tokens, tokens, tokens, jax.tree.map(spec, declared, is_leaf=is_param)
+    in_specs = (
+        tokens,
+        tokens,
+        tokens,
+        jax.tree.map(spec_as_held, declared, weights, is_leaf=is_param),
+    )
     on_mesh = sharding.on_each_device(on_a_device, in_specs, tokens)
     return on_mesh(x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
 
@@ -88,14 +98,15 @@ def _on_rows(run: Callable[..., Array], x: Array, ids: Array, gates: Array, weig
     return run(x_TxD, ids_TxK, gates_TxK, weights).reshape(x.shape)
 
 
-def _whole(param: Any) -> Weight:
-    """Returns its `Weight`, with an array in place of any `Slice`."""
+def _to_shard(param: Any) -> Weight:
+    """Returns its `Weight`. Only decoding's `Slice` stays one, as no gradient passes through it."""
     weight = as_weight(param)
-    return dataclasses.replace(weight, stored=sliced(weight.stored))
+    is_cut = isinstance(weight.stored, Slice) and weight.stored.part is not None
+    return dataclasses.replace(weight, stored=sliced(weight.stored)) if is_cut else weight
 
 
 def _of_params(param: Any) -> Weight:
-    """Returns the same tree as `_whole`, with the parameters in place of their arrays."""
+    """Returns the same tree as `_to_shard`, with the parameters in place of their arrays."""
     if isinstance(param, Adapted):
         return Weight(param.base, (param.lora_a, param.lora_b), as_weight(param).format)
     return Weight(param, None, as_weight(param).format)

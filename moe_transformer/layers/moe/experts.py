@@ -58,7 +58,8 @@ class MoEConfig(UnitsConfig, RoutedConfig):
     capacity_factor: Annotated[float, pydantic.Field(gt=0, le=1e4)] | None = None
     """An expert's slots in a row, over an even share of `train.seq_len`. By default no limit."""
     backend: Annotated[str, pydantic.AfterValidator(known_backend), Affects.METHOD] = "auto"
-    """The expert kernel: auto, tpu, gpu, ragged_dot, tokamax, native, static, cpu or reference."""
+    """The expert kernel: auto, tpu, gpu, ragged_dot, tokamax, native, static, cpu, direct or
+    reference."""
     exchange: Annotated[Literal["auto", "ragged", "padded"], Affects.METHOD] = "auto"
     """The all-to-all that takes tokens to their experts' devices. padded works on any system."""
     exchange_slack: Annotated[float, pydantic.Field(ge=1), Affects.METHOD] = 1.25

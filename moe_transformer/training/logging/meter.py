@@ -21,9 +21,9 @@ class Meter:
     def __init__(self, trainer: Trainer, last: Row) -> None:
         self._before = {key: last.get(key, 0) for key in ("tokens", "flops", "seconds")}
         # Along `tensor` or `context`, several processes hold the same rows.
-        rows = sum(cluster.gather(sum(map(len, trainer.local_rows))))
+        rows = sum(cluster.gather(sum(map(len, trainer.local_rows()))))
         self._copies = rows / trainer.train.batch_size
-        self._step, self._rows = trainer.pure, trainer.train.batch_size
+        self._step = trainer.pure
         self._row_flops = functools.cache(trainer.pure.flops.of_row)
         self._changes: list[float] = []
         self._peak = trainer.peak_flops
@@ -66,10 +66,10 @@ class Meter:
             self._spent += unlogged * self._copies / cluster.size()
             self._unrouted_steps = self._unpaid_steps = steps
 
-    def count_routing(self, stats: Stats) -> None:
+    def count_routing(self, stats: Stats, rows: int) -> None:
         """Records what the routing of a finished step added to its expected FLOPs."""
         change = np.nan_to_num(stats.means[FLOPS_CHANGE], posinf=0, neginf=0)  # A skipped step's.
-        self._changes.append(3 * self._rows * float(change))
+        self._changes.append(3 * rows * float(change))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -50,6 +50,12 @@ class GRPO(PolicyObjective):
                 f"grpo.group_size={own.group_size} does not divide train.batch_size={size}, "
                 "which counts completions."
             )
+        for step, size in self.config.train.batch_ramp.items():
+            if step % own.updates or size % own.group_size:
+                raise UserError(
+                    f"train.batch_ramp.{step}={size} must come after a multiple of grpo.updates="
+                    f"{own.updates} steps, and be a multiple of grpo.group_size={own.group_size}."
+                )
 
     def require_fit(self, tokenizer: Tokenizer, tasks: Sequence[Task]) -> None:
         if self.config.model.allow_noncausal or tasks != (Task(),):

@@ -51,10 +51,12 @@ class PolicyObjective(Objective):
             )
         if self.keeps_start and self.run_dir and (saved := saved_steps(self.run_dir)):
             _require_start(self.run_dir, saved)
-        if train.accumulate > 1 and self.config.moe.losses.get("global_balance"):
+        if (train.accumulate > 1 or train.batch_ramp) and self.config.moe.losses.get(
+            "global_balance"
+        ):
             raise UserError(
                 f"train.objective={train.objective} counts no choices across micro-batches. "
-                "Use moe.losses.balance in place of global_balance, or train.accumulate=1."
+                "Use moe.losses.balance in place of global_balance, or only one micro-batch."
             )
 
     def load(self, mesh: Mesh) -> Arrays:

@@ -8,6 +8,7 @@ import numpy as np
 
 from moe_transformer.core.batch import Batch
 from moe_transformer.core.config import Experiment
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.data import Dataset
 from moe_transformer.distributed import cluster
 from moe_transformer.runs import Run
@@ -28,14 +29,14 @@ class Rollouts(BatchSource):
     def __init__(self, config: Experiment, dataset: Dataset) -> None:
         self._train, self._own = config.train, config[GRPOConfig]
         self._prompts = Prompts(config, dataset, "train")
-        self._groups = self._train.batch_size // self._own.group_size
+        self._ramp = Ramp(self._train)
         self._latest: dict[str, Any] = {}
         """Its `number`, its `batch`, and the `figures` that are logged."""
         self._shown: list[dict[str, Any]] = []
         self._idle = 0
 
     def batch(self, rows: range, run: Run | None) -> Batch:
-        number = rows.start // self._train.batch_size // self._own.updates
+        number = self._ramp.step_of(rows.start) // self._own.updates
         if self._latest.get("number") != number:
             assert run
             self._roll_out(number, run)
@@ -55,9 +56,12 @@ class Rollouts(BatchSource):
         self._latest = dict(state)
 
     def _roll_out(self, number: int, run: Run) -> None:
-        own, places = self._own, range(number * self._groups, (number + 1) * self._groups)
+        own = self._own
+        first, stop = (
+            self._ramp.before(n * own.updates) // own.updates for n in (number, number + 1)
+        )
+        places = range(first // own.group_size, stop // own.group_size)
         prompts = [self._prompts.at(place, self._train.seed) for place in places]
-        first = number * self._train.batch_size
         samples = self._prompts.complete(run, prompts, own.group_size, own.temperature, first)
         rewards_PxG = self._prompts.rewards(prompts, samples)
         advantages_Bx1 = advantages(rewards_PxG).reshape(-1, 1)

@@ -24,3 +24,7 @@ def plan_tiles(ids_TxK: Array, gates_TxK: Array, num_experts: int) -> tuple[Plan
     experts_M = jnp.where(jnp.arange(len(gates_MxR)) < layout.live, layout.experts_M, num_experts)
     bounds_E1 = jnp.searchsorted(experts_M, jnp.arange(num_experts + 1), method="compare_all")
     return Plan(experts_M, bounds_E1, layout), gates_MxR.ravel()
+
+
+def whole_tiles(size: int) -> int:
+    return max(TILE, size + -size % TILE)

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from moe_transformer.kernels.activations import Activation, activate
-from moe_transformer.kernels.moe.gpu.dispatch import TILE, Plan, plan_tiles
+from moe_transformer.kernels.moe.gpu.dispatch import TILE, Plan, plan_tiles, whole_tiles
+from moe_transformer.kernels.moe.gpu.linear import by_expert
 from moe_transformer.kernels.moe.gpu.matmul import grouped_matmul
+from moe_transformer.kernels.moe.grouped import grouped_ffn
 from moe_transformer.kernels.moe.layout import pad_to, to_tiles, to_tokens
-from moe_transformer.kernels.moe.reference import ExpertWeights
+from moe_transformer.kernels.moe.reference import ExpertWeights, biases_as_channel
 
 
 class Inputs(NamedTuple):
@@ -40,7 +42,12 @@ def gpu_ffn(
     act: Activation,
     interpret: bool,
 ) -> Array:
-    width, hidden = (max(TILE, size + -size % TILE) for size in w.in_ExDxF.shape[1:])
+    """Takes arrays or `Weight`s. With adapters or packing, each matmul is a call of its own."""
+    if not w.are_plain:
+        return grouped_ffn(partial(by_expert, interpret), TILE, x_TxD, ids_TxK, gates_TxK, w, act)
+    channels = x_TxD.shape[1]
+    x_TxD, w = biases_as_channel(x_TxD, w.arrays())
+    width, hidden = map(whole_tiles, w.in_ExDxF.shape[1:])
     plan, gates_P = plan_tiles(ids_TxK, gates_TxK, w.num_experts)
     inputs = Inputs(
         pad_to(x_TxD, None, width),
@@ -48,7 +55,7 @@ def gpu_ffn(
         [pad_to(w_ExDxF, None, width, hidden) for w_ExDxF in w.first],
         pad_to(w.out_ExFxD, None, hidden, width),
     )
-    return _ffn(act, interpret, plan, inputs)[:, : x_TxD.shape[1]]
+    return _ffn(act, interpret, plan, inputs)[:, :channels]
 
 
 def _forward(

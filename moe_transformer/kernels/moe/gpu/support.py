@@ -17,8 +17,6 @@ def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str 
         return "it needs JAX 0.11 or later"
     if shapes.w.hidden_ExFxF:
         return "it has no experts with several hidden layers"
-    if shapes.w.biases_ExF:
-        return "it has no experts with biases"
     precision = jax.config.values["jax_default_matmul_precision"]
     if shapes.x_TxD.dtype == jnp.float32 and precision not in _AT_MOST_TF32:
         return f"it multiplies float32 as TF32, and the matmul precision is {precision}"

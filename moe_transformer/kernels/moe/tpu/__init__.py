@@ -10,19 +10,17 @@ from jax.experimental.pallas import tpu as pltpu
 from moe_transformer.core.sharding import Device
 from moe_transformer.kernels.activations import Activation
 from moe_transformer.kernels.moe.layout import Layout, lay_out, pad_to
-from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, biases_as_channel
 from moe_transformer.kernels.moe.tpu.passes import backward, forward
 from moe_transformer.kernels.moe.tpu.plan import Plan, make_plan
 
 
 def unsupported_reason(options: Options, shapes: Shapes, device: Device) -> str | None:
-    x_TxD, w = shapes
+    x_TxD, w = jax.eval_shape(biases_as_channel, *shapes)
     if not (options.interpret or pltpu.is_tpu_device()):
         return "it needs a TPU"
     if w.hidden_ExFxF:
         return "it has no experts with several hidden layers"
-    if w.biases_ExF:
-        return "it has no experts with biases"
     if not make_plan(x_TxD, 1, w, options.activation, options.interpret):
         return f"a width of {x_TxD.shape[1]} does not fit the chip's vector memory"
     return None
@@ -37,13 +35,14 @@ def tpu_ffn(
     act: Activation,
     interpret: bool,
 ) -> Array:
+    channels, (x_TxD, w) = x_TxD.shape[1], biases_as_channel(x_TxD, w)
     plan = make_plan(x_TxD, ids_TxK.size, w, act, interpret)
     assert plan, "`unsupported_reason` has checked this width"
     layout, gates_MxR = lay_out(ids_TxK, gates_TxK, w.num_experts, plan.rows)
     # Zero columns give zero hidden units, which meet zero rows of w_out.
     weights = [pad_to(w_ExDxF, None, plan.width, plan.hidden) for w_ExDxF in w.first]
     weights.append(pad_to(w.out_ExFxD, None, plan.hidden, plan.width))
-    return _ffn(plan, layout, x_TxD, gates_MxR, weights)
+    return _ffn(plan, layout, x_TxD, gates_MxR, weights)[:, :channels]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
