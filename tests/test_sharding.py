@@ -27,7 +27,7 @@ def on(mesh):
 @pytest.mark.parametrize(
     "mesh",
     [
-        *(pytest.param(f"{axis}=8", marks=pytest.mark.slow) for axis in MESH_AXES),
+        *(pytest.param(f"{axis}=8", marks=pytest.mark.slow) for axis in MESH_AXES[1:]),
         "data=2,expert=4",
         "fsdp=2,tensor=2,context=2",
     ],
@@ -75,4 +75,4 @@ def test_experts_and_tensors_stay_within_a_host_if_they_can(text, crosses, caplo
 
     grid = sharding._grid(sharding.mesh_sizes(text, 8), [*map(Card, range(8))])
     hosts = np.vectorize(lambda card: card.slice_index)(grid)
-    assert np.ptp(hosts, axis=(2, 3)).any() == crosses == ("slow links" in caplog.text)
+    assert np.ptp(hosts, axis=(3, 4)).any() == crosses == ("slow links" in caplog.text)

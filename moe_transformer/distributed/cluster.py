@@ -11,6 +11,7 @@ import itertools
 import json
 import logging
 import os
+import socket
 import sys
 import traceback
 import uuid
@@ -57,8 +58,7 @@ def join(
             f"the cluster at --coordinator {coordinator} cannot start: "
             f"{str(error).splitlines()[0]}. Is an earlier run still using that port?"
         ) from None
-    if _is_loopback(host := _state().coordinator_address.rpartition(":")[0]):
-        _keep_gloo_on(host.strip("[]"))
+    _keep_gloo_on(_address_towards(_state().coordinator_address))
     _keep_stdout_for_python()
     if jax.default_backend() == "cpu":
         # On JAX 0.12, a step hangs in gloo's all-reduce once that cache holds it.
@@ -221,8 +221,18 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _address_towards(coordinator: str) -> str:
+    """This host's own, on its route there. Connecting a UDP socket sends nothing."""
+    host, _, port = coordinator.rpartition(":")
+    family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
+
+
 def _keep_gloo_on(host: str) -> None:
-    """The CPU's collectives listen at the machine's public name, and JAX has no option for it."""
+    """The CPU's collectives would listen at the machine's name, which may stand for loopback or
+    for a public address. JAX has no option for it."""
     from jax._src import xla_bridge
     from jaxlib import _jax
 

@@ -120,19 +120,26 @@ class FFN(Layer):
             y_BxLxD = jnp.where(own_BxL[..., None], found_BxLxD, y_BxLxD)
         return y_BxLxD, state, Stats()
 
+    def hidden_units(self, x_BxLxD: Array, task: int | None = None) -> Array:
+        first = (self.w_in, self.w_gate) if self.config.gated else (self.w_in,)
+        products = [self._times(x_BxLxD, w, task) for w in first]
+        return activate(activation_of(self.config.units()), products)
+
     def _network(self, x_BxLxD: Array, context: Context, task: int | None) -> Array:
-        own, activation = self.config, activation_of(self.config.units())
-
-        def times(a_BxLxI: Array, w: nnx.Param) -> Array:
-            matrix, tokens = w if task is None else w[task], a_BxLxI.shape[:2]
-            if own.blocks == 1:
-                return project(a_BxLxI, matrix)
-            return project(a_BxLxI.reshape(*tokens, own.blocks, 1, -1), matrix).reshape(*tokens, -1)
-
         def chunk(number: Array, x_BxLxD: Array) -> Array:
-            first = (self.w_in, self.w_gate) if own.gated else (self.w_in,)
-            h_BxLxF = activate(activation, [times(x_BxLxD, w) for w in first])
+            h_BxLxF = self.hidden_units(x_BxLxD, task)
             key = None if context.key is None else jax.random.fold_in(context.key, number)
-            return times(context.replace(key=key).dropout(h_BxLxF, own.dropout), self.w_out)
+            h_BxLxF = context.replace(key=key).dropout(h_BxLxF, self.config.dropout)
+            return self._times(h_BxLxF, self.w_out, task)
 
-        return in_chunks(chunk, own.chunks, x_BxLxD)
+        return in_chunks(chunk, self.config.chunks, x_BxLxD)
+
+    def _times(self, a_BxLxI: Array, w: nnx.Param, task: int | None) -> Array:
+        matrix, tokens, blocks = (
+            w if task is None else w[task],
+            a_BxLxI.shape[:2],
+            self.config.blocks,
+        )
+        if blocks == 1:
+            return project(a_BxLxI, matrix)
+        return project(a_BxLxI.reshape(*tokens, blocks, 1, -1), matrix).reshape(*tokens, -1)

@@ -114,6 +114,7 @@ class Trainer:
         self.train_step = self._jit(
             self.pure.train_step, donate=True, outputs=(_places(self.layout), self._replicated)
         )
+        self.start_program = self._jit(self._started, donate=True, outputs=_places(self.layout))
         self.weight_norms = self._jit(self.pure.norms.__call__, outputs=self._replicated)
 
     def init(self) -> TrainState:
@@ -127,11 +128,7 @@ class Trainer:
 
     def start_from(self, weights: Arrays) -> TrainState:
         """Consumes these weights, and adds an optimizer that has taken no step."""
-
-        def start(weights: Arrays) -> TrainState:
-            return jax.tree.map(sharding.in_memory_of, self.layout, self.pure.start(weights))
-
-        return self._jit(start, donate=True, outputs=_places(self.layout))(weights)
+        return self.start_program(weights)
 
     def step(self, state: TrainState, batch: Batch, done: int) -> tuple[TrainState, Stats]:
         """Takes the step after `done` others. It consumes `state`. `batch` has `local_rows`."""
@@ -226,6 +223,9 @@ class Trainer:
         hyper = self._first_hyper()
         hyper = hyper if cluster.size() > 1 else jax.device_put(hyper, self._replicated)
         return hyper._replace(objective_arrays=self.pure.objective.load(self.mesh))
+
+    def _started(self, weights: Arrays) -> TrainState:
+        return jax.tree.map(sharding.in_memory_of, self.layout, self.pure.start(weights))
 
     def _first_hyper(self) -> Hyper:
         weights, factors = jax.tree.map(np.float32, self.loss_weights), self.pure.groups.factors

@@ -17,7 +17,8 @@ from moe_transformer.decoding import cached
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.experiments import plan
 from moe_transformer.experiments.planning.hlo import collective_bytes, host_waits
-from moe_transformer.models import abstract_model
+from moe_transformer.models import abstract_model, by_layer
+from moe_transformer.runs import checkpoint_writer
 from moe_transformer.training.trainer import Trainer
 from tests.accelerators import BLOCKS, LAYERS, step_config, traced_layer
 from tests.bodies import orders
@@ -106,6 +107,8 @@ def test_a_deterministic_step_has_no_scatter_by_atomics(chip):
         ("olmoe_1b_7b", "a100:8", None, {}),
         ("olmoe_1b_7b", "h100:8", None, {}),
         ("olmoe_1b_7b", "h100:8x8", "fsdp=8,expert=8", {}),
+        ("olmoe_1b_7b", "h100:4x8", "stage=4,expert=8", {"train.accumulate": 32}),
+        ("mixtral_8x7b", "h100:8x8", None, {"train.batch_size": 1024}),
         ("mixtral_8x7b", "b200:8", None, {}),
         ("mixtral_8x7b", "a100:8x8", None, {}),
         ("mixtral_8x7b", "h200:4x8", None, {}),
@@ -123,22 +126,37 @@ def test_the_estimate_from_shapes_is_within_a_quarter(name, topology, mesh, sett
 
 
 def exchanges_over_matmuls(settings):
-    """For each all-to-all of rows in a step's schedule: whether a matmul runs meanwhile."""
+    """For each all-to-all in a step's schedule: whether a matmul runs meanwhile."""
     sizes = {"model.layers": "moe", "model.hidden_size": 2048, "train.batch_size": 32}
     trainer = Trainer(step_config(sizes | settings), 512, mesh_on("h100:8", "expert=8"))
     entry = trainer.lower().compile().as_text().partition("\nENTRY ")[2]
     lines, found = entry[: entry.index("\n}")].splitlines(), []
-    ending = re.compile(r"= \(?bf16.* (?:all-to-all|async)-done\(%(\S*all.to.all[^)]*)\)")
     for end, line in enumerate(lines):
-        if done := ending.search(line):
+        if " all-to-all(" in line:
+            found.append(False)
+        elif done := re.search(r" (?:all-to-all|async)-done\(%(\S*all.to.all[^)]*)\)", line):
             start = next(i for i, other in enumerate(lines) if f"%{done[1]} = " in other)
-            found.append(bool(re.search("mosaic_gpu|cublas|gemm", "".join(lines[start + 1 : end]))))
+            matmul = r'mosaic_gpu|target="__cublas|%gemm\S* = '
+            found.append(bool(re.search(matmul, "".join(lines[start + 1 : end]))))
     return found
 
 
-def test_matmuls_run_under_the_exchange():
-    assert exchanges_over_matmuls({"moe.shared_size": 4096}) == [True] * 4
-    assert sum(exchanges_over_matmuls({"moe.exchange_chunks": 2})) >= 4
+@pytest.mark.parametrize(
+    ("chunks", "shared", "expected"),
+    [
+        (1, 0, "...x"),
+        (
+            2,
+            0,
+            ".xx..xxx",
+        ),  # No expert has work at the start of a pass, or at the end of the first.
+        (1, 512, "xxxx"),
+        (2, 512, "xxxxxxxx"),
+    ],
+)
+def test_matmuls_run_under_the_exchange(chunks, shared, expected):
+    found = exchanges_over_matmuls({"moe.exchange_chunks": chunks, "moe.shared_size": shared})
+    assert "".join(".x"[is_covered] for is_covered in found) == expected
 
 
 def device_bytes(program):
@@ -226,3 +244,42 @@ def test_gpt_oss_gets_the_hopper_kernel():
     settings = {"model.layers": "moe", "train.batch_size": 1}
     trainer = Trainer(moe.hparams("gpt_oss_20b").override(settings), 512, mesh_on("h100:1"))
     assert "mosaic_gpu" in trainer.lower().compile().as_text()
+
+
+def test_deepseek_v3_fits_256_cards_in_stages():
+    settings = {"train.accumulate": 8, "train.offload": "optimizer", "moe.exchange_chunks": 2}
+    config = moe.hparams("deepseek_v3").override(settings)
+    found = plan(config, "h100:32x8", "stage=2,fsdp=2,expert=16,tensor=4")
+    estimate = sum(found.estimated_bytes.values())
+    print(f"{found.bytes_per_device / 2**30:.1f} GiB, estimated as {estimate / 2**30:.1f}")
+    print(f"{found.host_bytes_per_device / 2**30:.1f} GiB on the host")
+    assert found.compiled and found.fits and found.bubble == 1 / 9
+    assert estimate == pytest.approx(found.bytes_per_device, rel=0.25)
+    assert found.collective_bytes["collective-permute"]
+
+
+def test_the_last_batch_of_a_ramp_is_planned():
+    config = step_config({"train.batch_size": 4, "train.batch_ramp.10": 12})
+    ramped, last = (
+        plan(c, "a100:1", "data=1")
+        for c in (config, step_config({"train.batch_size": 12, "train.accumulate": 3}))
+    )
+    assert ramped.compiled and ramped.bytes_per_device == last.bytes_per_device
+
+
+def test_offloaded_moments_are_made_saved_and_restored_a_layer_at_a_time():
+    """A stacked moment has 8 GiB."""
+    config = moe.hparams("olmoe_1b_7b").override({"train.offload": "optimizer"})
+    trainer = Trainer(config, 512, mesh := mesh_on("h100:1"))
+    moment = trainer.layout.optimizer["direction"].mu["decoder/moe_0/w_in"]
+    layer = jax.ShapeDtypeStruct(
+        moment.shape[1:], moment.dtype, sharding=NamedSharding(mesh, PartitionSpec())
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        number = layer.update(shape=(), dtype="int32")
+        insert = by_layer._inserter(moment.sharding).lower(moment, layer, number).compile()
+        take = checkpoint_writer._slicer(moment.sharding).lower(moment, number).compile()
+        start = trainer.start_program.lower(trainer.layout.weights).compile()
+    print([temporaries(program) / MIB for program in (insert, take, start)])
+    assert max(map(temporaries, (insert, take))) <= 1025 * MIB
+    assert temporaries(start) < 3 * 8192 * MIB

@@ -10,7 +10,13 @@ from jax.sharding import PartitionSpec
 
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.kernels import expert_ffn
-from moe_transformer.kernels.moe.all_to_all import Peers, emulated_all_to_all, expert_parallel
+from moe_transformer.kernels.moe.all_to_all import (
+    Peers,
+    _from_labels,
+    _to_labels,
+    emulated_all_to_all,
+    expert_parallel,
+)
 from tests.kernels.oracle import random_arrays
 
 T, K, E = 48, 2, 8
@@ -62,10 +68,20 @@ def test_no_load_loses_a_token_or_a_gradient(slack, ragged):
         return y, ffn(inputs[0], ids, *inputs[1:]), vjp(jnp.cos(y))
 
     tokens = PartitionSpec(("data", "expert"))
-    spread = partial(expert_parallel, kernel, Peers(("expert",), E // 4, slack, ragged))
+
+    def spread(*arrays):
+        return expert_parallel(kernel, Peers(("expert",), E // 4, slack, ragged), *arrays)[0]
+
     spread = on_mesh(spread, (tokens,) * 3 + (PartitionSpec("expert"),), tokens, "data=2,expert=4")
     ours, right = (jax.jit(partial(both_passes, f)) for f in (spread, kernel))
     for ids in routings():
         check = partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
         jax.tree.map(check, ours(ids), right(ids))
     assert set(buffers) == {T, 4 * np.ceil(slack * T * K / 8 / 4)}
+
+
+def test_labels_in_bfloat16_keep_any_id_and_16_bits_of_a_gate():
+    ids, gates = np.int32([0, 255, 256, 70_000]), np.float32([1 / 3, -1e-9, 0, 77.77])
+    found_ids, found_gates = _from_labels(_to_labels(ids, gates, jnp.bfloat16))
+    np.testing.assert_array_equal(found_ids[:, 0], ids)
+    np.testing.assert_allclose(found_gates[:, 0], gates, rtol=2**-16)

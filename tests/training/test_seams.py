@@ -221,9 +221,13 @@ def test_adapters_merge_into_a_matrix_that_is_stored_at_another_scale(tmp_path, 
     np.testing.assert_allclose(merged, adapted[...], atol=1e-6)
 
 
-def test_an_exchange_in_uneven_chunks_gives_the_same_gradients():
-    def of(chunks):
-        config = tiny({"model.layers": "moe", "moe.exchange_chunks": chunks})
-        return gradients(Trainer(config, 11, make_mesh("expert=2")), BATCH)[0]
-
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), of(1), of(3))
+def test_an_exchange_in_uneven_chunks_beside_a_shared_expert_gives_the_same_gradients():
+    """With no slack, the buffers overflow."""
+    settings = {"model.layers": "moe", "moe.shared_size": 16, "moe.exchange_slack": 1}
+    chunked, plain = (
+        gradients(Trainer(tiny(settings | {"moe.exchange_chunks": 3}), 11, make_mesh(mesh)), BATCH)[
+            0
+        ]
+        for mesh in ("expert=2,tensor=2", "data=1")
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), chunked, plain)

@@ -69,7 +69,7 @@ class ExchangeSpec(Spec):
         def exchanged(ragged: bool, x: Array, ids: Array, gates: Array) -> Array:
             first = jnp.float32(jax.lax.axis_index(peers.axes) * peers.experts_each)
             flat = (a.reshape(-1, a.shape[-1]) for a in (x, ids, gates))
-            y = expert_parallel(scaled, peers._replace(ragged=ragged), *flat, first)  # type: ignore
+            y, _ = expert_parallel(scaled, peers._replace(ragged=ragged), *flat, first)  # type: ignore
             return y.reshape(x.shape)
 
         specs: Any = {"in_specs": tokens, "out_specs": tokens, "check_vma": False}

@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.sharding import PartitionSpec
@@ -19,6 +17,8 @@ from moe_transformer.kernels.moe.all_to_all import Peers, expert_parallel
 from moe_transformer.kernels.moe.exchange import ExchangeSpec
 from moe_transformer.layers.moe.experts import Expert
 
+_UNITS = "batch", "length", "hidden"
+
 
 def run_experts(
     expert: Expert,
@@ -27,13 +27,19 @@ def run_experts(
     ids_BxLxK: Array,
     gates_BxLxK: Array,
     params: dict[str, Any],
-) -> Array:
-    """Runs the experts on the current mesh. Experts stay on their devices, and tokens move."""
+    held_BxLxF: Array | None,
+) -> tuple[Array, Array | None]:
+    """Runs the experts on the current mesh. Experts stay on their devices, and tokens move.
+
+    It also returns the hidden units that are `held` for the length of the exchange.
+    """
     run = functools.partial(expert._run, kernels=kernels)
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
         weights = jax.tree.map(as_weight, params, is_leaf=is_param)
-        return _on_rows(run, x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
+        return run(*_rows(x_BxLxD, ids_BxLxK, gates_BxLxK), weights).reshape(
+            x_BxLxD.shape
+        ), held_BxLxF
 
     def axes_of(param: nnx.Param) -> sharding.Axes:
         return stored_axes(param, len(param.axes))
@@ -41,8 +47,8 @@ def run_experts(
     def spec(param: nnx.Param) -> PartitionSpec:
         return sharding.spec(axes_of(param), param.get_raw_value().shape, mesh)
 
-    def spec_as_held(param: nnx.Param, held: Any) -> Any:
-        if isinstance(held, Slice):
+    def spec_as_stored(param: nnx.Param, stored: Any) -> Any:
+        if isinstance(stored, Slice):
             return Slice(PartitionSpec(None, *spec(param)), PartitionSpec())  # type: ignore[arg-type]
         return spec(param)
 
@@ -65,37 +71,27 @@ def run_experts(
         peers = Peers(mesh_axes["experts"], experts_each, expert.config.exchange_slack)
         x_shape, k = jax.ShapeDtypeStruct(x_BxLxD.shape, x_BxLxD.dtype), ids_BxLxK.shape[-1]
         exchange = kernels.of(ExchangeSpec(x_shape, tokens, k, peers, mesh, expert.config.exchange))
-        run = functools.partial(expert_parallel, run, peers._replace(ragged=exchange == "ragged"))
-        run = functools.partial(_in_chunks, run, expert.config.exchange_chunks)
+        peers = peers._replace(ragged=exchange == "ragged", chunks=expert.config.exchange_chunks)
 
-    def on_a_device(x: Array, ids: Array, gates: Array, shards: dict[str, Any]) -> Array:
+    def on_a_device(x: Array, ids: Array, gates: Array, shards: Any, held: Any) -> Any:
         weights = jax.tree.map(gather_width, declared, shards, is_leaf=is_param)
-        y = _on_rows(run, x, ids, gates, weights)
-        return jax.lax.psum(y, mesh_axes["hidden"]) if mesh_axes.get("hidden") else y
+        if mesh_axes["experts"]:
+            y, held = expert_parallel(run, peers, *_rows(x, ids, gates), weights, held)
+        else:
+            y = run(*_rows(x, ids, gates), weights)
+        y = jax.lax.psum(y, mesh_axes["hidden"]) if mesh_axes.get("hidden") else y
+        return y.reshape(x.shape), held
 
-    in_specs = (
-        tokens,
-        tokens,
-        tokens,
-        jax.tree.map(spec_as_held, declared, weights, is_leaf=is_param),
-    )
-    on_mesh = sharding.on_each_device(on_a_device, in_specs, tokens)
-    return on_mesh(x_BxLxD, ids_BxLxK, gates_BxLxK, weights)
-
-
-def _in_chunks(
-    run: Callable[..., Array], chunks: int, x_TxD: Array, ids: Array, gates: Array, weights: Any
-) -> Array:
-    """No loop orders the chunks, so the compiler can put one's matmuls under another's exchange."""
-    if (chunks := min(chunks, len(x_TxD))) == 1:
-        return run(x_TxD, ids, gates, weights)
-    parts = zip(*(jnp.array_split(a, chunks) for a in (x_TxD, ids, gates)), strict=True)
-    return jnp.concatenate([run(*part, weights) for part in parts])
+    units = jax.tree.map(lambda a: sharding.spec(_UNITS, a.shape, mesh), held_BxLxF)
+    shards = jax.tree.map(spec_as_stored, declared, weights, is_leaf=is_param)
+    in_specs = tokens, tokens, tokens, shards, units
+    on_mesh = sharding.on_each_device(on_a_device, in_specs, (tokens, units))
+    return on_mesh(x_BxLxD, ids_BxLxK, gates_BxLxK, weights, held_BxLxF)
 
 
-def _on_rows(run: Callable[..., Array], x: Array, ids: Array, gates: Array, weights: Any) -> Array:
+def _rows(x: Array, ids: Array, gates: Array) -> tuple[Array, Array, Array]:
     x_TxD, ids_TxK, gates_TxK = (a.reshape(-1, a.shape[-1]) for a in (x, ids, gates))
-    return run(x_TxD, ids_TxK, gates_TxK, weights).reshape(x.shape)
+    return x_TxD, ids_TxK, gates_TxK
 
 
 def _to_shard(param: Any) -> Weight:

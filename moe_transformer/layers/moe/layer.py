@@ -20,6 +20,7 @@ from moe_transformer.core.parameters import (
     weight,
 )
 from moe_transformer.core.registry import register
+from moe_transformer.core.sharding import shards
 from moe_transformer.kernels.choice import Kernels
 from moe_transformer.kernels.linear import project
 from moe_transformer.kernels.moe.ffn import add_output_bias
@@ -103,22 +104,39 @@ class WithExperts(Layer):
         self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array, context: Context
     ) -> Array:
         """Returns the sum of the chosen experts' outputs, each times its gate."""
+        return self._experts(x_BxLxD, ids_BxLxK, gates_BxLxK, context, None)[0]
+
+    def _experts(
+        self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array, context: Context, held: Any
+    ) -> tuple[Array, Any]:
         run: Any = functools.partial(run_experts, self.expert, context.kernels or Kernels())
         if self.config.diet:
             run = jax.checkpoint(run)
         if self.config.latent_size:
             x_BxLxD = project(x_BxLxD, self.w_latent_in)
-        y_BxLxD = run(x_BxLxD, ids_BxLxK, gates_BxLxK, self._weights())
+        y_BxLxD, held = run(x_BxLxD, ids_BxLxK, gates_BxLxK, self._weights(), held)
         if self.config.bias:
             y_BxLxD = add_output_bias(y_BxLxD, ids_BxLxK, gates_BxLxK, self.b_out[...])
-        return project(y_BxLxD, self.w_latent_out) if self.config.latent_size else y_BxLxD
+        return project(y_BxLxD, self.w_latent_out) if self.config.latent_size else y_BxLxD, held
 
-    def plus_shared(self, y_BxLxD: Array, x_BxLxD: Array, context: Context) -> Array:
+    def _shared_units(self, x_BxLxD: Array) -> Array | None:
+        """Where tokens travel, the shared expert's two halves run as they leave and return."""
+        if not self.config.shared_size or shards("experts", jax.sharding.get_abstract_mesh()) == 1:
+            return None
+        return self.shared.hidden_units(self._normed("shared_in", x_BxLxD))
+
+    def plus_shared(
+        self, y_BxLxD: Array, x_BxLxD: Array, context: Context, units_BxLxF: Array | None = None
+    ) -> Array:
         y_BxLxD = self._normed("experts_out", y_BxLxD)
         if not self.config.shared_size:
             return y_BxLxD
         x_BxLxD = self._normed("shared_in", x_BxLxD)
-        shared_BxLxD = self._normed("shared_out", self.shared(x_BxLxD, context)[0])
+        if units_BxLxF is None:
+            shared_BxLxD = self.shared(x_BxLxD, context)[0]
+        else:
+            shared_BxLxD = project(units_BxLxF, self.shared.w_out)
+        shared_BxLxD = self._normed("shared_out", shared_BxLxD)
         if self.config.shared_gate:
             shared_BxLxD *= jax.nn.sigmoid(project(x_BxLxD, self.w_shared_gate))
         return y_BxLxD + shared_BxLxD
@@ -196,7 +214,8 @@ class MoE(WithExperts):
         stats |= routing_traces(ids_BxLxK, gates_BxLxK, routing.logits, context)
         is_zero_BxLxK = ids_BxLxK >= self.config.num_experts
         ids_BxLxK = jnp.where(is_zero_BxLxK, -1, ids_BxLxK)
-        y_BxLxD = self.experts(own_BxLxD, ids_BxLxK, gates_BxLxK, context)
+        units = self._shared_units(x_BxLxD)
+        y_BxLxD, units = self._experts(own_BxLxD, ids_BxLxK, gates_BxLxK, context, units)
         if routing.logits.shape[-1] > self.config.num_experts:
             passed_BxLx1 = gates_BxLxK.sum(-1, where=is_zero_BxLxK, keepdims=True)
             y_BxLxD += (passed_BxLx1 * own_BxLxD).astype(y_BxLxD.dtype)
@@ -204,7 +223,8 @@ class MoE(WithExperts):
             stats |= Stats(traces={EXPERTS_PER_TOKEN: (ids_BxLxK >= 0).sum(-1, dtype=jnp.float32)})
         if context.trace == "saliency":
             stats |= self._saliency(own_BxLxD, ids_BxLxK, gates_BxLxK, context)
-        return self.plus_shared(y_BxLxD, x_BxLxD, context), state, stats | usage(ids_BxLxK, context)
+        y_BxLxD = self.plus_shared(y_BxLxD, x_BxLxD, context, units)
+        return y_BxLxD, state, stats | usage(ids_BxLxK, context)
 
     def _saliency(
         self, x_BxLxD: Array, ids_BxLxK: Array, gates_BxLxK: Array, context: Context
