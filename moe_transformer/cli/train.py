@@ -8,6 +8,7 @@ from moe_transformer.cli import options
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.native_build import build_in_background
 from moe_transformer.distributed import cluster
+from moe_transformer.distributed.gpu_flags import allow_pinned_memory
 
 
 def command(
@@ -37,6 +38,7 @@ def command(
     another run's config.json, which repeats that run.
     """
     build_in_background()
+    allow_pinned_memory()
     cluster.join(coordinator, processes, process_id)
 
     from moe_transformer.cli.configuring import configured, stored_record, warn_of_differences

@@ -184,7 +184,7 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return x if mesh.size <= 1 else jax.lax.with_sharding_constraint(x, spec(axes, x.shape, mesh))
 
 
-def in_memory_of(like: jax.Array, x: jax.Array) -> jax.Array:
+def in_memory_of(like: Any, x: jax.Array) -> jax.Array:
     """Under `jit`, moves `x` to the host's memory if `like` is there, and else to the device's."""
     space = jax.typeof(like).memory_space
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import psutil
+
 
 def compiler_options(platform: str, *, deterministic: bool) -> dict[str, Any]:
     """They are given to each program, so they touch no other. A flag in XLA_FLAGS stands.
@@ -20,3 +22,9 @@ def compiler_options(platform: str, *, deterministic: bool) -> dict[str, Any]:
 def share_the_card() -> None:
     """Call it before any use of JAX, which would otherwise take 75% of a GPU's memory at once."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def allow_pinned_memory() -> None:
+    """Call it before any use of JAX. `train.offload` may need more than XLA's limit of 64 GB."""
+    gigabytes = psutil.virtual_memory().total >> 30
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(max(gigabytes, 64)))

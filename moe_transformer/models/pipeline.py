@@ -165,7 +165,7 @@ class _Call(NamedTuple):
 def _sorted(met: _Met, shared: Container[int], old: Arrays, new: Arrays) -> tuple[_Call, Any]:
     """Also returns a micro-batch's own inputs, among them arrays such as replayed routes."""
     names = {id(array): name for name, array in old.items()}
-    call, own = _Call(met.scan, {}, {}, set()), {}
+    call, own = _Call(met.scan, {}, {}, set()), Layers()
     for path, array in met.layers.items():
         if (name := names.get(id(array))) is None:
             (call.weights if id(array) in shared else own)[path] = array

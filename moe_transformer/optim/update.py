@@ -99,7 +99,7 @@ class ParamGroups:
         key, noisy = fold_name(key, "weight_noise"), {}
         for path, std in factors["noise"].items():
             shape = params[path].shape[params[path].ndim - self._ranks[path] :]
-            noise = self._each_repeat(lambda k, s=shape: jax.random.normal(k, s), path, key)
+            noise = self._each_repeat(functools.partial(jax.random.normal, shape=shape), path, key)
             noisy[path] = params[path] + std * noise
         return params | noisy
 
