@@ -29,6 +29,12 @@ def digest(values: Iterable[object]) -> str:
     return total.hexdigest()
 
 
+def installed_versions(names: Iterable[str]) -> dict[str, str]:
+    """A machine that only trains may lack the libraries of formats that it never reads."""
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in names}
+    return {name: library.version for name, library in found.items() if library}
+
+
 def _code_version() -> str:
     problems = importlib.util.find_spec(_PROBLEMS)
     assert problems and problems.origin
@@ -36,7 +42,7 @@ def _code_version() -> str:
     sources = []
     for folder in folders:
         sources += [file.read_bytes() for file in sorted(folder.rglob("[!.]*.py"))]
-    libraries = [importlib.metadata.version(name) for name in _LIBRARIES]
+    libraries = list(installed_versions(_LIBRARIES).values())
     return digest([*sources, *libraries, platform.python_version()])
 
 

@@ -12,6 +12,7 @@ import pydantic
 from moe_transformer.core.config import Experiment, flatten
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.tasks import Task
+from moe_transformer.data.provenance import installed_versions
 from moe_transformer.runs import migrations
 from moe_transformer.runs.measured_kernels import MeasuredKernels
 from moe_transformer.storage.paths import absolute, is_there, locate
@@ -140,7 +141,7 @@ def stored_data(record: Record) -> Path | None:
 
 
 def environment() -> dict[str, Any]:
-    versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    versions = installed_versions(_LIBRARIES)
     return {"commit": _commit(), "versions": {"python": platform.python_version(), **versions}}
 
 

@@ -1,12 +1,14 @@
 """Runs the checks of checks.py and the benchmarks on this machine's accelerator."""
 
 import argparse
+import configparser
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -56,6 +58,20 @@ def run(name, arguments, deadline, **variables):
     return outcome
 
 
+def stand_in_for_an_install(folder):
+    """Makes this checkout's problems and sets importable from `folder`, as `pip install` would."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for package, source in settings["tool"]["setuptools"]["package-dir"].items():
+        (folder / package).symlink_to(ROOT / source)
+    project = settings["project"]
+    (info := folder / f"moe_transformer-{project['version']}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: {project['version']}\n")
+    points = configparser.ConfigParser()
+    points.read_dict(project["entry-points"])
+    with (info / "entry_points.txt").open("w") as file:
+        points.write(file)
+
+
 def report(machine, outcomes):
     failed = [outcome.name for outcome in outcomes if outcome.fault]
     lines = [machine, "", *map(str, outcomes), ""]
@@ -66,7 +82,7 @@ def report(machine, outcomes):
     return "\n".join([*lines, f"FAILED: {', '.join(failed)}" if failed else "All passed.", ""])
 
 
-def main():
+def main(scratch):
     parser = argparse.ArgumentParser("scripts/test --device", description=__doc__)
     parser.add_argument("only", nargs="*", help="the names of some checks, bench or bench_experts")
     parser.add_argument("--report", type=Path, default=Path("device-report.txt"))
@@ -76,6 +92,10 @@ def main():
     checks_end, bench_end, all_end = (
         start + 60 * args.minutes * share for share in (CHECKS_END, BENCH_END, ALL_END)
     )
+
+    stand_in_for_an_install(scratch)
+    sys.path.insert(0, str(scratch))
+    os.environ["MOE_CACHE_DIR"] = str(scratch / "cache")
 
     probe = run("imports", ["-c", PROBE], checks_end, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     if probe.fault:
@@ -92,11 +112,11 @@ def main():
         variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if shares_device else {}
         with tempfile.TemporaryDirectory() as folder:
             arguments = ["-m", "tests.device.checks", name, folder]
-            return run(name, arguments, deadline, MOE_CACHE_DIR=caches, **variables)
+            return run(name, arguments, deadline, **variables)
 
     # Their time is the compiler's, so they share a GPU. A TPU takes one process.
     workers = 1 if platform == "tpu" else min(max((os.cpu_count() or 1) // 2, 2), 8)
-    with tempfile.TemporaryDirectory() as caches, ThreadPoolExecutor(workers) as pool:
+    with ThreadPoolExecutor(workers) as pool:
         outcomes = list(pool.map(check, [name for name in names if "bench" not in name]))
         if "bench" in names:
             outcomes.append(check("bench", bench_end, shares_device=False))
@@ -109,4 +129,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
