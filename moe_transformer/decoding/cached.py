@@ -18,6 +18,8 @@ from moe_transformer.models.replay import choices_in
 
 MOST_STEPS = 64
 """In one call."""
+_NO_JOINING = {"xla_gpu_dot_merger_threshold_mb": 0}
+"""For each token, a GPU would copy the matrices that read the same vector, to join them."""
 
 
 class Trail(NamedTuple):
@@ -91,10 +93,7 @@ def insert(slots: Slots, rows: Slots, places_P: Array) -> Slots:
     return jax.tree.map(lambda all_B, a_P: all_B.at[places_P].set(a_P, mode="drop"), slots, rows)
 
 
-# For each token, a GPU would copy the matrices that read the same vector, to join them.
-@functools.partial(
-    jax.jit, donate_argnums=2, compiler_options={"xla_gpu_dot_merger_threshold_mb": 0}
-)
+@functools.partial(jax.jit, donate_argnums=2, compiler_options=_NO_JOINING)
 def step(model: Model, task: Task, slots: Slots, orders: Orders) -> tuple[Slots, Array]:
     """And `[B, MOST_STEPS]`: each row's new tokens, and then -1. Its very last is not fed back."""
     keys_B, first_B = row_keys(orders.seeds_Bx4[:, :3]), orders.left_B > 0
@@ -119,7 +118,11 @@ def step(model: Model, task: Task, slots: Slots, orders: Orders) -> tuple[Slots,
     return jax.lax.while_loop(goes_on, once, start)[2:]
 
 
-@functools.partial(jax.jit, static_argnames=("size", "length_penalty", "end_id", "max_length"))
+@functools.partial(
+    jax.jit,
+    static_argnames=("size", "length_penalty", "end_id", "max_length"),
+    compiler_options=_NO_JOINING,
+)
 def search(
     model: Model, prompts: Batch, budgets_B: Array, *, max_length: int, **beam: Any
 ) -> Array:

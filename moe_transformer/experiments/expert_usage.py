@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from moe_transformer.core.context import Context
+from moe_transformer.core.errors import UserError
 from moe_transformer.core.progress import progress
 from moe_transformer.core.registry import register
 from moe_transformer.distributed import cluster
@@ -40,6 +41,8 @@ def expert_usage(run: Run, batches: Sequence[Batch], *, norms: bool = True) -> d
     Each layer reports straight to the host, as a plug-in around it may rename or drop its
     statistics, or call it more than once. Without `norms`, the experts run once and not twice.
     """
+    if run.mesh.shape["stage"] > 1:  # A stage that waits runs its layers too, and would report.
+        raise UserError("experts cannot be measured on stages. Give their devices to --mesh fsdp.")
     layers = moe_layers(model := nnx.clone(run.model))
     totals = [np.zeros((2, layer.config.num_experts)) for layer in layers.values()]
     lock = threading.Lock()

@@ -4,7 +4,6 @@ The model holds a stacked array under its path in the first repeat. Nothing here
 """
 
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -25,9 +24,9 @@ from moe_transformer.core.parameters import (
     variables,
     with_arrays,
 )
-from moe_transformer.core.sharding import in_memory_of
 from moe_transformer.models.repeats import Repeats, unstack_tree
 from moe_transformer.models.stack import Stack
+from moe_transformer.models.stacked_arrays import allocated, inserter
 from moe_transformer.models.views import one_layer
 
 BATCH_BYTES = 2**26
@@ -201,11 +200,11 @@ class LayerPaths:
             for keys, array in read(batch).items():
                 leaf, repeat = places[keys].leaf, places[keys].repeat
                 if repeat is not None:
-                    insert = _inserter(shapes[leaf].sharding)
-                    array = insert(_allocated(leaves[leaf]), array, np.int32(repeat))
+                    insert = inserter(shapes[leaf].sharding)
+                    array = insert(allocated(leaves[leaf]), array, np.int32(repeat))
                 leaves[leaf] = jax.block_until_ready(array)
             release_freed_memory()
-        return jax.tree.unflatten(structure, map(_allocated, leaves))
+        return jax.tree.unflatten(structure, map(allocated, leaves))
 
     def fill_on_host(self, shapes: Any, read_into: Callable[[dict[Keys, np.ndarray]], None]) -> Any:
         """As `fill`, for one CPU device. It takes over the memory that `read_into` has filled."""
@@ -268,22 +267,3 @@ def _aligned_zeros(like: Any) -> np.ndarray:
     memory = np.zeros(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(like.dtype).reshape(like.shape)
-
-
-def _allocated(leaf: Any) -> Array:
-    if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf
-    return jax.jit(_zeros, static_argnums=0, out_shardings=leaf.sharding)(leaf)
-
-
-def _zeros(like: jax.ShapeDtypeStruct) -> Array:
-    return in_memory_of(like, jnp.zeros(like.shape, like.dtype))
-
-
-@functools.cache
-def _inserter(sharding: Any) -> Callable[[Array, Array, Any], Array]:
-    def insert(stacked: Array, layer: Array, repeat: Array) -> Array:
-        layer = in_memory_of(stacked, jax.device_put(layer, jax.memory.Space.Device))
-        return jax.lax.dynamic_update_index_in_dim(stacked, layer, repeat, 0)
-
-    return jax.jit(insert, donate_argnums=0, out_shardings=sharding)

@@ -16,6 +16,7 @@ from moe_transformer.core.errors import TrainingError, UserError, is_disk_full
 from moe_transformer.core.progress import progress
 from moe_transformer.distributed import cluster
 from moe_transformer.models.by_layer import BATCH_BYTES
+from moe_transformer.models.stacked_arrays import slicer
 from moe_transformer.runs.checkpoints import (
     BATCHES,
     CHECKPOINTS_FOLDER,
@@ -192,9 +193,7 @@ def _handler() -> Any:
         ) -> list[Any]:
             writes, slices, start = [], list[jax.Array](), 0
             for stop, value in enumerate(values, 1):
-                slices.append(
-                    _slicer(value.stacked.sharding)(value.stacked, np.int32(value.repeat))
-                )
+                slices.append(slicer(value.stacked.sharding)(value.stacked, np.int32(value.repeat)))
                 if stop == len(values) or sum(part.nbytes for part in slices) >= BATCH_BYTES:
                     own = _with_own_limiter(infos[start:stop])
                     writes += await super().serialize(slices, own, args[start:stop])
@@ -232,17 +231,3 @@ def _with_own_limiter(infos: Sequence[Any]) -> list[Any]:
     shared = infos[0].byte_limiter
     own = type(shared)(shared.max_bytes)
     return [info.replace(byte_limiter=own) for info in infos]
-
-
-@functools.cache
-def _slicer(sharding: Any) -> Any:
-    """It goes by way of each stage's layer, or XLA would gather all the layers of all stages."""
-    stages = sharding.mesh.shape["stage"] if any(sharding.spec[:1]) else 1
-
-    def take(stacked: jax.Array, repeat: jax.Array) -> jax.Array:
-        stage, layer = divmod(repeat, len(stacked) // stages)
-        by_stage = stacked.reshape(stages, -1, *stacked.shape[1:])
-        each = jax.lax.dynamic_index_in_dim(by_stage, layer, 1, keepdims=False)
-        return jax.device_put(each, jax.memory.Space.Device)[stage]
-
-    return jax.jit(take, out_shardings=jax.NamedSharding(sharding.mesh, jax.P(*sharding.spec[1:])))

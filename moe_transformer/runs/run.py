@@ -67,7 +67,7 @@ def load(
     with ThreadPoolExecutor(1) as meanwhile:  # An error there is met again in reading.
         if source.model is None and cluster.size() == 1:
             meanwhile.submit(lambda: source.stored)
-        model = source.abstract_model(source.config)
+        model = source.abstract_model(source.config, devices.shape["stage"])
     with jax.set_mesh(devices):
         try_kernels(model, source.config.model.dtype)
         use_kernels(model, Kernels(faulty=source.record.kernels.faulty(target_device())))

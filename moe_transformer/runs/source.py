@@ -48,8 +48,8 @@ class Source:
             require_switches(config, inherited=self.config)
         return dataclasses.replace(self, config=config)
 
-    def abstract_model(self, config: Experiment) -> Model:
-        return abstract_model(config, self.tokenizer.vocab_size, self.record.model_tasks())
+    def abstract_model(self, config: Experiment, stages: int = 1) -> Model:
+        return abstract_model(config, self.tokenizer.vocab_size, self.record.model_tasks(), stages)
 
     def weights(
         self, model: Model, optional: Container[str] = (), merge: Container[str] = ()

@@ -17,7 +17,6 @@ from moe_transformer.core.config import Affects, Experiment, Section
 from moe_transformer.core.errors import UserError
 from moe_transformer.core.parameters import arrays, layout, with_arrays
 from moe_transformer.core.registry import register
-from moe_transformer.core.sharding import mesh_text
 from moe_transformer.core.tasks import Task
 from moe_transformer.data import Tokenizer
 from moe_transformer.data.provenance import digest
@@ -25,11 +24,11 @@ from moe_transformer.data.tokenizers.published import encode_alike
 from moe_transformer.kernels.chunks import in_chunks
 from moe_transformer.layers import Stats
 from moe_transformer.models import Model
-from moe_transformer.runs import load
 from moe_transformer.runs.checkpoints import copy_checkpoint
 from moe_transformer.runs.creation import finish_run
 from moe_transformer.runs.folders import new_folder
 from moe_transformer.runs.record import RECORD_FILE, TEACHERS_FOLDER
+from moe_transformer.runs.run import read_model
 from moe_transformer.runs.source import Source, read_alone
 from moe_transformer.storage.paths import run_path
 from moe_transformer.training.objectives import Objective, target_loss
@@ -86,11 +85,14 @@ class Distillation(Objective):
         _log.info(f"the teacher is step {source.step} of {self._name}, as it is kept in {copy}")
 
     def load(self, mesh: Mesh) -> Any:
-        source = self._source
-        return arrays(load(source.directory, step=source.step, mesh=mesh_text(mesh.shape)).model)
+        self.layout(mesh)
+        return arrays(read_model(self._source, self._teacher, mesh))
 
     def layout(self, mesh: Mesh) -> Any:
-        return layout(self._teacher, mesh)
+        try:
+            return layout(self._teacher, mesh)
+        except UserError as error:
+            raise UserError(f"in the teacher {self._name}, {error}") from None
 
     def __call__(self, model: Model, batch: Batch, key: Array) -> tuple[Array, Stats]:
         own, teacher = self.config[DistillConfig], with_arrays(self._teacher, self.given)

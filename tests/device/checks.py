@@ -3,6 +3,7 @@
 They import only what training does, and no pytest. CI runs them on the CPU.
 """
 
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -80,6 +81,9 @@ def kernels(dtype, folder):
         config = small(layers | {"train.batch_size": rows, "train.seq_len": length})
         own = step_specs(trainer := Trainer(config, 256, make_mesh("data=1")))
         specs += [spec for spec in own if length > 1 or spec.operation == "experts"]
+    specs += [dataclasses.replace(s, is_plain=False) for s in specs if s.operation == "experts"][
+        ::2
+    ]
     for spec in specs:
         benchmark = spec.benchmark(spec.candidates(trainer.device))
         inputs = jax.jit(benchmark.inputs)(jax.random.key(0))

@@ -17,11 +17,12 @@ from moe_transformer.decoding import cached
 from moe_transformer.distributed.topology import Topology
 from moe_transformer.experiments import plan
 from moe_transformer.experiments.planning.hlo import collective_bytes, host_waits
-from moe_transformer.models import abstract_model, by_layer
-from moe_transformer.runs import checkpoint_writer
+from moe_transformer.models import abstract_model
+from moe_transformer.models.stacked_arrays import inserter, slicer
 from moe_transformer.training.trainer import Trainer
 from tests.accelerators import BLOCKS, LAYERS, step_config, traced_layer
 from tests.bodies import orders
+from tests.device import checks
 from tests.tiny import pack
 
 os.environ["XLA_FLAGS"] = ""  # The other tests' flags turn optimisation off.
@@ -191,17 +192,12 @@ def test_offloaded_moments_leave_the_device(layers, topology, mesh):
     assert saved >= 0.8 * moments and moved.memory_analysis().host_temp_size_in_bytes < moments / 4
 
 
-def decoding_step(settings, rows, mesh):
-    """Returns the program, and the bytes of one expert matrix of one layer on one device."""
-    small = {"model.layers": "(global,moe)*6", "rules.dtype..": "bfloat16"}
-    model = abstract_model(moe.hparams("olmoe_1b_7b").override(small | settings), 512)
-    model = with_arrays(model, shapes := layout(model, mesh))
+def compiled_decoding(model, rows, mesh):
+    model = with_arrays(model, layout(model, mesh))
     prompts = pack(*[[[1]]] * rows, length=1) | {"task": Task()}
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         slots = jax.eval_shape(functools.partial(cached.prefill, max_length=16), model, prompts)
-        program = cached.step.lower(model, Task(), slots, orders(rows)).compile()
-    w_in = shapes["decoder/moe_0/w_in"]
-    return program, math.prod(w_in.sharding.shard_shape(w_in.shape)[1:]) * w_in.dtype.itemsize
+        return cached.step.lower(model, Task(), slots, orders(rows)).compile()
 
 
 DECODING = {
@@ -219,7 +215,11 @@ DECODING = {
 @pytest.mark.parametrize("name", DECODING)
 def test_decoding_copies_no_layer(name):
     settings, rows, *mesh = DECODING[name]
-    program, matrix = decoding_step(settings, rows, mesh_on(*mesh))
+    small = {"model.layers": "(global,moe)*6", "rules.dtype..": "bfloat16"}
+    model = abstract_model(moe.hparams("olmoe_1b_7b").override(small | settings), 512)
+    program = compiled_decoding(model, rows, mesh := mesh_on(*mesh))
+    w_in = layout(model, mesh)["decoder/moe_0/w_in"]
+    matrix = math.prod(w_in.sharding.shard_shape(w_in.shape)[1:]) * w_in.dtype.itemsize
     print(f"{temporaries(program) / MIB:,.1f} MiB, and a layer has 3 x {matrix / MIB:,.0f}")
     assert temporaries(program) < matrix / 2
     assert rows > 4 or "int" in name or temporaries(program) < MIB  # Nor a dense matrix.
@@ -267,19 +267,35 @@ def test_the_last_batch_of_a_ramp_is_planned():
     assert ramped.compiled and ramped.bytes_per_device == last.bytes_per_device
 
 
-def test_offloaded_moments_are_made_saved_and_restored_a_layer_at_a_time():
-    """A stacked moment has 8 GiB."""
-    config = moe.hparams("olmoe_1b_7b").override({"train.offload": "optimizer"})
-    trainer = Trainer(config, 512, mesh := mesh_on("h100:1"))
+@pytest.mark.parametrize("offload", ["none", "optimizer"])
+@pytest.mark.parametrize("stages", [1, 4])
+def test_moments_are_saved_and_restored_a_layer_at_a_time(stages, offload, capfd):
+    """A layer's moment has 512 MiB."""
+    config = moe.hparams("olmoe_1b_7b").override({"train.offload": offload})
+    trainer = Trainer(config, 512, mesh := mesh_on(f"h100:{stages}", f"stage={stages}"))
     moment = trainer.layout.optimizer["direction"].mu["decoder/moe_0/w_in"]
-    layer = jax.ShapeDtypeStruct(
-        moment.shape[1:], moment.dtype, sharding=NamedSharding(mesh, PartitionSpec())
-    )
+    whole = NamedSharding(mesh, PartitionSpec())
+    layer = jax.ShapeDtypeStruct(moment.shape[1:], moment.dtype, sharding=whole)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         number = layer.update(shape=(), dtype="int32")
-        insert = by_layer._inserter(moment.sharding).lower(moment, layer, number).compile()
-        take = checkpoint_writer._slicer(moment.sharding).lower(moment, number).compile()
-        start = trainer.start_program.lower(trainer.layout.weights).compile()
-    print([temporaries(program) / MIB for program in (insert, take, start)])
-    assert max(map(temporaries, (insert, take))) <= 1025 * MIB
-    assert temporaries(start) < 3 * 8192 * MIB
+        insert = inserter(moment.sharding).lower(moment, layer, number).compile()
+        take = slicer(moment.sharding).lower(moment, number).compile()
+    assert max(map(temporaries, (insert, take))) < (stages + 1.1) * 512 * MIB
+    assert "host compute" not in capfd.readouterr().err
+
+
+def test_offloaded_moments_start_with_one_stacked_array_on_the_device():
+    config = moe.hparams("olmoe_1b_7b").override({"train.offload": "optimizer"})
+    trainer = Trainer(config, 512, mesh := mesh_on("h100:1"))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        assert (
+            temporaries(trainer.start_program.lower(trainer.layout.weights).compile()) < 9000 * MIB
+        )
+
+
+@pytest.mark.parametrize("kind", checks.ATTENTION.split())
+def test_the_models_of_the_device_tests_train_and_decode(kind):
+    config = checks.small({"model.layers": f"{kind},moe", "model.dtype": "bfloat16"})
+    trainer = Trainer(config.override({"attention.mode": "blockwise"}), 256, mesh_on("h100:1"))
+    assert "mosaic_gpu" in trainer.lower().compile().as_text()
+    assert "mosaic_gpu" not in compiled_decoding(trainer.abstract_model, 2, trainer.mesh).as_text()

@@ -7,6 +7,7 @@ import pytest
 
 import moe_transformer as moe
 from moe_transformer import UserError, register
+from moe_transformer.core.parameters import arrays
 from moe_transformer.core.sharding import make_mesh
 from moe_transformer.experiments import plan
 from moe_transformer.experiments.planning.hlo import collectives
@@ -95,7 +96,11 @@ def test_a_run_changes_its_mesh_and_evaluates_and_decodes_on_stages(tmp_path, co
         alone = moe.train(config, tmp_path / "alone", steps=steps, mesh="data=1", **options)
     assert_same_curve(curve(staged.directory), curve(alone.directory))
     expected = moe.generate(alone, PROMPTS, max_new_tokens=6, temperature=0)
-    assert moe.generate(staged, PROMPTS, max_new_tokens=6, temperature=0) == expected
+    loaded = moe.load(staged.directory, mesh="stage=2")
+    assert arrays(loaded.model)["decoder/moe_0/w_in"].sharding.spec[0] == "stage"
+    assert moe.generate(loaded, PROMPTS, max_new_tokens=6, temperature=0) == expected
+    with pytest.raises(UserError, match="cannot be measured on stages"):
+        moe.prune(loaded, tmp_path / "pruned", keep=2)
 
 
 @pytest.mark.slow

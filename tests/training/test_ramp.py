@@ -14,7 +14,7 @@ from moe_transformer.experiments import plan
 from moe_transformer.experiments.dial import scaled_settings
 from moe_transformer.training.post_training.prompts import Prompts
 from tests.bodies import Several, body_config
-from tests.tiny import curve, tiny
+from tests.tiny import TINY, curve, tiny
 from tests.training.test_hosts import GRPO
 
 RAMP = {"train.batch_size": 4, "train.accumulate": 2, "train.batch_ramp": {2: 6, 4: 12}}
@@ -92,3 +92,15 @@ def test_a_scale_and_a_plan_follow_the_ramp():
     scaled = config.override(scaled_settings(config, 2)).train
     [(step, size)] = scaled.batch_ramp.items()
     np.testing.assert_allclose([step / scaled.steps, size / scaled.batch_size], [0.01, 1.5], 0.01)
+
+
+@pytest.mark.slow
+def test_a_sweep_at_equal_flops_counts_a_late_ramp(tmp_path, corpus):
+    variants = [{"train.beta1": 0.9}, {"train.batch_ramp.50": 32}]
+    parameters = {"hparams": {"value": "attention_lm_moe_debug"}, "variant": {"values": variants}}
+    settings = TINY | {"model.layers": "ffn", "train.steps": 100, "train.log_every": 10}
+    options = {"problem": "text_file", "data": corpus, "equal": "flops", "mesh": "data=1"}
+    moe.sweep({"method": "grid", "parameters": parameters}, tmp_path, settings=settings, **options)
+    runs = [file.parent for file in tmp_path.glob("[!.]*/metrics.jsonl")]
+    first, second = (curve(run)[-1]["flops"] for run in runs)
+    assert first == pytest.approx(second, rel=0.03)

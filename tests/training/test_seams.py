@@ -16,6 +16,7 @@ from moe_transformer.layers import Layer, project, weight
 from moe_transformer.models import abstract_model, build_model
 from moe_transformer.optim import WholeUpdate
 from moe_transformer.routing import TopK
+from moe_transformer.runs import checkpoint_writer
 from moe_transformer.runs.record import read_record
 from moe_transformer.training import BatchSource
 from moe_transformer.training.trainer import Trainer
@@ -231,3 +232,20 @@ def test_an_exchange_in_uneven_chunks_beside_a_shared_expert_gives_the_same_grad
         for mesh in ("expert=2,tensor=2", "data=1")
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), chunked, plain)
+
+
+def test_adapters_on_packed_experts_train_where_tokens_travel():
+    settings = {"model.layers": "moe", "model.hidden_size": 32, "moe.hidden_sizes": 32}
+    settings |= {"lora.rank": 2, "rules.dtype.moe_0/w_": "int8", "moe.exchange_slack": 1}
+    spread, plain = (
+        gradients(Trainer(tiny(settings), 11, make_mesh(mesh)), BATCH)[0]
+        for mesh in ("expert=2", "data=1")
+    )
+    assert plain["decoder/moe_0/w_in/lora_b"].any()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), spread, plain)
+
+
+def test_a_gpu_saves_through_no_pinned_memory(monkeypatch):
+    """Orbax would, there, and XLA has only 64 GB of it."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert checkpoint_writer._handler()._handler_impl._enable_pinned_host_transfer is False

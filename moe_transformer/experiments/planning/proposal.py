@@ -24,7 +24,7 @@ def proposals(
     keep: Collection[str],
     unit: int,
 ) -> list[Setup]:
-    """Best first: the fastest that fit with room, the fastest that fit, and then the smallest.
+    """Best first: the fastest that fit, and then the smallest. A risk doubles the cost.
 
     A micro-batch must divide `unit` rows.
     """
@@ -46,12 +46,12 @@ def proposals(
 
     def rank(setup: Setup) -> tuple[float, float]:
         share = sum(estimator.memory(setup).values()) / capacity
-        excess = (share > 1 - ERROR) + max(math.ceil(50 * (share - 1)), 0)
+        excess, is_tight = max(math.ceil(50 * (share - 1)), 0), share > 1 - ERROR
         rate = _EFFICIENCY * trainer.peak_flops * topology.devices
         slow = sharding.across_islands(setup.mesh, topology.devices // topology.island)
         # Along `context`, attention is not fused, and on a GPU it waits for the host.
         is_doubtful = slow["expert"] * slow["tensor"] * setup.mesh["context"] > 1
-        return excess, estimator.cost(setup, rate) * (1 + is_doubtful)
+        return excess, estimator.cost(setup, rate) * (1 + is_doubtful) * (1 + is_tight)
 
     return sorted(setups, key=rank)
 

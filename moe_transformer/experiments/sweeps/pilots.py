@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_transformer.core.errors import TrainingError, UserError
+from moe_transformer.core.ramp import Ramp
 from moe_transformer.experiments.finished import is_finished
 from moe_transformer.experiments.sweeps.definition import Definition
 from moe_transformer.experiments.sweeps.ledger import candidate
@@ -104,11 +105,14 @@ class Pilots:
         return {_STEPS: min(misses, key=misses.__getitem__)}
 
     def _step_cost(self, values: dict[str, Any]) -> tuple[float, bool]:
-        """By a short run, and whether its routing changed that."""
-        rows = self._measure(values | _SHORT)
+        """The mean, by a short run, and whether routing or a ramp makes the steps differ."""
+        rows, planned = self._measure(values | _SHORT), recipe(values).config.train
+        short = Ramp(recipe(values | _SHORT).config.train)
+        rows = [row | {"step": short.before(row["step"])} for row in rows]  # So costs are a row's.
         flops = _per_step(rows, "flops")
         cost = statistics.median(_per_step(rows, str(self._definition.equal)))
-        return cost, max(flops) > 1.005 * min(flops)
+        cost *= Ramp(planned).before(planned.steps) / planned.steps
+        return cost, max(flops) > 1.005 * min(flops) or bool(planned.batch_ramp)
 
     def _rate(self, values: dict[str, Any]) -> float:
         """On a ladder, the second rung starts from the first one's best, and the rest follow it."""

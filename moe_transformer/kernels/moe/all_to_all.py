@@ -167,10 +167,15 @@ def _rounds_and_save(one_round: Any, count: Array, counts: Array, inputs: Any, h
 def _rounds_back(one_round: Any, saved: Any, cotangents: Any) -> tuple[Any, ...]:
     count, counts, inputs, pull_back = saved
 
-    def of_round(i: Array) -> Any:
-        return jax.vjp(partial(one_round, i, counts), inputs)[1]((cotangents[0], None))[0]
+    def of_floats(grads: Any) -> Any:
+        """Packed weights have none."""
+        return jax.tree.map(lambda a: None if a.dtype == jax.float0 else a, grads)
 
-    d_inputs, d_held = pull_back(cotangents)
+    def of_round(i: Array) -> Any:
+        _, pull_back = jax.vjp(partial(one_round, i, counts), inputs)
+        return of_floats(pull_back((cotangents[0], None))[0])
+
+    d_inputs, d_held = of_floats(pull_back(cotangents))
     return None, None, _add_up(1, count, of_round, d_inputs), d_held
 
 

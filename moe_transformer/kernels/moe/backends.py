@@ -15,7 +15,13 @@ from moe_transformer.kernels.few_rows import MOST_ROWS
 from moe_transformer.kernels.moe import direct, native
 from moe_transformer.kernels.moe.grouped import ragged_ffn, tokamax_ragged_dot
 from moe_transformer.kernels.moe.portable import portable_ffn
-from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, reference_ffn
+from moe_transformer.kernels.moe.reference import (
+    ExpertWeights,
+    Options,
+    Shapes,
+    among_all_layers,
+    reference_ffn,
+)
 from moe_transformer.kernels.moe.static import static_ffn
 from moe_transformer.kernels.native import ffi
 
@@ -89,6 +95,17 @@ BACKENDS = {  # In the order that `auto` prefers them, unless it has measured th
     "direct": Backend(direct.direct_ffn, takes_weights=True),
     "reference": Backend(reference_ffn),
 }
+
+
+def run_backend(
+    name: str, x_TxD: Array, ids_TxK: Array, gates_TxK: Array, w: ExpertWeights, options: Options
+) -> Array:
+    """Hands it the `Weight`s in the form that it takes."""
+    backend = BACKENDS[name if w.are_plain or BACKENDS[name].takes_weights else "static"]
+    if w.are_plain and backend.reads_in_place(ids_TxK.size, Shapes.of(x_TxD, w)):
+        ids_TxK, w = among_all_layers(ids_TxK, w)
+    w = w if backend.takes_weights else w.arrays()
+    return backend.run(x_TxD, ids_TxK, gates_TxK, w, *options)
 
 
 def portable_backend(device: Device) -> str:

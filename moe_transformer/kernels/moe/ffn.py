@@ -12,8 +12,8 @@ from moe_transformer.core.sharding import target_device
 from moe_transformer.core.weights import Weight
 from moe_transformer.kernels.activations import Units, activation_of
 from moe_transformer.kernels.choice import choose
-from moe_transformer.kernels.moe.backends import BACKENDS, require_supported
-from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, among_all_layers
+from moe_transformer.kernels.moe.backends import require_supported, run_backend
+from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes
 from moe_transformer.kernels.moe.selection import ExpertsSpec
 
 
@@ -59,14 +59,13 @@ def expert_ffn(
         _check_shape("b_out", b_out, E=w.num_experts, D=x.shape[1])
     ids, shapes = expert_ids.astype(jnp.int32), Shapes.of(x, w)
     if backend == "auto":
-        backend = choose(ExpertsSpec(activation, shapes, ids.shape[1]), device).kernel
+        backend = choose(
+            ExpertsSpec(activation, shapes, ids.shape[1], is_plain=w.are_plain), device
+        ).kernel
     require_supported(backend, options, shapes, device)
     if ids.size == 0:
         return jnp.zeros_like(x)
-    kernel = BACKENDS[backend if w.are_plain or BACKENDS[backend].takes_weights else "static"]
-    if w.are_plain and kernel.reads_in_place(ids.size, shapes):
-        ids, w = among_all_layers(ids, w)
-    y = kernel.run(x, ids, gates, w if kernel.takes_weights else w.arrays(), *options)
+    y = run_backend(backend, x, ids, gates, w, options)
     return y if b_out is None else add_output_bias(y, expert_ids, gates, b_out)
 
 

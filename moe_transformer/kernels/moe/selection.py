@@ -11,14 +11,21 @@ import numpy as np
 from jax import Array
 
 from moe_transformer.core.sharding import Device
+from moe_transformer.core.weights import Weight
 from moe_transformer.kernels.activations import Units, activate, activation_of
 from moe_transformer.kernels.autotuning import Benchmark
 from moe_transformer.kernels.choice import Spec
-from moe_transformer.kernels.moe.backends import BACKENDS, candidates, require_supported
+from moe_transformer.kernels.moe.backends import (
+    BACKENDS,
+    candidates,
+    require_supported,
+    run_backend,
+)
 from moe_transformer.kernels.moe.reference import ExpertWeights, Options, Shapes, reference_ffn
 
 TOKENS = 600  # Of a self-test. Enough for several full tiles, and part of one more.
 MAX_HIDDEN = 2048  # Enough for several hidden slices.
+_RANK = 8
 _REFERENCE_SIZE = 2**25  # Of one of its arrays, which have a row for each expert and token.
 
 
@@ -32,6 +39,8 @@ class ExpertsSpec(Spec):
     shapes: Shapes
     k: int
     backend: str = "auto"
+    is_plain: bool = True
+    """If matrices are packed or have adapters, a kernel is tried with adapters."""
 
     def candidates(self, device: Device) -> list[str]:
         options = Options(activation_of(self.activation))
@@ -41,7 +50,7 @@ class ExpertsSpec(Spec):
         return [self.backend]
 
     def benchmark(self, names: Sequence[str]) -> Benchmark:
-        return expert_benchmark(names, self.activation, self.shapes, self.k)
+        return expert_benchmark(names, self.activation, self.shapes, self.k, self.is_plain)
 
     def fields(self) -> dict[str, Any]:
         x_TxD, w = self.shapes
@@ -54,7 +63,7 @@ class ExpertsSpec(Spec):
             "activation": str(self.activation),
             "gated": w.gate_ExDxF is not None,
             "bias": bool(w.biases_ExF),
-        }
+        } | ({} if self.is_plain else {"plain": False})
 
     def needs_measuring(self, name: str, device: Device) -> bool:
         return not BACKENDS[name].is_dependable
@@ -66,9 +75,11 @@ class ExpertsSpec(Spec):
         _, hidden, width = w.out_ExFxD.shape
         w_in = jax.ShapeDtypeStruct((3, width, min(hidden, MAX_HIDDEN)), jnp.float32)
         w_out = w_in.update(shape=(3, min(hidden, MAX_HIDDEN), width))
-        small = ExpertWeights(w_in, None if w.gate_ExDxF is None else w_in, (), w_out)
+        biases = (w_in.update(shape=(3, w_in.shape[2])),) * len(w.biases_ExF)
+        small = ExpertWeights(w_in, None if w.gate_ExDxF is None else w_in, (), w_out, biases)
         for tokens in (TOKENS, 1):  # Decoding has its own tiles, and saves nothing.
-            yield _TestCase(self.activation, Shapes(x_TxD.update(shape=(tokens, width)), small), 2)
+            shapes = Shapes(x_TxD.update(shape=(tokens, width)), small)
+            yield _TestCase(self.activation, shapes, 2, is_plain=self.is_plain)
 
 
 class _TestCase(ExpertsSpec):
@@ -78,12 +89,17 @@ class _TestCase(ExpertsSpec):
         tokens = self.shapes.x_TxD.shape[0]
         ids_TxK = np.random.default_rng(0).choice(np.array([-1, 0, 2], np.int32), (tokens, 2))
         ids_TxK[:2] = 0, 2
-        benchmark = expert_benchmark(names, self.activation, self.shapes, 2, ids_TxK)
+        benchmark = expert_benchmark(names, self.activation, self.shapes, 2, self.is_plain, ids_TxK)
         return benchmark._replace(is_differentiated=tokens > 1)
 
 
 def expert_benchmark(
-    names: Sequence[str], activation: Units, shapes: Shapes, k: int, ids_TxK: Any = None
+    names: Sequence[str],
+    activation: Units,
+    shapes: Shapes,
+    k: int,
+    is_plain: bool,
+    ids_TxK: Any = None,
 ) -> Benchmark:
     """By default each token has k experts at random. The reference runs a sample of the tokens."""
     act, (tokens, width), experts = (
@@ -101,12 +117,21 @@ def expert_benchmark(
         ids = drawn_TxK % experts if ids_TxK is None else jnp.asarray(ids_TxK)
         return x_TxD, ids, jax.random.normal(third, (tokens, k)), w
 
+    def weight(array: Array) -> Weight:
+        """Unless it is plain, a matrix has an adapter of its own scale, made from its edges."""
+        if is_plain or array.ndim < 3:
+            return Weight(array, format=array.dtype.name)
+        rank = min(_RANK, *array.shape[1:])
+        adapter = array[..., :rank], array[:, :rank] * (array.shape[1] / rank) ** 0.5
+        return Weight(array, adapter, array.dtype.name)
+
     def reference(x: Array, ids: Array, gates: Array, w: ExpertWeights) -> Array:
+        w = jax.tree.map(lambda array: weight(array).merged(), w)
         y = reference_ffn(x[sample], ids[sample], gates[sample], w, act, False)
         return jnp.zeros_like(x).at[sample].set(y)
 
-    def on(name: str, *arrays: Any) -> Array:
-        return BACKENDS[name].run(*arrays, act, False)  # type: ignore[call-arg]
+    def on(name: str, x: Array, ids: Array, gates: Array, w: ExpertWeights) -> Array:
+        return run_backend(name, x, ids, gates, jax.tree.map(weight, w), Options(act))
 
     checked_Tx1 = np.arange(tokens)[:, None] % sample.step == 0
     runs = {name: functools.partial(on, name) for name in names}

@@ -164,5 +164,5 @@ class FFNExpert(Expert):
         return f"{Kernels().of(self._spec(x_TxD, weights, self.config.k))} expert kernel"
 
     def _spec(self, x_TxD: Any, weights: dict[str, Any], k: int) -> ExpertsSpec:
-        shapes = Shapes.of(x_TxD, expert_weights(**weights))
-        return ExpertsSpec(self.config.units(), shapes, k, self.config.backend)
+        shapes = Shapes.of(x_TxD, w := expert_weights(**weights))
+        return ExpertsSpec(self.config.units(), shapes, k, self.config.backend, w.are_plain)
