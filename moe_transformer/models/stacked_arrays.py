@@ -23,21 +23,18 @@ def _zeros(like: jax.ShapeDtypeStruct) -> Array:
 
 @functools.cache
 def inserter(sharding: Any) -> Callable[[Array, Array, Any], Array]:
+    """Returns a function that consumes a stacked array, and replaces one layer of it."""
+
     def insert(stacked: Array, layer: Array, repeat: Array) -> Array:
         layer = jax.device_put(layer, jax.memory.Space.Device)
-        if (stages := _stages(sharding)) == 1:
-            return jax.lax.dynamic_update_index_in_dim(
-                stacked, in_memory_of(stacked, layer), repeat, 0
-            )
-        by_stage, (stage, place) = (
-            _by_stage(stacked, stages),
-            divmod(repeat, len(stacked) // stages),
-        )
+        put, stages = jax.lax.dynamic_update_index_in_dim, _stages(sharding)
+        if stages == 1:
+            return put(stacked, in_memory_of(stacked, layer), repeat, 0)
+        stage, place = divmod(repeat, len(stacked) // stages)
+        by_stage = _by_stage(stacked, stages)
         is_its_stage = (jnp.arange(stages) == stage).reshape(-1, *[1] * layer.ndim)
-        each = in_memory_of(
-            stacked, jnp.where(is_its_stage, layer, _of_each_stage(by_stage, place, sharding))
-        )
-        return jax.lax.collapse(jax.lax.dynamic_update_index_in_dim(by_stage, each, place, 1), 0, 2)
+        each = jnp.where(is_its_stage, layer, _of_each_stage(by_stage, place, sharding))
+        return jax.lax.collapse(put(by_stage, in_memory_of(stacked, each), place, 1), 0, 2)
 
     return jax.jit(insert, donate_argnums=0, out_shardings=sharding)
 

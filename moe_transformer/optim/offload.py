@@ -1,5 +1,6 @@
 """Keeps an optimizer's moments in host memory, and brings them to the device one at a time."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -73,14 +74,10 @@ def _by_layer(update: Update, paths: LayerPaths, layers: int, changing: Any, giv
         return paths.map(lambda *by_path: jax.tree.map(f, *by_path), *trees)
 
     def one(layer: Array, current: Any) -> Any:
-        old = each(
-            lambda _, a: lax.dynamic_index_in_dim(a, layer, 1, keepdims=False),
-            (changing, given),
-            (current, given),
-        )
-        return each(
-            lambda new, a: lax.dynamic_update_index_in_dim(a, new, layer, 1), update(*old), current
-        )
+        take = functools.partial(lax.dynamic_index_in_dim, index=layer, axis=1, keepdims=False)
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=layer, axis=1)
+        old = each(lambda _, a: take(a), (changing, given), (current, given))
+        return each(lambda new, a: put(a, new), update(*old), current)
 
     changing, given = each(lambda a: a.reshape(stages, -1, *a.shape[1:]), (changing, given))
     new = lax.fori_loop(0, layers // stages, one, changing)

@@ -61,5 +61,5 @@ def test_a_body_takes_every_layer_and_router(body):
         batch = jax.tree.map(lambda a: jnp.zeros(a.shape[1:], a.dtype), batches)
         budgets, limits = jnp.ones(8, int), {"end_id": 256, "max_length": 16}
         assert len(jax.eval_shape(lambda *a: decoded(*a, 16), model, batch)) == 8
-        beam = functools.partial(search, size=2, length_penalty=0.6, **limits)
-        assert jax.eval_shape(beam, model, batch, budgets).shape == (8, 16)
+        beam = functools.partial(search.eval_shape, size=2, length_penalty=0.6, **limits)
+        assert beam(model, batch, budgets).shape == (8, 16)
