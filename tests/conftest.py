@@ -30,8 +30,10 @@ if importlib.metadata.version("jaxlib").startswith("0.10.") and not IS_OPTIMISED
 gc.set_threshold(100_000, 50, 50)  # Tracing makes many objects that live long.
 
 import hypothesis  # noqa: E402
+import jax  # noqa: E402
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402
+from jax.experimental.compilation_cache import compilation_cache  # noqa: E402
 
 import moe_transformer as moe  # noqa: E402
 from tests.bodies import train_body  # noqa: E402
@@ -80,3 +82,13 @@ def imported(tmp_path_factory):
         return folder
 
     return run_dir
+
+
+@pytest.fixture
+def no_cached_programs():
+    """On a mesh of CPUs, a program from the cache can hang, as core/caches.py says."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update("jax_enable_compilation_cache", True)
+    compilation_cache.reset_cache()

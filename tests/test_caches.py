@@ -33,3 +33,9 @@ def test_xla_is_not_given_a_bucket(environment, place, wanted):
     environment["JAX_COMPILATION_CACHE_DIR"] = place
     caches.keep_compiled_programs()
     assert environment.get("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES") == wanted
+
+
+def test_a_mesh_of_cpus_keeps_no_programs(environment):
+    environment["JAX_NUM_CPU_DEVICES"] = "4"
+    caches.keep_compiled_programs()
+    assert "JAX_COMPILATION_CACHE_DIR" not in environment

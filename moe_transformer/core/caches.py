@@ -25,6 +25,8 @@ def keep_compiled_programs() -> None:
     given = jax.config.jax_compilation_cache_dir if jax else None
     given = given or os.environ.get("JAX_COMPILATION_CACHE_DIR")
     options: dict[str, Any] = {}
+    if given is None and _simulates_devices(jax):
+        return
     if given is None:
         _trim(folder := cache_folder() / "compiled")
         options["JAX_COMPILATION_CACHE_DIR"] = str(folder)
@@ -35,6 +37,13 @@ def keep_compiled_programs() -> None:
         os.environ[name] = str(options[name])
         if jax:
             jax.config.update(name.lower(), options[name])
+
+
+def _simulates_devices(jax: Any) -> bool:
+    """On a mesh of CPUs, a program from the cache can run its collectives in another order on
+    each device, and hang. A freshly compiled one does not."""
+    count = jax.config.jax_num_cpu_devices if jax else os.environ.get("JAX_NUM_CPU_DEVICES", 1)
+    return int(count) > 1 or "force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
 
 
 def _trim(folder: Path) -> None:

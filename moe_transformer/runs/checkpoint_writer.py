@@ -1,10 +1,12 @@
 """Saves checkpoints through Orbax, in the background, and deletes the old ones."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
 import glob
 import os
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -33,6 +35,8 @@ from moe_transformer.storage.paths import absolute, is_remote
 _ITEMS = "weights", TRAINED, "optimizer", "average", BATCHES
 _MANIFEST = "manifest.ocdbt"
 _CHUNK_BYTES = 2**25
+_TURNS = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]()
+"""Orbax starts a checkpoint's items together, in a fixed order, and a lock serves them in that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +197,8 @@ def _handler() -> Any:
         ) -> list[Any]:
             writes, slices, start = [], list[jax.Array](), 0
             for stop, value in enumerate(values, 1):
-                slices.append(slicer(value.stacked.sharding)(value.stacked, np.int32(value.repeat)))
+                layer = slicer(value.stacked.sharding)(value.stacked, np.int32(value.repeat))
+                slices.append(layer.block_until_ready())  # Two at once can deadlock a CPU mesh.
                 if stop == len(values) or sum(part.nbytes for part in slices) >= BATCH_BYTES:
                     own = _with_own_limiter(infos[start:stop])
                     writes += await super().serialize(slices, own, args[start:stop])
@@ -208,7 +213,9 @@ def _handler() -> Any:
             return ocp.PyTreeCheckpointHandler.typestr()
 
         async def async_save(self, directory: Path, *args: Any, **options: Any) -> list[Any]:
-            writes = await super().async_save(directory, *args, **options)
+            # Cutting a layer out of stages is a collective, so every process needs the same order.
+            async with _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                writes = await super().async_save(directory, *args, **options)
             return [ocp.future.ChainedFuture(writes, lambda: sum_own_files(directory))]
 
     usual = ocp.type_handlers.get_type_handler

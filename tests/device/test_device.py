@@ -14,7 +14,9 @@ from tests.device.checks import ATTENTION, CHECKS
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKS)
-def test_on_the_cpu(name, tmp_path):
+def test_on_the_cpu(name, tmp_path, request):
+    if "stages" in name:
+        request.getfixturevalue("no_cached_programs")
     CHECKS[name](tmp_path)
 
 

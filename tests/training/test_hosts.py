@@ -215,3 +215,19 @@ def test_only_auto_runs_the_detectors(initialize):
         with pytest.raises(moe.UserError, match="found no cluster"):
             cluster.join(*flags)
     assert [call.get("cluster_detection_method") for call in initialize] == [None, "deactivate"]
+
+
+@pytest.mark.slow
+def test_stages_on_two_processes_save_their_own_layers(tmp_path, corpus):
+    settings = {"model.layers": "moe*4", "train.accumulate": 2, "train.steps": 4}
+    train = ["train", f"--run-dir={tmp_path / 'run'}", "--mesh=stage=2,expert=2"]
+    train += ["--hparams=attention_lm_moe_debug", "--problem=text_file", f"--data={corpus}"]
+    train += [f"--set={k}={v}" for k, v in (TINY | settings).items()]
+    commands = [[*train, "--steps=2"], [*train, "--steps=3"]]
+    hosts = run_pair(tmp_path / "hosts", lambda i: commands, 0, 0, tmp_path)
+    assert [host.code for host in hosts] == [0, 0]
+    options = {"problem": "text_file", "data": corpus, "mesh": "data=1"}
+    moe.train(tiny(settings), tmp_path / "run", **options)
+    for steps in (2, 3, 4):
+        moe.train(tiny(settings), tmp_path / "alone", steps=steps, **options)
+    assert_same_curve(curve(tmp_path / "run"), curve(tmp_path / "alone"))

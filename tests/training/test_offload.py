@@ -22,7 +22,7 @@ BATCH = pack(*([range(1, 1 + n)] for n in range(1, 9)), length=16)
         pytest.param("stage=2,fsdp=2", {"train.optimizer": "muonh"}, marks=pytest.mark.slow),
     ],
 )
-def test_steps_are_the_same_and_a_bad_one_changes_no_moment(mesh, settings):
+def test_steps_are_the_same_and_a_bad_one_changes_no_moment(mesh, settings, no_cached_programs):
     def after_steps(more):
         trainer = Trainer(tiny(STACKED | settings | more), 11, make_mesh(mesh))
         state = trainer.init()

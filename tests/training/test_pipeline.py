@@ -17,6 +17,7 @@ from tests.bodies import body_config
 from tests.tiny import curve, pack, tiny
 from tests.training.test_hosts import GRPO, PROMPTS, assert_same_curve
 
+pytestmark = pytest.mark.usefixtures("no_cached_programs")
 BATCH = pack(*([range(1, 1 + n % 9), range(3, 8)] for n in range(1, 17)), length=16)
 MODEL = {
     "model.layers": "pos_emb,moe[k=1],(global,moe)*4,local[window=3,tile=2],moe",
