@@ -10,8 +10,8 @@ class Ramp:
     """Rows are numbered through the run with no gap, whatever `train.batch_ramp` does."""
 
     def __init__(self, train: Any) -> None:
-        self.sizes: dict[int, int] = {0: train.batch_size} | dict(sorted(train.batch_ramp.items()))
-        """The batch after each number of steps at which it changes."""
+        self.sizes: dict[int, int] = {0: train.batch_size} | dict(train.batch_ramp)
+        """The batch after each number of steps at which it changes, in order."""
 
     def phases(self, done: int) -> Iterator[tuple[range, int]]:
         """Yields each run of equal batches among the first `done` steps, with its size."""

@@ -225,6 +225,10 @@ class LayerPaths:
             is_leaf=self.is_by_path,
         )
 
+    def only(self, tree: Any, paths: Collection[str]) -> Any:
+        """Returns the tree without the other paths."""
+        return self.map(lambda by_path: {p: a for p, a in by_path.items() if p in paths}, tree)
+
     def merge(self, like: Any, parts: Sequence[Any]) -> Any:
         """Joins trees that each have some of the paths of `like`. The rest is the first one's."""
 

@@ -1,7 +1,7 @@
 """Keeps an optimizer's moments in host memory, and brings them to the device one at a time."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -43,19 +43,18 @@ def in_pieces(update: Update, paths: LayerPaths, changing: Any, given: Any) -> A
 
     `changing` starts with the parameters.
     """
-
-    def part(tree: Any, own: Collection[str]) -> Any:
-        return paths.map(lambda by_path: {p: a for p, a in by_path.items() if p in own}, tree)
+    if not has_host_arrays(changing):
+        return update(changing, given)
 
     def with_transfers(changing: Any, given: Any) -> Any:
         new = update(jax.device_put(changing, jax.memory.Space.Device), given)
         return jax.tree.map(in_memory_of, changing, new)
 
-    offloaded = [path for path in changing[0] if has_host_arrays(part(changing, [path]))]
+    offloaded = [path for path in changing[0] if has_host_arrays(paths.only(changing, [path]))]
     others = changing[0].keys() - offloaded
-    results = [update(part(changing, others), part(given, others))] if others else []
+    results = [update(*paths.only((changing, given), others))] if others else []
     for path in offloaded:
-        own = part((changing, given), [path])
+        own = paths.only((changing, given), [path])
         if path in paths.repeats:
             results.append(_by_layer(with_transfers, paths, len(paths.repeats[path]), *own))
             continue

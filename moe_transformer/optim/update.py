@@ -227,11 +227,7 @@ class Updater:
         paths, results = self._paths, []
         repeats = {path: len(paths.repeats.get(path, ())) for path in grads}
         for count in sorted(set(repeats.values())):
-
-            def of_this_count(by_path: Arrays, count: int = count) -> Arrays:
-                return {path: a for path, a in by_path.items() if repeats[path] == count}
-
-            inputs = paths.map(of_this_count, (grads, state, params))
+            inputs = paths.only((grads, state, params), {p for p in grads if repeats[p] == count})
             axes = jax.tree.map(
                 lambda node: 0 if paths.is_by_path(node) else None, inputs, is_leaf=paths.is_by_path
             )

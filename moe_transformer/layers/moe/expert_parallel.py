@@ -37,9 +37,8 @@ def run_experts(
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
         weights = jax.tree.map(as_weight, params, is_leaf=is_param)
-        return run(*_rows(x_BxLxD, ids_BxLxK, gates_BxLxK), weights).reshape(
-            x_BxLxD.shape
-        ), held_BxLxF
+        y_TxD = run(*_rows(x_BxLxD, ids_BxLxK, gates_BxLxK), weights)
+        return y_TxD.reshape(x_BxLxD.shape), held_BxLxF
 
     def axes_of(param: nnx.Param) -> sharding.Axes:
         return stored_axes(param, len(param.axes))
